@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test lint
+
+setup: .venv/installed
+
+.venv/installed: requirements.txt requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -r requirements-dev.txt
+	touch $@
+
+demo: setup
+	$(BIN)/accelerate launch train_enhance.py --dataset demo --max_minutes 1.5 --output_dir runs/demo
+	$(BIN)/python -m common.demo runs/demo/synthetic
+	$(BIN)/python infer.py runs/demo runs/demo/synthetic/pairs/noisy/bass_0.wav --output_dir runs/demo/cleaned
+	@echo "The report is at $(CURDIR)/runs/demo/report.html"
+
+test: setup
+	$(BIN)/pytest -n 2
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,128 @@
+"""The decoded-audio cache: each file is decoded once, into a memory-mapped `datasets` table, and cropped from it."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import datasets
+import numpy as np
+from tqdm import tqdm
+
+from .audio import Sound
+from .chunks import windows
+from .errors import UserError, require
+from .sources import Recording
+
+VERSION = 1
+PIECE = 2**18  # samples a row
+FEATURES = datasets.Features(
+    audio=datasets.Value("large_binary"),  # int16, interleaved
+    scale=datasets.Value("float32"),
+    summary=datasets.Value("string"),  # JSON, in a row of its own after each file's pieces
+)
+
+
+@dataclass
+class Clip:
+    """A cached recording, or a stretch of one."""
+
+    table: datasets.Dataset
+    scales: np.ndarray  # of the whole table's rows
+    first_row: int
+    label: str
+    rate: int
+    channels: int
+    samples: int
+    native_rate: int
+    std: float  # of the whole recording
+    digest: str
+    offset: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return self.samples / self.rate
+
+    def part(self, start: int, samples: int) -> "Clip":
+        return replace(self, offset=self.offset + start, samples=max(0, min(samples, self.samples - start)))
+
+    def read(self, start: int = 0, samples: int | None = None) -> np.ndarray:
+        """(channels, samples), with zeros before the start and past the end."""
+        samples = self.samples - start if samples is None else samples
+        audio = np.zeros((self.channels, samples), np.float32)
+        position, end = max(start, 0), min(start + samples, self.samples)
+        while position < end:
+            row, within = divmod(self.offset + position, PIECE)
+            row += self.first_row
+            piece = np.frombuffer(self.table.data.column("audio")[row].as_buffer(), np.int16)
+            piece = piece.reshape(-1, self.channels)[within : within + end - position]
+            np.multiply(piece.T, self.scales[row], out=audio[:, position - start : position - start + len(piece)])
+            position += len(piece)
+        return audio
+
+    def random_start(self, samples: int, rng: np.random.Generator) -> int:
+        return int(rng.integers(max(self.samples - samples, 0) + 1))
+
+    def crop(self, samples: int, rng: np.random.Generator) -> np.ndarray:
+        return self.read(self.random_start(samples, rng), samples)
+
+    def sound(self) -> Sound:
+        starts = range(0, self.samples, PIECE)
+        return Sound(self.rate, self.channels, lambda: (self.part(start, PIECE).read() for start in starts))
+
+
+def rows(recording: Recording, rate: int, channels: int) -> Iterator[dict[str, Any]]:
+    summary: dict[str, Any]
+    try:
+        sound, samples, squares, total = recording.open(), 0, 0.0, np.zeros(channels)
+        for piece, context in windows(sound.to(rate, channels).blocks(), PIECE, PIECE, 1):
+            piece = piece[:, context:]
+            # A power of two for each piece keeps 16-bit sources exact, and quiet or loud ones precise.
+            scale = 2.0 ** (math.ceil(math.log2(max(np.abs(piece).max(), 1e-20))) - 15)
+            whole = np.rint(piece.T / scale).clip(-32768, 32767).astype(np.int16)
+            yield {"audio": whole.tobytes(), "scale": scale, "summary": None}
+            samples += piece.shape[1]
+            squares += np.square(piece, dtype=np.float64).sum()
+            total += piece.sum(1, dtype=np.float64)
+        require(samples, "it holds no samples")
+        std = math.sqrt(max(squares / samples - np.square(total / samples).sum(), 0) / channels)
+        summary = {"samples": samples, "native_rate": sound.rate, "std": std, "digest": sound.stats.digest}
+    except UserError as error:
+        summary = {"problem": str(error)}
+    yield {"audio": b"", "scale": 0, "summary": json.dumps(summary)}
+
+
+def cache(recordings: list[Recording], rate: int, channels: int) -> list[Clip | str]:
+    """A clip for each recording, or the reason why it is unusable.
+
+    `datasets` locks the table while it builds, so among many processes one decodes and the others wait.
+    """
+
+    def all_rows() -> Iterator[dict[str, Any]]:
+        for recording in tqdm(recordings, "Decoding", unit="file", leave=False):
+            yield from rows(recording, rate, channels)
+
+    key = json.dumps([VERSION, rate, channels, [recording.version for recording in recordings]])
+    datasets.disable_progress_bars()
+    try:
+        table = datasets.Dataset.from_generator(
+            all_rows,
+            FEATURES,
+            cache_dir=str(datasets.config.HF_DATASETS_CACHE / "fivefold"),
+            fingerprint=hashlib.sha256(key.encode()).hexdigest()[:32],
+            writer_batch_size=100,
+        )
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise error.__cause__ or error from None
+    scales = table.data.column("scale").to_numpy()
+    ends = [(row, text) for row, text in enumerate(table.data.column("summary").to_pylist()) if text]
+    clips, first_row = [], 0
+    for recording, (row, text) in zip(recordings, ends, strict=True):
+        summary = json.loads(text)
+        clips.append(
+            summary.get("problem") or Clip(table, scales, first_row, recording.label, rate, channels, **summary)
+        )
+        first_row = row + 1
+    return clips

@@ -1,0 +1,125 @@
+"""Model folders: model.safetensors beside config.json, found on disk or on the Hub and loaded strictly."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from . import hub
+from .errors import UserError, first_line, require
+from .files import replacing, write_text
+from .quantise import unpack
+
+FORMAT_VERSION = 1
+WEIGHTS, CONFIG, CARD, TRAINED_ON = "model.safetensors", "config.json", "README.md", "trained_on.txt"
+FILES = [WEIGHTS, CONFIG, CARD, TRAINED_ON]
+
+
+@cache
+def locate(checkpoint: str) -> Path:
+    """The model folder that a run folder, a model folder or a Hub id stands for."""
+    path = Path(checkpoint).expanduser()
+    # "runs/typo" has the form of a Hub id, but not the meaning when "runs" is a folder here.
+    if not path.exists() and len(path.parts) == 2 and not path.parent.exists():
+        path = hub.download(checkpoint, FILES)
+    for folder in (path / "best", path, path / "last"):
+        if (folder / CONFIG).is_file() and (folder / WEIGHTS).is_file():
+            return folder
+    raise UserError(f"no model at {checkpoint}: give a run folder, a folder with {CONFIG} and {WEIGHTS}, or a Hub id")
+
+
+def read_config(checkpoint: str, task: str | None = None) -> dict[str, Any]:
+    path = locate(checkpoint) / CONFIG
+    try:
+        config = json.loads(path.read_bytes())
+        version, found = int(config["format_version"]), config["task"]
+        config.update(model=str(config["model"]), settings=dict(config["settings"]))
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is not a fivefold model's config ({error!r})") from None
+    require(version <= FORMAT_VERSION, f"{path} has format_version {version}: update fivefold to read it")
+    require(task in (None, found), f"{checkpoint} is a model for {found}, not for {task}")
+    return config
+
+
+def config_from(network: type[nn.Module], settings: dict[str, Any]) -> Any:
+    """Builds the dataclass that the network's `config` argument is annotated with."""
+    values = {key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()}
+    return get_type_hints(network.__init__)["config"](**values)
+
+
+def build(network: type[nn.Module], config: Any) -> Any:
+    """Makes a network, and reports settings that it refuses as the user's mistake."""
+    try:
+        return network(config)
+    except ValueError as error:
+        raise UserError(f"{network.__name__}: {error}") from None
+
+
+def read_weights(checkpoint: str) -> dict[str, Tensor]:
+    path = locate(checkpoint) / WEIGHTS
+    try:
+        return unpack(safetensors.torch.load_file(path))
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged ({first_line(error)})") from None
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
+    wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    found = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    for name in sorted(wanted | found):
+        difference = f"{name} is {found.get(name, 'absent')} there and {wanted.get(name, 'absent')} here"
+        require(wanted.get(name) == found.get(name), f"the weights of {source} do not fit the model: {difference}")
+    model.load_state_dict(weights)
+
+
+def load_model(checkpoint: str, networks: Mapping[str, type[nn.Module]], device: str | None = None) -> tuple[Any, str]:
+    """The model, ready for inference on `device` (default: a CUDA GPU if there is one), and its task."""
+    config = read_config(checkpoint)
+    name = config["model"]
+    require(name in networks, f"{checkpoint} holds a {name}: import that class in models/__init__.py")
+    try:
+        model = build(networks[name], config_from(networks[name], config["settings"]))
+    except TypeError as error:
+        raise UserError(f"the settings of {checkpoint} do not fit a {name}: {error}") from None
+    load_weights(model, read_weights(checkpoint), checkpoint)
+    try:
+        return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval(), config["task"]
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"--device {device} cannot be used: {first_line(error)}") from None
+
+
+def describe(task: str, model: Any) -> dict[str, Any]:
+    """What config.json holds."""
+    settings = json.loads(json.dumps(asdict(model.config)))
+    return {"format_version": FORMAT_VERSION, "task": task, "model": type(model).__name__, "settings": settings}
+
+
+def save_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tensor], record: dict[str, Any]) -> None:
+    """`record` (step and scores) goes into the weights' own header, so the two can never disagree."""
+    # Copies, because cuDNN keeps an RNN's weights as views of one buffer, which safetensors refuses.
+    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in weights.items()}
+    write_text(folder / CONFIG, json.dumps(config, indent=2) + "\n")
+    with replacing(folder / WEIGHTS) as scratch:
+        scratch.write_bytes(safetensors.torch.save(copies, {"record": json.dumps(record)}))
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """The record saved with a folder's weights; empty if there are no readable weights."""
+    try:
+        with safetensors.safe_open(folder / WEIGHTS, "pt") as file:
+            return json.loads((file.metadata() or {}).get("record", "{}"))
+    except (FileNotFoundError, safetensors.SafetensorError):
+        return {}
+
+
+def trained_on(checkpoint: str) -> set[str]:
+    """Digests of the audio that the model, or one it started from, was trained on."""
+    path = locate(checkpoint) / TRAINED_ON
+    return set(path.read_text("utf-8").split()) if path.exists() else set()

@@ -1,0 +1,148 @@
+"""From sources to cached training and validation items."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from accelerate import PartialState
+
+from .cache import Clip, cache
+from .errors import require
+from .flags import TrainArgs
+from .sources import Item, Layout, Split, find
+
+ENOUGH = 8  # speakers, songs or files, to spare whole ones for validation
+Check = Callable[[Item], str | None]  # gives the reason to skip a cached item
+
+
+@dataclass
+class Data:
+    train: list[Item]
+    valid: list[Item]
+    summary: str
+    extra: list[Item] = field(default_factory=list)  # trained on too, such as noise
+
+    def identity(self) -> dict[str, str]:
+        """Depends on the decoded audio alone, so a data set may move or change container between resumes."""
+        identity = {}
+        for name, items in (("training audio", self.train + self.extra), ("validation audio", self.valid)):
+            content = repr([(clip.digest, clip.offset, clip.samples) for clip in clips(items)])
+            identity[name] = f"{len(items)} items, digest {hashlib.sha256(content.encode()).hexdigest()[:8]}"
+        return identity
+
+
+def clips(items: Iterable[Item]) -> list[Clip]:
+    return [clip for item in items for clip in item.parts.values()]
+
+
+def length(item: Item) -> int:
+    return min(clip.samples for clip in item.parts.values())
+
+
+def part(item: Item, start: int, samples: int) -> Item:
+    return replace(item, parts={role: clip.part(start, samples) for role, clip in item.parts.items()})
+
+
+def audible(item: Item) -> str | None:
+    return None if any(clip.std > 0 for clip in item.parts.values()) else "it is digital silence"
+
+
+def decode(items: list[Item], title: str, rate: int, channels: int = 1, check: Check = audible) -> list[Item]:
+    """Caches the items, leaves out unusable ones, and prints one summary."""
+    usable, skipped = [], []
+    for source in dict.fromkeys(item.source for item in items):  # a table each, so that runs can share them
+        members = [item for item in items if item.source == source]
+        results = iter(cache([recording for item in members for recording in item.parts.values()], rate, channels))
+        for item in members:
+            cached = replace(item, parts={role: next(results) for role in item.parts})
+            problems = [
+                f"{item.parts[role].label}: {why}" for role, why in cached.parts.items() if isinstance(why, str)
+            ]
+            if not problems and (why := audible(cached) or check(cached)):
+                problems = [f"{next(iter(item.parts.values())).label}: {why}"]
+            skipped += problems
+            usable += [] if problems else [cached]
+    rates = ", ".join(map(str, sorted({clip.native_rate for clip in clips(usable)})))
+    summary = [f"{title}: {size(usable, rate)}, {len({item.group for item in usable})} speakers or songs, {rates} Hz"]
+    PartialState().print("\n  skipped ".join(summary + skipped))
+    require(usable, f"{title}: no usable audio is left in {', '.join(dict.fromkeys(i.source for i in items))}")
+    return usable
+
+
+def size(items: list[Item], rate: int) -> str:
+    minutes = sum(map(length, items)) / rate / 60
+    return f"{len(clips(items))} files, " + (f"{minutes:.1f} min" if minutes < 120 else f"{minutes / 60:.1f} h")
+
+
+def hold_out(items: list[Item], share: float, new_groups: bool) -> tuple[list[Item], list[Item]]:
+    """Splits off about `share` of the audio: whole groups, else whole items, else the end of each item.
+
+    The seed is fixed, so that runs with different --seed are validated on the same audio.
+    """
+    counts = Counter(item.group for item in items)
+    by_group = new_groups and len(counts) >= ENOUGH
+    units = defaultdict(list)
+    for index, item in enumerate(items):
+        units[item.group if by_group else index].append(index)
+    sizes = {key: sum(length(items[index]) for index in members) for key, members in units.items()}
+    wanted, held, taken = share * sum(sizes.values()), set(), 0
+    shuffled = [list(units.items())[index] for index in np.random.default_rng(0).permutation(len(units))]
+    # Units that would take too much of the data come last, smallest first, in case nothing else fits.
+    for key, members in sorted(shuffled, key=lambda unit: max(sizes[unit[0]], 2 * wanted)):
+        group = items[members[0]].group
+        spare = by_group or counts[group] > 1  # each speaker keeps something to train on
+        if len(units) >= ENOUGH and spare and taken < wanted and (not held or taken + sizes[key] <= 2 * wanted):
+            held.update(members)
+            taken += sizes[key]
+            counts[group] -= len(members)
+    if held:
+        return [item for index, item in enumerate(items) if index not in held], [items[i] for i in sorted(held)]
+    train, valid = [], []
+    for item in items:
+        tail = max(round(share * length(item)), clips([item])[0].rate)  # a second at least, so that it can be scored
+        if share and length(item) >= 3 * tail:
+            valid.append(part(item, length(item) - tail, tail))
+            item = part(item, 0, length(item) - tail)
+        train.append(item)
+    return train, valid
+
+
+def load(
+    args: TrainArgs,
+    layout: Layout,
+    rate: int,
+    channels: int = 1,
+    *,
+    new_groups: bool = True,
+    prepare: Callable[[list[Item]], object] = lambda items: None,
+    check: Check = audible,
+) -> Data:
+    """Reads --dataset and --valid_dataset. `prepare` sees the items before any decoding, `check` each after it.
+
+    `new_groups` says that the model must work for speakers or songs that it was not trained on.
+    """
+    wanted: dict[Split, list[str]] = {"train": args.dataset, "valid": args.valid_dataset}
+    found = {split: find(sources, layout, args, split) for split, sources in wanted.items()}
+    prepare(found["train"] + found["valid"])
+    items = decode(found["train"], "Data", rate, channels, check)
+    train, valid = ([item for item in items if (item.split == "valid") == held] for held in (False, True))
+    if args.valid_dataset:
+        valid = decode(found["valid"], "Validation data", rate, channels, check)
+    elif not valid:
+        train, valid = hold_out(train, args.valid_share, new_groups)
+    require(train, "nothing is left to train on: --dataset holds only validation audio")
+    summary = f"Training on {size(train, rate)}; validating on "
+    summary += size(valid, rate) if valid else "the training audio, because nothing could be held out"
+    if "demo" in args.dataset:
+        summary += ". The demo audio is synthetic"
+    PartialState().print(summary + ".")
+    valid = valid or train
+    spread = np.linspace(0, len(valid) - 1, min(len(valid), args.max_eval_files)).round().astype(int)
+    return Data(train, [valid[index] for index in spread], summary + ".")
+
+
+def heads(items: list[Item], seconds: float) -> list[Item]:
+    """The start of each item, which bounds the time and memory of a validation."""
+    return [part(item, 0, round(seconds * clips([item])[0].rate)) for item in items]

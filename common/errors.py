@@ -1,0 +1,33 @@
+"""Mistakes that a user can make, reported without a traceback."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """A problem with a flag or a file. The message names it and the remedy."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def warn(message: str) -> None:
+    tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Wraps a script's `main`: bad input and refused file operations end with one message."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        raise SystemExit(f"error: {error}") from None

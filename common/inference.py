@@ -1,0 +1,77 @@
+"""From a sound to a task's result, in chunks. infer.py, score.py and validation all come through here.
+
+A model offers `config.sample_rate`, `channels`, `chunk_seconds` and `infer`, from waveforms to waveforms.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.signal
+import torch
+
+from .audio import Blocks, Sound, fit, resample
+from .chunks import overlap_add
+
+QUIET = 1e-9  # stands in for the level of digital silence
+
+
+def device_of(model: Any) -> torch.device:
+    return next(model.parameters()).device
+
+
+def call(model: Any, audio: np.ndarray, **options: Any) -> np.ndarray:
+    with torch.no_grad():
+        wave = torch.from_numpy(np.ascontiguousarray(audio, np.float32)).to(device_of(model))
+        return model.infer(wave, **options).float().cpu().numpy()
+
+
+def call_on_channels(model: Any, chunks: np.ndarray) -> np.ndarray:
+    """(B, C, T) to (B, sources, C, T) for any C: channels go through the model in groups of its own count."""
+    batch, channels, samples = chunks.shape
+    filled = np.pad(chunks, ((0, 0), (0, -channels % model.channels), (0, 0)), mode="edge")
+    output = call(model, filled.reshape(-1, model.channels, samples))
+    output = output.reshape(batch, -1, *output.shape[1:]).swapaxes(1, 2).reshape(batch, output.shape[1], -1, samples)
+    # A channel that was repeated to fill its group gets the mean of its results.
+    output[:, :, channels - 1] = output[:, :, channels - 1 :].mean(2)
+    return output[:, :, :channels]
+
+
+def at_model_rate(model: Any, chunks: np.ndarray, rate: int) -> np.ndarray:
+    """Some silence is added, so that the way back cannot come out short and a tiny clip is not lost."""
+    if rate == model.config.sample_rate:
+        return chunks
+    return resample(fit(chunks, chunks.shape[-1] + rate // 100), rate, model.config.sample_rate)
+
+
+def top_band_gain(before: np.ndarray, after: np.ndarray, rate: int) -> np.ndarray:
+    """How much of the top quarter of its band the model let through, sample by sample."""
+    high_pass = scipy.signal.butter(6, 0.75, "highpass", output="sos")
+    window = np.hanning(rate // 40 | 1).reshape(1, 1, -1)
+    energy_before, energy_after = (
+        scipy.signal.oaconvolve(scipy.signal.sosfilt(high_pass, x) ** 2, window, "same", axes=-1)
+        for x in (before, after)
+    )
+    return np.sqrt(np.clip(energy_after / (np.abs(energy_before) + 1e-12), 0, 1)).astype(np.float32)
+
+
+def enhance(model: Any, sound: Sound) -> Sound:
+    """Cleans each channel. Treble above the model's band is kept, under the gain of the model's top bands."""
+    model_rate, stats = model.config.sample_rate, sound.stats
+
+    def process(chunks: np.ndarray) -> np.ndarray:
+        chunks = (chunks - stats.mean) / np.maximum(stats.std, QUIET)
+        noisy = at_model_rate(model, chunks, sound.rate)
+        clean = call_on_channels(model, noisy)[:, 0]
+
+        def back(audio: np.ndarray) -> np.ndarray:
+            return fit(resample(audio, model_rate, sound.rate), chunks.shape[-1])
+
+        result = back(clean)
+        if sound.rate > model_rate:
+            result += (chunks - back(noisy)) * back(top_band_gain(noisy, clean, model_rate))
+        return result * stats.std
+
+    def blocks() -> Blocks:
+        return overlap_add(sound.blocks(), process, round(model.chunk_seconds * sound.rate), sound.rate // 2)
+
+    return Sound(sound.rate, sound.channels, blocks)

@@ -1,0 +1,94 @@
+"""Scores of one signal against its reference. A score that does not exist is NaN, and is never averaged."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+from accelerate import PartialState
+from accelerate.utils import gather_object
+
+from . import composite
+from .audio import resample
+
+Scores = dict[str, float]
+T = TypeVar("T")
+PESQ_SECONDS = 15  # the library overruns a table on longer audio with many pauses
+VARIANTS = {
+    "loss": "the training loss",
+    "pesq": "wide-band P.862.2 at 16 kHz",
+    "stoi": "classic, not extended",
+    "si_sdr": "dB, zero-mean signals",
+    "ssnr": "dB, 30 ms frames clamped to -10..35",
+    "csig": "Loizou's composite with wide-band PESQ",
+    "cbak": "Loizou's composite with wide-band PESQ",
+    "covl": "Loizou's composite with wide-band PESQ",
+}
+
+
+def variant(name: str) -> str:
+    """Scores of one source, such as nsdr_bass, share the variant of their mean."""
+    prefixes = [key for key in VARIANTS if f"{name}_".startswith(f"{key}_")]
+    return VARIANTS[max(prefixes, key=len)] if prefixes else ""
+
+
+def mean(values: Iterable[float]) -> float:
+    finite = [value for value in values if math.isfinite(value)]
+    return math.fsum(finite) / len(finite) if finite else math.nan
+
+
+def mean_scores(rows: Sequence[Scores]) -> Scores:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: mean(row[name] for row in rows if name in row) for name in names}
+
+
+def score_all(items: Sequence[T], score: Callable[[T], Scores]) -> Scores:
+    """Mean scores, with the items shared out among the processes. Each item counts once, and all get the result."""
+    state = PartialState()
+    return mean_scores(gather_object([score(item) for item in items[state.process_index :: state.num_processes]]))
+
+
+def pesq(clean: np.ndarray, estimate: np.ndarray) -> float:
+    """Of 16 kHz signals. A long one gets the mean of its pieces."""
+    import pesq as library
+
+    def piece(reference: np.ndarray, degraded: np.ndarray) -> float:
+        try:
+            return library.pesq(16000, reference, degraded, "wb") if reference.any() and degraded.any() else math.nan
+        except (library.PesqError, ValueError):
+            return math.nan
+
+    pieces = max(1, math.ceil(len(clean) / 16000 / PESQ_SECONDS))
+    return mean(map(piece, np.array_split(clean, pieces), np.array_split(estimate, pieces)))
+
+
+def stoi(clean: np.ndarray, estimate: np.ndarray) -> float:
+    """Of 16 kHz signals."""
+    import pystoi
+
+    if len(clean) < 0.4 * 16000 or not clean.any():
+        return math.nan
+    with warnings.catch_warnings(action="ignore"):
+        value = float(pystoi.stoi(clean, estimate, 16000))
+    return math.nan if value == 1e-5 else value  # the library's mark for too little speech
+
+
+def decibels(signal: np.ndarray, error: np.ndarray) -> float:
+    energy, noise = (float(np.square(x, dtype=np.float64).sum()) for x in (signal, error))
+    return 10 * math.log10(energy / (noise + 1e-15 * energy)) if energy > 0 else math.nan
+
+
+def si_sdr(clean: np.ndarray, estimate: np.ndarray) -> float:
+    clean, estimate = (x.astype(np.float64) - x.mean() for x in (clean, estimate))
+    target = clean * (estimate @ clean) / max(clean @ clean, 1e-30)
+    return decibels(target, estimate - target)
+
+
+def speech_scores(clean: np.ndarray, estimate: np.ndarray, rate: int, full: bool = True) -> Scores:
+    """Enhancement scores of one channel, all at 16 kHz. Without `full`, only the two that validation uses."""
+    clean, estimate = resample(clean, rate, 16000), resample(estimate, rate, 16000)
+    scores = {"pesq": pesq(clean, estimate), "si_sdr": si_sdr(clean, estimate)}
+    if full:
+        scores |= {"stoi": stoi(clean, estimate)} | composite.scores(clean, estimate, scores["pesq"])
+    return scores

@@ -1,0 +1,2 @@
+def unpack(x):
+    return x

@@ -1,0 +1,37 @@
+"""An `evaluate` module that turns per-file scores into a mean with its 95% interval.
+
+    summary = evaluate.load("common/score_summary.py")
+    summary.compute(metric=["pesq", "pesq"], value=[2.1, 2.5])
+
+It imports nothing from this project, so that it loads on its own.
+"""
+
+import datasets
+import evaluate
+import numpy as np
+import scipy.stats
+
+
+class ScoreSummary(evaluate.Metric):
+    def _info(self) -> evaluate.MetricInfo:
+        return evaluate.MetricInfo(
+            description="Mean and 95% Student interval of each metric over files. NaN counts as not scored.",
+            citation="",
+            features=datasets.Features(metric=datasets.Value("string"), value=datasets.Value("float64")),
+        )
+
+    def _compute(self, metric: list[str], value: list[float]) -> dict[str, dict[str, float]]:
+        summary = {}
+        for name in dict.fromkeys(metric):
+            values = np.array(value, float)[np.array(metric) == name]
+            scored = values[np.isfinite(values)]
+            count = len(scored)
+            summary[name] = {
+                "mean": float(scored.mean()) if count else np.nan,
+                "interval": float(scipy.stats.t.ppf(0.975, count - 1) * scipy.stats.sem(scored))
+                if count > 1
+                else np.nan,
+                "scored": count,
+                "missing": len(values) - count,
+            }
+        return summary

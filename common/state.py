@@ -1,0 +1,80 @@
+"""A run's checkpoints: one file each, with all that resuming needs. They are never published."""
+
+import pickle
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .checkpoint import FORMAT_VERSION
+from .errors import UserError, first_line, require, warn
+from .files import replacing
+
+State = dict[str, Any]
+
+
+def kept(run: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((run / "checkpoints").glob("step_*.pt"))
+
+
+def path_of(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step_{step:09d}.pt"
+
+
+def read(path: Path) -> State:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            require(archive.testzip() is None, f"{path} is damaged (a checksum is wrong)")
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, RuntimeError, pickle.UnpicklingError) as error:
+        raise UserError(f"{path} is damaged or not a checkpoint ({first_line(error)})") from None
+    require(isinstance(state, dict) and "format_version" in state, f"{path} is not a fivefold checkpoint")
+    return state
+
+
+def newest(run: Path) -> State | None:
+    """The latest sound checkpoint, or None in a new run. A run with only damaged ones is never restarted."""
+    for path in reversed(kept(run)):
+        try:
+            return read(path)
+        except UserError as error:
+            warn(f"{error}; trying the one before")
+    require(not kept(run), f"every checkpoint in {run} is damaged: start a new run with --init_from {run}")
+    return None
+
+
+def write(run: Path, step: int, state: State, keep: int) -> None:
+    try:
+        with replacing(path_of(run, step)) as scratch, scratch.open("wb") as file:
+            torch.save({"format_version": FORMAT_VERSION, **state}, file)
+    except (OSError, RuntimeError) as error:
+        raise UserError(
+            f"step {step} could not be saved in {run} ({first_line(error)}). Is the disk full? "
+            "Earlier checkpoints are intact, and the same command resumes from them"
+        ) from None
+    for path in kept(run)[:-keep]:
+        path.unlink()
+
+
+def set_aside_after(run: Path, step: int) -> None:
+    """Renames later checkpoints, so that the next resume follows the run that went back and not them."""
+    for path in kept(run):
+        if path > path_of(run, step):
+            path.rename(path.with_name(f"set_aside_{int(time.time())}_{path.name}"))
+
+
+def warm_start(checkpoint: str, **parts: Any) -> bool:
+    """Loads parts that a model folder lacks, such as a critic, if `checkpoint` lies in a run that has them."""
+    folder = Path(checkpoint)
+    state = newest(folder) or (newest(folder.parent) if folder.name in ("best", "last") else None)
+    if not state or not set(parts) <= set(state["parts"]):
+        return False
+    for name, part in parts.items():
+        try:
+            part.load_state_dict(state["parts"][name])
+        except (RuntimeError, ValueError) as error:
+            raise UserError(f"the {name} of {checkpoint} does not fit this run ({first_line(error)})") from None
+    return True

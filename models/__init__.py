@@ -1,0 +1,10 @@
+"""The networks. Importing a class here makes it known to infer.py and score.py."""
+
+from torch import nn
+
+from .bandsplit import BandSplit
+from .dbaiat import DBAIAT
+
+
+def networks() -> dict[str, type[nn.Module]]:
+    return {name: kind for name, kind in globals().items() if isinstance(kind, type) and issubclass(kind, nn.Module)}

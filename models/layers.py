@@ -1,0 +1,35 @@
+"""Parts that several networks share."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def fp32(tensor: Tensor) -> Any:
+    """A block without autocast. Spectra need it: some transforms fail in bf16, and others silently lose precision."""
+    return torch.autocast(tensor.device.type, enabled=False)
+
+
+def check_sizes(config: object, **limits: tuple[float, float]) -> None:
+    """Refuses a setting outside its limits at once, before it can exhaust memory."""
+    for name, (low, high) in limits.items():
+        if not low <= getattr(config, name) <= high:
+            raise ValueError(f"--{name} must be between {low} and {high}, not {getattr(config, name)}")
+
+
+def stft(wave: Tensor, window: Tensor, hop: int) -> Tensor:
+    """(..., samples) to complex (..., frames, bins). Centred frames over zero padding, so any length works."""
+    size = len(window)
+    padded = F.pad(wave.float(), (size // 2, size // 2 + -wave.shape[-1] % hop))
+    return torch.fft.rfft(padded.unfold(-1, size, hop) * window)
+
+
+def istft(spectrum: Tensor, window: Tensor, hop: int, samples: int) -> Tensor:
+    frames = spectrum.reshape(-1, *spectrum.shape[-2:]).mT
+    return torch.istft(frames, len(window), hop, window=window, length=samples).view(*spectrum.shape[:-2], samples)
+
+
+def power(spectrum: Tensor) -> Tensor:
+    return spectrum.real.square() + spectrum.imag.square()
