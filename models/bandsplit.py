@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import check_sizes, fp32, istft, power, stft
+from .layers import TimeConv, check_sizes, fp32, istft, power, stft
 
 
 @dataclass
@@ -64,12 +64,12 @@ class Block(nn.Module):
     def __init__(self, bands: int, width: int, dilation: int) -> None:
         super().__init__()
         self.time_norm, self.band_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.time = nn.Conv2d(width, width, (1, 7), padding=(0, 3 * dilation), dilation=(1, dilation), groups=width)
+        self.time = TimeConv(width, dilation)
         self.gate, self.value, self.out = (nn.Linear(width, width) for _ in range(3))
         self.across = nn.Parameter(torch.randn(bands, bands) * bands**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.time(self.time_norm(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        x = x + self.time(self.time_norm(x).flatten(0, 1)).unflatten(0, x.shape[:2])
         normed = self.band_norm(x)
         value = (self.across @ self.value(normed).flatten(1)).view(x.shape)
         return x + self.out(F.silu(self.gate(normed)) * value)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def fp32(tensor: Tensor) -> Any:
@@ -33,3 +33,18 @@ def istft(spectrum: Tensor, window: Tensor, hop: int, samples: int) -> Tensor:
 
 def power(spectrum: Tensor) -> Tensor:
     return spectrum.real.square() + spectrum.imag.square()
+
+
+class TimeConv(nn.Conv2d):
+    """A depthwise convolution over the frames of (N, frames, width), with taps `spacing` frames apart.
+
+    Frames are folded into columns instead of using `dilation`, for which CPUs have no fast kernel.
+    """
+
+    def __init__(self, width: int, spacing: int = 1) -> None:
+        super().__init__(width, width, (7, 1), padding=(3, 0), groups=width)
+        self.spacing = spacing
+
+    def forward(self, x: Tensor) -> Tensor:
+        folded = F.pad(x, (0, 0, 0, -x.shape[1] % self.spacing)).unflatten(1, (-1, self.spacing))
+        return super().forward(folded.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1, 2)[:, : x.shape[1]]
