@@ -2,12 +2,15 @@
 
     python infer.py RUN recording.m4a --output_dir out
     python infer.py user/model a_folder --output_dir out --format flac
+    python infer.py RUN song.mp3 --output_dir out --two_stems vocals
 
 CHECKPOINT is a run folder, a model folder or a Hub id.
 """
 
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,6 +35,10 @@ class Args:
     output_dir: Path = field(required=True)
     format: Literal["wav", "wav16", "wav24", "flac", "mp3", "ogg"] = "wav"  # wav is 32-bit float, which never clips
     device: str | None = None  # such as cpu, cuda:1 or mps (default: a CUDA GPU if there is one)
+    two_stems: str | None = None  # separation: write only this stem and the sum of the others
+    shifts: int = 1  # separation: passes to average, each delayed a little
+    overlap: float = 0.25  # separation: share of a chunk that the next one repeats
+    batch_size: int = 4  # separation: chunks processed at once
 
 
 def plan(args: Args, extensions: set[str]) -> dict[Path, Path]:
@@ -59,32 +66,60 @@ def plan(args: Args, extensions: set[str]) -> dict[Path, Path]:
     return bases
 
 
-def outputs(base: Path, task: str, model: Any, args: Args) -> list[Path]:
-    return [Path(f"{base}.{FORMATS[args.format][0]}")]
+@dataclass
+class Job:
+    """What a task does to each input."""
+
+    process: Callable[[Sound], Sound]
+    stems: Sequence[str] = ()  # with these, the result is a folder
+
+    def paths(self, base: Path, extension: str) -> list[Path]:
+        return [base / f"{stem}.{extension}" for stem in self.stems] or [Path(f"{base}.{extension}")]
 
 
-def process(sound: Sound, task: str, model: Any, args: Args) -> Sound:
-    return inference.enhance(model, sound)
+def enhance_job(model: Any, args: Args) -> Job:
+    return Job(partial(inference.enhance, model))
+
+
+def separate_job(model: Any, args: Args) -> Job:
+    sources, chosen = model.config.sources, args.two_stems
+    require(all(Path(name).name == name for name in sources), f"the model's sources are not file names: {sources}")
+    inference.check_separation(args.shifts, args.overlap, args.batch_size)
+    split = partial(inference.separate, model, shifts=args.shifts, overlap=args.overlap, batch_size=args.batch_size)
+    if chosen is None:
+        return Job(split, sources)
+    require(chosen in sources, f"--two_stems must be one of {', '.join(sources)}, not {chosen!r}")
+    return Job(
+        lambda sound: inference.two_stems(split(sound), len(sources), sources.index(chosen)), [chosen, f"no_{chosen}"]
+    )
+
+
+JOBS = {"enhance": enhance_job, "separate": separate_job}
+TASK_FLAGS = {"separate": ["two_stems", "shifts", "overlap", "batch_size"]}
 
 
 def main(args: Args) -> None:
     model, task = load_model(args.checkpoint, models.networks(), args.device)
-    jobs = {file: outputs(base, task, model, args) for file, base in plan(args, EXTENSIONS).items()}
-    inputs = {file.resolve() for file in jobs}
-    for path in (path for paths in jobs.values() for path in paths):
+    require(task in JOBS, f"{args.checkpoint} is a model for {task}, which infer.py does not know")
+    for name in (name for other, names in TASK_FLAGS.items() if other != task for name in names):
+        require(getattr(args, name) == getattr(Args, name), f"--{name} does not apply to a model for {task}")
+    job = JOBS[task](model, args)
+    outputs = {file: job.paths(base, FORMATS[args.format][0]) for file, base in plan(args, EXTENSIONS).items()}
+    inputs = {file.resolve() for file in outputs}
+    for path in (path for paths in outputs.values() for path in paths):
         require(path.resolve() not in inputs, f"{path} is an input and would be replaced: choose another --output_dir")
 
     failed = 0
-    for file, paths in tqdm(jobs.items(), unit="file", disable=len(jobs) == 1):
+    for file, paths in tqdm(outputs.items(), unit="file", disable=len(outputs) == 1):
         try:
             sound = open_sound(file)
-            gain = write(paths, process(sound, task, model, args), args.format, sound.stats.samples / sound.rate)
+            gain = write(paths, job.process(sound), args.format, sound.stats.samples / sound.rate)
             if gain < 1:
                 warn(f"{file}: the result was scaled by {gain:.2f} to fit --format {args.format}; wav needs no scaling")
         except UserError as error:
             tqdm.write(f"error: {file}: {error}", file=sys.stderr)
             failed += 1
-    print(f"Wrote the results of {len(jobs) - failed} of {len(jobs)} files to {args.output_dir}.")
+    print(f"Wrote the results of {len(outputs) - failed} of {len(outputs)} files to {args.output_dir}.")
     if failed:
         raise SystemExit(1)
 

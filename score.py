@@ -9,10 +9,11 @@ The test set has the layout of the task's training data. Inference is that of in
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from simple_parsing import field as flag
 from tqdm import tqdm
 
@@ -35,6 +36,9 @@ class Args(DataArgs):
     checkpoint: str = flag(default="", positional=True, nargs=None)  # a run folder, a model folder or a Hub id
     json: Path | None = None  # also write the means and each file's scores here
     device: str | None = None  # such as cpu, cuda:1 or mps (default: a CUDA GPU if there is one)
+    shifts: int = 1  # separation: as in infer.py
+    overlap: float = 0.25  # separation: as in infer.py
+    museval: bool = False  # separation: add museval's SDR
 
 
 @dataclass
@@ -43,7 +47,7 @@ class Test:
 
     items: list[Item]
     score: Callable[[Item, dict[str, Sound]], tuple[Scores, Scores]]
-    overall: Callable[[], Scores] = field(default=dict)  # scores of the set as a whole
+    overall: Callable[[list[Scores]], Scores] = lambda rows: {}  # scores of the set as a whole
 
 
 def enhance_test(model: Any, args: Args) -> Test:
@@ -61,7 +65,29 @@ def enhance_test(model: Any, args: Args) -> Test:
     return Test(items, score)
 
 
-TESTS = {"enhance": enhance_test}
+def separate_test(model: Any, args: Args) -> Test:
+    items, names = find(args.dataset, "songs", args, "test"), model.config.sources
+    layouts.require_stems(items, names)
+    inference.check_separation(args.shifts, args.overlap)
+
+    def score(_: Item, sounds: dict[str, Sound]) -> tuple[Scores, Scores]:
+        rate, channels = sounds[names[0]].rate, max(sound.channels for sound in sounds.values())
+        parts = {role: sound.to(rate, channels).read() for role, sound in sounds.items()}
+        samples = min(part.shape[1] for part in parts.values())
+        stems = np.stack([parts[name][:, :samples] for name in names])
+        mixture = parts["mixture"][:, :samples] if "mixture" in parts else stems.sum(0)
+        estimate = inference.separate(model, Sound.of(mixture, rate), args.shifts, args.overlap).read()
+        ours, baseline = (
+            metrics.stem_scores(names, stems, x)
+            | (metrics.museval_scores(names, stems, x, rate) if args.museval else {})
+            for x in (estimate.reshape(stems.shape), np.broadcast_to(mixture / len(names), stems.shape))
+        )
+        return ours, baseline
+
+    return Test(items, score, metrics.museval_medians)
+
+
+TESTS = {"enhance": enhance_test, "separate": separate_test}
 
 
 def open_item(item: Item) -> dict[str, Sound]:
@@ -125,15 +151,13 @@ def main(args: Args) -> None:
     if leaked := [file["name"] for file in scored if file["trained_on"]]:
         warn(f"the model was trained on {len(leaked)} of these files, so the scores flatter it: {listing(leaked)}")
 
-    summaries = {
-        "model": summarise([*(file["model"] for file in scored), test.overall()]),
-        "baseline": summarise([file["baseline"] for file in scored]),
-    }
+    rows = {side: [file[side] for file in scored] for side in ("model", "baseline")}
+    summaries = {side: summarise([*found, test.overall(found)]) for side, found in rows.items()}
     synthetic = " The demo audio is synthetic." if "demo" in args.dataset else ""
     print(f"{len(scored)} files scored, {len(files) - len(scored)} could not be.{synthetic}")
     print_table(task, summaries["model"], summaries["baseline"])
     if args.json:
-        means = {side: {name: row["mean"] for name, row in rows.items()} for side, rows in summaries.items()}
+        means = {side: {name: row["mean"] for name, row in table.items()} for side, table in summaries.items()}
         write_text(args.json, json.dumps(without_nan(means | {"files": files}), indent=2) + "\n")
 
 

@@ -1,12 +1,14 @@
 """Model folders: model.safetensors beside config.json, found on disk or on the Hub and loaded strictly."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any, get_type_hints
 
+import filelock
+import huggingface_hub
 import safetensors
 import safetensors.torch
 import torch
@@ -79,6 +81,35 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
     model.load_state_dict(weights)
 
 
+def transfer(model: Any, checkpoint: str, names: str, axes: dict[str, int]) -> str:
+    """Loads a checkpoint whose list of sources or speakers, the setting `names`, may differ from the model's.
+
+    `axes` gives the tensors that hold a slice for each name. Slices move by name, and new names keep their
+    fresh values. Returns a line that says which is which.
+    """
+    weights, fresh = read_weights(checkpoint), model.state_dict()
+    old, new = read_config(checkpoint)["settings"][names], getattr(model.config, names)
+    for key, axis in axes.items():
+        known = dict(zip(old, weights[key].chunk(len(old), axis), strict=True))
+        slices = dict(zip(new, fresh[key].chunk(len(new), axis), strict=True))
+        if known[old[0]].shape == slices[new[0]].shape:  # otherwise the strict load names the difference
+            weights[key] = torch.cat([known.get(name, slices[name]) for name in new], axis)
+    load_weights(model, weights, checkpoint)
+    kinds = {"reused": set(new) & set(old), "new": set(new) - set(old), "dropped": set(old) - set(new)}
+    changes = "; ".join(f"{kind}: {', '.join(sorted(found))}" for kind, found in kinds.items() if found)
+    return f"Starting from {checkpoint}, with its {names} {changes}."
+
+
+def imported(name: str, task: str, network: type, config: Any, fetch: Callable[[], Mapping[str, Tensor]]) -> str:
+    """Keeps weights that were published in another form as a model folder in the cache."""
+    folder = Path(huggingface_hub.constants.HF_HOME) / "fivefold" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / ".lock"), hub.reported(f"{name} could not be fetched"):
+        if not (folder / WEIGHTS).exists():
+            save_model(folder, describe(task, network, config), fetch(), {})
+    return str(folder)
+
+
 def load_model(checkpoint: str, networks: Mapping[str, type[nn.Module]], device: str | None = None) -> tuple[Any, str]:
     """The model, ready for inference on `device` (default: a CUDA GPU if there is one), and its task."""
     config = read_config(checkpoint)
@@ -95,10 +126,10 @@ def load_model(checkpoint: str, networks: Mapping[str, type[nn.Module]], device:
         raise UserError(f"--device {device} cannot be used: {first_line(error)}") from None
 
 
-def describe(task: str, model: Any) -> dict[str, Any]:
+def describe(task: str, network: type, config: Any) -> dict[str, Any]:
     """What config.json holds."""
-    settings = json.loads(json.dumps(asdict(model.config)))
-    return {"format_version": FORMAT_VERSION, "task": task, "model": type(model).__name__, "settings": settings}
+    settings = json.loads(json.dumps(asdict(config)))
+    return {"format_version": FORMAT_VERSION, "task": task, "model": network.__name__, "settings": settings}
 
 
 def save_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tensor], record: dict[str, Any]) -> None:

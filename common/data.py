@@ -118,10 +118,12 @@ def load(
     new_groups: bool = True,
     prepare: Callable[[list[Item]], object] = lambda items: None,
     check: Check = audible,
+    join: bool = False,
 ) -> Data:
     """Reads --dataset and --valid_dataset. `prepare` sees the items before any decoding, `check` each after it.
 
     `new_groups` says that the model must work for speakers or songs that it was not trained on.
+    `join` trains on the validation audio too.
     """
     wanted: dict[Split, list[str]] = {"train": args.dataset, "valid": args.valid_dataset}
     found = {split: find(sources, layout, args, split) for split, sources in wanted.items()}
@@ -132,9 +134,13 @@ def load(
         valid = decode(found["valid"], "Validation data", rate, channels, check)
     elif not valid:
         train, valid = hold_out(train, args.valid_share, new_groups)
+    if join:
+        train = items + valid * bool(args.valid_dataset)
     require(train, "nothing is left to train on: --dataset holds only validation audio")
     summary = f"Training on {size(train, rate)}; validating on "
     summary += size(valid, rate) if valid else "the training audio, because nothing could be held out"
+    if join:
+        summary += " of it"
     if "demo" in args.dataset:
         summary += ". The demo audio is synthetic"
     PartialState().print(summary + ".")

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -144,14 +145,24 @@ def peek(words: list[str], name: str) -> str | None:
     return parser.parse_known_args(words)[0].value
 
 
-def parse(task: str, presets: dict[str, Args], description: str | None, words: list[str] | None = None) -> Args:
-    """Reads the flags. Precedence: preset, the --init_from model's config, the config file, the command line."""
+def parse(
+    task: str,
+    presets: dict[str, Args],
+    description: str | None,
+    words: list[str] | None = None,
+    import_model: Callable[[str], str] = str,
+) -> Args:
+    """Reads the flags. Precedence: preset, the --init_from model's config, the config file, the command line.
+
+    `import_model` may turn an --init_from name that only the script knows into a model folder.
+    """
     words = sys.argv[1:] if words is None else words
     config_path = peek(words, "config_path")
     all_words = (read_config_file(Path(config_path)) if config_path else []) + words
     name, init_from = peek(all_words, "preset"), peek(all_words, "init_from")
     require(name is None or name in presets, f"--preset must be one of {', '.join(presets)}, not {name!r}")
 
+    init_from = import_model(init_from) if init_from else None
     stored = read_config(init_from, task) if init_from else None
     fitting = [key for key, preset in presets.items() if not stored or preset.network.__name__ == stored["model"]]
     if stored and not (name in fitting if name else fitting):
@@ -170,5 +181,6 @@ def parse(task: str, presets: dict[str, Args], description: str | None, words: l
     parser.add_arguments(type(defaults.model), dest="network", default=defaults.model)
     parsed = parser.parse_args(all_words)
     args = replace(defaults, **own_flags(parsed.training), model=replace(defaults.model, **own_flags(parsed.network)))
+    args.init_from = init_from
     args.check()
     return args

@@ -1,8 +1,9 @@
 """From a sound to a task's result, in chunks. infer.py, score.py and validation all come through here.
 
-A model offers `config.sample_rate`, `channels`, `chunk_seconds` and `infer`, from waveforms to waveforms.
+A model offers `config.sample_rate`, `audio_channels`, `chunk_seconds` and `infer`, from waveforms to waveforms.
 """
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 from .audio import Blocks, Sound, fit, resample
 from .chunks import overlap_add
+from .errors import require
 
 QUIET = 1e-9  # stands in for the level of digital silence
 
@@ -28,8 +30,8 @@ def call(model: Any, audio: np.ndarray, **options: Any) -> np.ndarray:
 def call_on_channels(model: Any, chunks: np.ndarray) -> np.ndarray:
     """(B, C, T) to (B, sources, C, T) for any C: channels go through the model in groups of its own count."""
     batch, channels, samples = chunks.shape
-    filled = np.pad(chunks, ((0, 0), (0, -channels % model.channels), (0, 0)), mode="edge")
-    output = call(model, filled.reshape(-1, model.channels, samples))
+    filled = np.pad(chunks, ((0, 0), (0, -channels % model.audio_channels), (0, 0)), mode="edge")
+    output = call(model, filled.reshape(-1, model.audio_channels, samples))
     output = output.reshape(batch, -1, *output.shape[1:]).swapaxes(1, 2).reshape(batch, output.shape[1], -1, samples)
     # A channel that was repeated to fill its group gets the mean of its results.
     output[:, :, channels - 1] = output[:, :, channels - 1 :].mean(2)
@@ -75,3 +77,46 @@ def enhance(model: Any, sound: Sound) -> Sound:
         return overlap_add(sound.blocks(), process, round(model.chunk_seconds * sound.rate), sound.rate // 2)
 
     return Sound(sound.rate, sound.channels, blocks)
+
+
+def check_separation(shifts: int, overlap: float, batch_size: int = 1) -> None:
+    require(shifts >= 1 and batch_size >= 1, "--shifts and --batch_size must be at least 1")
+    require(0 <= overlap <= 0.9, "--overlap must be between 0 and 0.9")
+
+
+def separate(model: Any, sound: Sound, shifts: int = 1, overlap: float = 0.25, batch_size: int = 4) -> Sound:
+    """The stems, one after another along the channel axis. They sum to the input.
+
+    `shifts` averages that many passes, delayed by fixed steps of up to half a second.
+    """
+    model_rate, stats = model.config.sample_rate, sound.stats
+    level = max(float(np.sqrt(np.square(stats.std).mean())), QUIET)
+
+    def delayed(mixture: np.ndarray, delay: int) -> np.ndarray:
+        return call_on_channels(model, np.pad(mixture, ((0, 0), (0, 0), (delay, 0))))[..., delay:]
+
+    def process(chunks: np.ndarray) -> np.ndarray:
+        mixture = at_model_rate(model, (chunks - stats.mean) / level, sound.rate)
+        stems = reduce(np.add, (delayed(mixture, index * (model_rate // 2) // shifts) for index in range(shifts)))
+        stems = fit(resample(stems, model_rate, sound.rate), chunks.shape[-1]) * (
+            level / shifts if stats.std.any() else 0
+        )
+        stems += (chunks - stems.sum(1))[:, None] / stems.shape[1]  # what no stem claims is shared equally
+        return stems.reshape(len(chunks), -1, chunks.shape[-1])
+
+    def blocks() -> Blocks:
+        size = round(model.chunk_seconds * sound.rate)
+        return overlap_add(sound.blocks(), process, size, int(overlap * size), batch_size)
+
+    return Sound(sound.rate, len(model.config.sources) * sound.channels, blocks)
+
+
+def two_stems(stems: Sound, sources: int, chosen: int) -> Sound:
+    """One stem of `separate`'s result, and the sum of the others."""
+
+    def blocks() -> Blocks:
+        for block in stems.blocks():
+            parts = np.stack(np.split(block, sources))
+            yield np.concatenate([parts[chosen], np.delete(parts, chosen, 0).sum(0)])
+
+    return Sound(stems.rate, stems.channels // sources * 2, blocks)

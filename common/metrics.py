@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from accelerate import PartialState
@@ -24,6 +24,9 @@ VARIANTS = {
     "csig": "Loizou's composite with wide-band PESQ",
     "cbak": "Loizou's composite with wide-band PESQ",
     "covl": "Loizou's composite with wide-band PESQ",
+    "nsdr": "dB, over whole tracks; silent stems are not scored",
+    "museval_sdr": "dB, BSS Eval v4, median over 1 s windows; not comparable with nsdr",
+    "museval_sdr_median": "dB, the median over tracks, as papers report it",
 }
 
 
@@ -43,10 +46,14 @@ def mean_scores(rows: Sequence[Scores]) -> Scores:
     return {name: mean(row[name] for row in rows if name in row) for name in names}
 
 
-def score_all(items: Sequence[T], score: Callable[[T], Scores]) -> Scores:
-    """Mean scores, with the items shared out among the processes. Each item counts once, and all get the result."""
+def gather_scores(items: Sequence[T], score: Callable[[T], Any]) -> list[Any]:
+    """Shares the items out among the processes. Each item counts once, and all get every result."""
     state = PartialState()
-    return mean_scores(gather_object([score(item) for item in items[state.process_index :: state.num_processes]]))
+    return gather_object([score(item) for item in items[state.process_index :: state.num_processes]])
+
+
+def score_all(items: Sequence[T], score: Callable[[T], Scores]) -> Scores:
+    return mean_scores(gather_scores(items, score))
 
 
 def pesq(clean: np.ndarray, estimate: np.ndarray) -> float:
@@ -92,3 +99,35 @@ def speech_scores(clean: np.ndarray, estimate: np.ndarray, rate: int, full: bool
     if full:
         scores |= {"stoi": stoi(clean, estimate)} | composite.scores(clean, estimate, scores["pesq"])
     return scores
+
+
+def stem_scores(names: Sequence[str], stems: np.ndarray, estimates: np.ndarray) -> Scores:
+    """nSDR of each of (sources, channels, samples), and their mean. A silent stem's would only measure its 1e-7."""
+    scores = {}
+    for name, stem, estimate in zip(names, stems, np.broadcast_to(estimates, stems.shape), strict=True):
+        energy, error = (float(np.square(x).sum(dtype=np.float64)) + 1e-7 for x in (stem, stem - estimate))
+        scores[f"nsdr_{name}"] = 10 * math.log10(energy / error) if stem.any() else math.nan
+    return {"nsdr": mean(scores.values())} | scores
+
+
+def museval_scores(names: Sequence[str], stems: np.ndarray, estimates: np.ndarray, rate: int) -> Scores:
+    """museval's SDR. Its distortion filters cancel out of the SDR of images, which leaves a ratio per window.
+
+    Like museval, it skips a window in which any source or estimate is silent.
+    """
+    windows = [slice(start, start + rate) for start in range(0, max(stems.shape[-1] - rate, 0) + 1, rate)]
+    windows = [w for w in windows if all(x[..., w].sum(1).any(-1).all() for x in (stems, estimates))]
+    scores = {}
+    for name, stem, estimate in zip(names, stems, estimates, strict=True):
+        ratios = [decibels(stem[:, w], stem[:, w] - estimate[:, w]) for w in windows]
+        scores[f"museval_sdr_{name}"] = float(np.median(ratios)) if ratios else math.nan
+    return scores
+
+
+def museval_medians(rows: Sequence[Scores]) -> Scores:
+    """The median over tracks for each source, and their mean."""
+    medians = {}
+    for key in (key for key in rows[0] if key.startswith("museval_sdr_")):
+        values = [row[key] for row in rows if math.isfinite(row[key])]
+        medians[key.replace("sdr_", "sdr_median_", 1)] = float(np.median(values)) if values else math.nan
+    return {"museval_sdr_median": mean(medians.values())} | medians if medians else {}

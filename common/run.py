@@ -1,5 +1,6 @@
 """The run folder: progress, resuming, the best model and uploading. The loop itself stays in the script."""
 
+import itertools
 import math
 import signal
 import time
@@ -39,8 +40,9 @@ class Progress:
 
 
 class Run:
-    """`parts` are whatever else a checkpoint must hold: anything with `state_dict` and `load_state_dict`.
+    """`model` is the network itself, not what `prepare` wrapped it in.
 
+    `parts` are whatever else a checkpoint must hold: anything with `state_dict` and `load_state_dict`.
     `export` gives the tensors to publish, and `baseline` the validation scores of doing nothing.
     """
 
@@ -57,10 +59,10 @@ class Run:
     ) -> None:
         self.accelerator, self.args, self.data, self.baseline = accelerator, args, data, baseline
         self.folder, self.is_main = args.output_dir, accelerator.is_main_process
-        self.model = accelerator.unwrap_model(model, keep_torch_compile=False)
+        self.model = model
         self.export = export or self.model.state_dict
         self.parts = {"model": self.model, **parts} | ({"scaler": accelerator.scaler} if accelerator.scaler else {})
-        self.config = checkpoint.describe(task, self.model)
+        self.config = checkpoint.describe(task, type(model), model.config)
         self.identity = {"task": task, "model": self.config["model"], **self.config["settings"], **data.identity()}
         self.identity |= {"optimizer": args.optimizer, "betas": list(args.betas), "weight_decay": args.weight_decay}
         self.progress = Progress()
@@ -144,16 +146,17 @@ class Run:
         for group in optimizer.param_groups:
             group["lr"] = self.rate * group.get("rate_factor", 1)
 
-    def batches(self, examples: sampler.Examples) -> Iterator[sampler.Batch]:
-        """Batches until the budget is spent, with torch seeded afresh for each."""
+    def batches(self, examples: sampler.Examples, repeat: bool = False) -> Iterator[sampler.Batch]:
+        """Batches until the budget is spent, with torch seeded afresh for each. `repeat` gives only the first."""
         handlers = {number: signal.signal(number, self.on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
         shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining} {desc}"
         self.bar = tqdm(total=1, initial=self.fraction, bar_format=shape, smoothing=0, disable=not self.is_main)
         self.started = self.reported = time.monotonic() - self.progress.seconds
-        stream = sampler.batches(examples, self.args, self.accelerator, self.progress.samples)
+        stream = sampler.batches(examples, self.args, self.accelerator, 0 if repeat else self.progress.samples)
+        stream = itertools.repeat(next(stream)) if repeat else stream
         while not self.done and not self.stopping:
             batch = next(stream)
-            first = self.progress.samples + self.accelerator.process_index * self.args.batch_size
+            first = (0 if repeat else self.progress.samples) + self.accelerator.process_index * self.args.batch_size
             torch.manual_seed(np.random.default_rng([self.args.seed, first, 2]).integers(2**62))
             self.progress.samples += self.args.batch_size * self.accelerator.num_processes
             yield batch

@@ -66,15 +66,20 @@ def set_aside_after(run: Path, step: int) -> None:
             path.rename(path.with_name(f"set_aside_{int(time.time())}_{path.name}"))
 
 
-def warm_start(checkpoint: str, **parts: Any) -> bool:
-    """Loads parts that a model folder lacks, such as a critic, if `checkpoint` lies in a run that has them."""
+def part_of(checkpoint: str, name: str) -> Any:
+    """State that a model folder lacks, such as a critic's, if `checkpoint` lies in a run that has it."""
     folder = Path(checkpoint)
-    state = newest(folder) or (newest(folder.parent) if folder.name in ("best", "last") else None)
-    if not state or not set(parts) <= set(state["parts"]):
-        return False
-    for name, part in parts.items():
-        try:
-            part.load_state_dict(state["parts"][name])
-        except (RuntimeError, ValueError) as error:
-            raise UserError(f"the {name} of {checkpoint} does not fit this run ({first_line(error)})") from None
-    return True
+    state = newest(folder.parent if folder.name in ("best", "last") and not kept(folder) else folder)
+    return state["parts"].get(name) if state else None
+
+
+def warm_start_optimizer(checkpoint: str, optimizer: torch.optim.Optimizer) -> None:
+    """Takes the moments of another run's optimiser, and keeps this one's settings."""
+    saved, own = part_of(checkpoint, "optimizer"), optimizer.state_dict()
+    require(saved, f"--init_optimizer: {checkpoint} does not lie in a run folder with checkpoints")
+    shapes = [p.shape for group in optimizer.param_groups for p in group["params"]]
+    moments = [(index, tensor.shape) for index, state in saved["state"].items() for tensor in state.values()]
+    fits = all(index < len(shapes) and shape in (shapes[index], ()) for index, shape in moments)
+    kinds = [[(group.get("fused"), len(group["params"])) for group in x["param_groups"]] for x in (saved, own)]
+    require(fits and kinds[0] == kinds[1], f"--init_optimizer: {checkpoint} has other sources or another optimiser")
+    optimizer.load_state_dict({"state": saved["state"], "param_groups": own["param_groups"]})

@@ -4,6 +4,7 @@ from torch import nn
 
 from .bandsplit import BandSplit
 from .dbaiat import DBAIAT
+from .hdemucs import HybridDemucs
 
 
 def networks() -> dict[str, type[nn.Module]]:

@@ -87,16 +87,18 @@ class BandSplit(nn.Module):
         super().__init__()
         check_sizes(config, sample_rate=(4000, 192_000), audio_channels=(1, 8), frame_ms=(2, 400))
         check_sizes(config, hops_per_frame=(2, 16), bands=(1, 256), points=(4, 1024), width=(1, 4096), depth=(1, 128))
-        self.config, self.channels = config, config.audio_channels
+        self.config, self.audio_channels = config, config.audio_channels
         size = 2 ** int(torch.tensor(config.frame_ms * config.sample_rate / 1000).log2().round())
         if config.bands * config.points > size // 2:
             raise ValueError(f"--bands times --points must be at most {size // 2}, or --frame_ms longer")
+        if size % config.hops_per_frame:
+            raise ValueError("--hops_per_frame must be a power of two")
         self.hop = size // config.hops_per_frame
         spread = interpolation(size // 2 + 1, config.bands * config.points)
         self.register_buffer("window", torch.hann_window(size).sqrt(), persistent=False)
         self.register_buffer("spread", spread, persistent=False)
         self.register_buffer("pool", (spread / spread.sum(1, keepdim=True)).T.contiguous(), persistent=False)
-        features = 2 * self.channels * config.points
+        features = 2 * self.audio_channels * config.points
         self.split = BandLinear(config.bands, features, config.width)
         self.blocks = nn.Sequential(*(Block(config.bands, config.width, 2 ** (i % 4)) for i in range(config.depth)))
         self.norm = nn.LayerNorm(config.width)

@@ -156,7 +156,7 @@ class Pooler(nn.Module):
 
 
 class DBAIAT(nn.Module):
-    channels, chunk_seconds = 1, 4.0
+    audio_channels, chunk_seconds = 1, 4.0
     window: Tensor
 
     def __init__(self, config: DBAIATConfig) -> None:

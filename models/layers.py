@@ -27,8 +27,18 @@ def stft(wave: Tensor, window: Tensor, hop: int) -> Tensor:
 
 
 def istft(spectrum: Tensor, window: Tensor, hop: int, samples: int) -> Tensor:
-    frames = spectrum.reshape(-1, *spectrum.shape[-2:]).mT
-    return torch.istft(frames, len(window), hop, window=window, length=samples).view(*spectrum.shape[:-2], samples)
+    """The inverse of `stft`, for a hop that divides the window. Unlike torch.istft, it never waits for a GPU."""
+    size = len(window)
+
+    def overlap_add(frames: Tensor) -> Tensor:
+        parts = frames.split(hop, -1)
+        total = frames.new_zeros(*frames.shape[:-2], frames.shape[-2] + len(parts) - 1, hop)
+        for index, part in enumerate(parts):
+            total[..., index : index + frames.shape[-2], :] += part
+        return total.flatten(-2)[..., size // 2 : size // 2 + samples]
+
+    envelope = overlap_add(window.square().expand(spectrum.shape[-2], size))
+    return overlap_add(torch.fft.irfft(spectrum, size) * window) / envelope
 
 
 def power(spectrum: Tensor) -> Tensor:
