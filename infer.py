@@ -3,6 +3,7 @@
     python infer.py RUN recording.m4a --output_dir out
     python infer.py user/model a_folder --output_dir out --format flac
     python infer.py RUN song.mp3 --output_dir out --two_stems vocals
+    python infer.py RUN speech.wav --output_dir out --speaker NAME
 
 CHECKPOINT is a run folder, a model folder or a Hub id.
 """
@@ -14,16 +15,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from simple_parsing import field
 from tqdm import tqdm
 
 import models
-from common import inference
+from common import inference, units
 from common.audio import FORMATS, Sound, open_sound, write
+from common.bandwidth import LOWEST, find_bandwidth
 from common.checkpoint import load_model
 from common.errors import UserError, plain_errors, require, warn
 from common.flags import Parser
-from common.sources import EXTENSIONS, audio_files
+from common.sources import audio_files
 
 
 @dataclass
@@ -39,15 +42,20 @@ class Args:
     shifts: int = 1  # separation: passes to average, each delayed a little
     overlap: float = 0.25  # separation: share of a chunk that the next one repeats
     batch_size: int = 4  # separation: chunks processed at once
+    input_rate: int | None = None  # extension: treat the input as if recorded at this rate (default: detected)
+    speaker: str | None = None  # conversion: the voice to speak in
+    units: bool = False  # conversion: write unit ids as text; give such a file as an input to decode it
 
 
-def plan(args: Args, extensions: set[str]) -> dict[Path, Path]:
+def plan(args: Args, reads_units: bool) -> dict[Path, Path]:
     """For each input, its output's path without an extension. No two are alike, whatever their case."""
     names: dict[Path, Path] = {}
     out = args.output_dir.resolve()
     for given in args.inputs:
         require(given.exists(), f"{given} does not exist")
-        files = audio_files(given, extensions) if given.is_dir() else [given]
+        files = audio_files(given) if given.is_dir() else [given]
+        if reads_units and not files:  # beside audio, text files are transcripts
+            files = audio_files(given, {".txt"})
         if given.resolve() in out.parents:  # earlier results inside an input folder are not inputs
             files = [file for file in files if out not in file.resolve().parents]
         require(files, f"{given} holds no audio files")
@@ -72,9 +80,22 @@ class Job:
 
     process: Callable[[Sound], Sound]
     stems: Sequence[str] = ()  # with these, the result is a folder
+    to_units: Callable[[Sound], np.ndarray] | None = None  # takes the place of `process`
+    from_units: Callable[[Path], Sound] | None = None  # for text inputs
 
-    def paths(self, base: Path, extension: str) -> list[Path]:
+    def paths(self, base: Path, kind: str) -> list[Path]:
+        extension = "txt" if self.to_units else FORMATS[kind][0]
         return [base / f"{stem}.{extension}" for stem in self.stems] or [Path(f"{base}.{extension}")]
+
+    def run(self, file: Path, paths: list[Path], kind: str) -> None:
+        if self.to_units:
+            return units.write_units(paths[0], self.to_units(open_sound(file)))
+        is_text = file.suffix.lower() == ".txt"
+        sound = self.from_units(file) if is_text and self.from_units else open_sound(file)
+        result = sound if is_text and self.from_units else self.process(sound)
+        gain = write(paths, result, kind, sound.stats.samples / sound.rate)
+        if gain < 1:
+            warn(f"{file}: the result was scaled by {gain:.2f} to fit --format {kind}; wav needs no scaling")
 
 
 def enhance_job(model: Any, args: Args) -> Job:
@@ -94,8 +115,39 @@ def separate_job(model: Any, args: Args) -> Job:
     )
 
 
-JOBS = {"enhance": enhance_job, "separate": separate_job}
-TASK_FLAGS = {"separate": ["two_stems", "shifts", "overlap", "batch_size"]}
+def bwe_job(model: Any, args: Args) -> Job:
+    require(args.input_rate is None or args.input_rate >= 2 * LOWEST, f"--input_rate must be at least {2 * LOWEST}")
+
+    def process(sound: Sound) -> Sound:
+        bandwidth = min(args.input_rate, sound.rate) / 2 if args.input_rate else find_bandwidth(sound)
+        require(bandwidth >= LOWEST, f"its rate is under the {2 * LOWEST} Hz that extension needs")
+        full, trained = inference.is_full_band(model, bandwidth), model.config.input_rate
+        tqdm.write(f"Bandwidth {bandwidth / 1000:.1f} kHz: {'full band, left as it is' if full else 'extending'}.")
+        if trained and not full and abs(2 * bandwidth / trained - 1) > 0.1:
+            warn(f"this model was trained only for a bandwidth of {trained / 2000:.1f} kHz")
+        return inference.extend(model, sound, bandwidth)
+
+    return Job(process)
+
+
+def vqvae_job(model: Any, args: Args) -> Job:
+    require(not (args.units and args.speaker), "--units writes no audio, so it takes no --speaker")
+    speaker = 0 if args.units else units.speaker_index(model, args.speaker)
+    return Job(
+        partial(units.convert, model, speaker=speaker),
+        to_units=partial(units.encode, model) if args.units else None,
+        from_units=None
+        if args.units
+        else lambda file: units.decode(model, units.read_units(file, model.codes), speaker),
+    )
+
+
+JOBS = {"enhance": enhance_job, "separate": separate_job, "bwe": bwe_job, "vqvae": vqvae_job}
+TASK_FLAGS = {
+    "separate": ["two_stems", "shifts", "overlap", "batch_size"],
+    "bwe": ["input_rate"],
+    "vqvae": ["speaker", "units"],
+}
 
 
 def main(args: Args) -> None:
@@ -104,7 +156,7 @@ def main(args: Args) -> None:
     for name in (name for other, names in TASK_FLAGS.items() if other != task for name in names):
         require(getattr(args, name) == getattr(Args, name), f"--{name} does not apply to a model for {task}")
     job = JOBS[task](model, args)
-    outputs = {file: job.paths(base, FORMATS[args.format][0]) for file, base in plan(args, EXTENSIONS).items()}
+    outputs = {file: job.paths(base, args.format) for file, base in plan(args, bool(job.from_units)).items()}
     inputs = {file.resolve() for file in outputs}
     for path in (path for paths in outputs.values() for path in paths):
         require(path.resolve() not in inputs, f"{path} is an input and would be replaced: choose another --output_dir")
@@ -112,10 +164,7 @@ def main(args: Args) -> None:
     failed = 0
     for file, paths in tqdm(outputs.items(), unit="file", disable=len(outputs) == 1):
         try:
-            sound = open_sound(file)
-            gain = write(paths, job.process(sound), args.format, sound.stats.samples / sound.rate)
-            if gain < 1:
-                warn(f"{file}: the result was scaled by {gain:.2f} to fit --format {args.format}; wav needs no scaling")
+            job.run(file, paths, args.format)
         except UserError as error:
             tqdm.write(f"error: {file}: {error}", file=sys.stderr)
             failed += 1

@@ -6,6 +6,7 @@
 The test set has the layout of the task's training data. Inference is that of infer.py.
 """
 
+import contextlib
 import json
 import math
 from collections.abc import Callable
@@ -18,8 +19,9 @@ from simple_parsing import field as flag
 from tqdm import tqdm
 
 import models
-from common import inference, layouts, metrics
+from common import inference, judges, layouts, metrics, units
 from common.audio import Sound, fit
+from common.bandwidth import LOWEST, find_bandwidth
 from common.checkpoint import load_model, trained_on
 from common.errors import UserError, plain_errors, require, warn
 from common.files import write_text
@@ -27,6 +29,8 @@ from common.flags import DataArgs, Parser
 from common.metrics import Scores
 from common.report import TASKS
 from common.sources import Item, find, listing
+
+JUDGE_FILES = 40  # of each speaker
 
 
 @dataclass
@@ -39,6 +43,11 @@ class Args(DataArgs):
     shifts: int = 1  # separation: as in infer.py
     overlap: float = 0.25  # separation: as in infer.py
     museval: bool = False  # separation: add museval's SDR
+    input_rate: int = 16000  # extension: the test files are resampled to this rate first
+    speakers: list[str] = flag(default_factory=list)  # conversion: score only these, each converted to the next
+    # Conversion: real audio to fit the judges on (default: the first half of each test file).
+    judge_dataset: list[str] = flag(default_factory=list)
+    recogniser: str = "facebook/wav2vec2-base-960h"  # conversion: a CTC model's Hub id or folder, or none
 
 
 @dataclass
@@ -48,6 +57,7 @@ class Test:
     items: list[Item]
     score: Callable[[Item, dict[str, Sound]], tuple[Scores, Scores]]
     overall: Callable[[list[Scores]], Scores] = lambda rows: {}  # scores of the set as a whole
+    of_model: Callable[[], Scores] = dict  # and those that have no baseline
 
 
 def enhance_test(model: Any, args: Args) -> Test:
@@ -87,7 +97,80 @@ def separate_test(model: Any, args: Args) -> Test:
     return Test(items, score, metrics.museval_medians)
 
 
-TESTS = {"enhance": enhance_test, "separate": separate_test}
+def bwe_test(model: Any, args: Args) -> Test:
+    rate = model.config.sample_rate
+    require(2 * LOWEST <= args.input_rate < rate, f"--input_rate must lie between {2 * LOWEST} and {rate}")
+
+    def score(_: Item, sounds: dict[str, Sound]) -> tuple[Scores, Scores]:
+        require(sounds["audio"].rate > args.input_rate, f"its rate is not above --input_rate {args.input_rate}")
+        wide, narrow = sounds["audio"].to(rate, 1).read()[0], sounds["audio"].to(args.input_rate, 1)
+        ours, baseline = (
+            metrics.bandwidth_scores(wide, sound.read()[0], rate, args.input_rate)
+            for sound in (inference.extend(model, narrow, find_bandwidth(narrow)), narrow.to(rate, 1))
+        )
+        return ours, baseline
+
+    return Test(find(args.dataset, "speech", args, "test"), score)
+
+
+def real_speech(items: list[Item], speakers: list[str], first_halves: bool) -> dict[str, list[np.ndarray]]:
+    """What the judges are fitted on."""
+    found: dict[str, list[np.ndarray]] = {name: [] for name in speakers}
+    for item in items:
+        if item.group in found and len(found[item.group]) < JUDGE_FILES:
+            with contextlib.suppress(UserError):  # a bad test file is named when it is scored
+                audio = item.parts["audio"].open().to(judges.RATE, 1).read()[0]
+                found[item.group].append(audio[: (len(audio) + 1) // 2] if first_halves else audio)
+    require(all(found.values()), f"the judge has no audio of {listing([name for name in found if not found[name]])}")
+    return found
+
+
+def vqvae_test(model: Any, args: Args) -> Test:
+    """Converts each file to the next of the speakers."""
+    import jiwer
+
+    items, known = find(args.dataset, "speech", args, "test"), model.config.speakers
+    speakers = args.speakers or sorted({item.group for item in items} & set(known))
+    require(
+        speakers and set(speakers) <= set(known), f"--speakers, or the set's folders, must name {listing(known, 200)}"
+    )
+    items = [item for item in items if item.group in speakers or item.group not in known]
+    real = real_speech(find(args.judge_dataset, "speech", args, "train") or items, speakers, not args.judge_dataset)
+    voice_judge = judges.VoiceJudge(real)
+
+    def units_of(audio: np.ndarray) -> np.ndarray:
+        return units.encode(model, Sound.of(audio, judges.RATE))
+
+    unit_judge = judges.UnitJudge({name: list(map(units_of, clips)) for name, clips in real.items()}, model.codes)
+    transcribe = None if args.recogniser == "none" else judges.Recogniser(args.recogniser, inference.device_of(model))
+    sequences, seconds, transcripts = [], [], []
+
+    def score(item: Item, sounds: dict[str, Sound]) -> tuple[Scores, Scores]:
+        target = speakers[(speakers.index(item.group) + 1) % len(speakers) if item.group in speakers else 0]
+        converted = units.convert(model, sounds["audio"], known.index(target))
+        source, result = (sound.to(judges.RATE, 1).read()[0] for sound in (sounds["audio"], converted))
+        sequences.append(units.encode(model, sounds["audio"]))
+        seconds.append(len(source) / judges.RATE)
+        unheard = source if args.judge_dataset else source[len(source) // 2 :]
+        ours, baseline = ({"heard_as_target": float(voice_judge(x) == target)} for x in (result, unheard))
+        if item.group in speakers:
+            ours["judge_accuracy"] = float(voice_judge(unheard) == item.group)
+            ours["speaker_from_units"] = float(unit_judge(units_of(unheard)) == item.group)
+            baseline["speaker_from_units"] = 1 / len(speakers)
+        if transcribe:
+            said, heard = transcribe(source), transcribe(result)
+            transcripts.extend([(said, heard)] if said else [])
+            ours["cer"] = jiwer.cer(said, heard) if said else math.nan
+        return ours, baseline
+
+    def overall() -> Scores:
+        pooled = {"cer_pooled": jiwer.cer(*map(list, zip(*transcripts, strict=True)))} if transcripts else {}
+        return pooled | units.usage(sequences, model.codes, sum(seconds))
+
+    return Test(items, score, of_model=overall)
+
+
+TESTS = {"enhance": enhance_test, "separate": separate_test, "bwe": bwe_test, "vqvae": vqvae_test}
 
 
 def open_item(item: Item) -> dict[str, Sound]:
@@ -153,6 +236,7 @@ def main(args: Args) -> None:
 
     rows = {side: [file[side] for file in scored] for side in ("model", "baseline")}
     summaries = {side: summarise([*found, test.overall(found)]) for side, found in rows.items()}
+    summaries["model"] |= summarise([test.of_model()])
     synthetic = " The demo audio is synthetic." if "demo" in args.dataset else ""
     print(f"{len(scored)} files scored, {len(files) - len(scored)} could not be.{synthetic}")
     print_table(task, summaries["model"], summaries["baseline"])

@@ -30,12 +30,39 @@ FORMATS = {  # --format: extension, container, encoding
 Blocks = Iterable[np.ndarray]
 
 
-@dataclass
 class Stats:
-    samples: int
-    mean: np.ndarray  # (C, 1)
-    std: np.ndarray  # (C, 1)
-    digest: str  # of the decoded samples, so it is the same in any lossless container
+    """Statistics of a whole recording, gathered block by block. `mean` and `std` are (channels, 1)."""
+
+    def __init__(self, channels: int) -> None:
+        self.samples, self.peak, self.hash = 0, 0.0, hashlib.blake2b(digest_size=8)
+        self.total, self.squares = np.zeros((2, channels, 1))
+
+    def add(self, block: np.ndarray) -> np.ndarray:
+        self.samples += block.shape[1]
+        self.peak = max(self.peak, float(np.abs(block).max(initial=0)))
+        self.total += block.sum(1, keepdims=True, dtype=np.float64)
+        self.squares += np.square(block, dtype=np.float64).sum(1, keepdims=True)
+        self.hash.update(block.T.tobytes())
+        return block
+
+    @property
+    def mean(self) -> np.ndarray:
+        return (self.total / max(self.samples, 1)).astype(np.float32)
+
+    @property
+    def std(self) -> np.ndarray:
+        count = max(self.samples, 1)
+        return np.sqrt(np.maximum(self.squares / count - (self.total / count) ** 2, 0)).astype(np.float32)
+
+    @property
+    def level(self) -> float:
+        """The deviation over all channels."""
+        return float(np.sqrt(np.square(self.std, dtype=np.float64).mean()))
+
+    @property
+    def digest(self) -> str:
+        """Of the decoded samples, so it is the same in any lossless container."""
+        return self.hash.hexdigest()
 
 
 @dataclass
@@ -56,6 +83,9 @@ class Sound:
         return np.concatenate([np.zeros((self.channels, 0), np.float32), *self.blocks()], axis=1)
 
     def to(self, rate: int, channels: int) -> "Sound":
+        if (rate, channels) == (self.rate, self.channels):
+            return self
+
         def blocks() -> Blocks:
             mixed = (remix(block, channels) for block in self.blocks())
             return mixed if rate == self.rate else resample_blocks(mixed, self.rate, rate, channels)
@@ -64,17 +94,10 @@ class Sound:
 
     @cached_property
     def stats(self) -> Stats:
-        """Whole-file statistics, from one streaming pass."""
-        samples, digest = 0, hashlib.blake2b(digest_size=8)
-        total, squares = np.zeros((2, self.channels, 1))
+        stats = Stats(self.channels)
         for block in self.blocks():
-            samples += block.shape[1]
-            total += block.sum(1, keepdims=True, dtype=np.float64)
-            squares += np.square(block, dtype=np.float64).sum(1, keepdims=True)
-            digest.update(block.T.tobytes())
-        mean = total / max(samples, 1)
-        std = np.sqrt(np.maximum(squares / max(samples, 1) - mean**2, 0))
-        return Stats(samples, mean.astype(np.float32), std.astype(np.float32), digest.hexdigest())
+            stats.add(block)
+        return stats
 
 
 def open_sound(file: Path | bytes) -> Sound:

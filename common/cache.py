@@ -11,7 +11,7 @@ import datasets
 import numpy as np
 from tqdm import tqdm
 
-from .audio import Sound
+from .audio import Sound, Stats
 from .chunks import windows
 from .errors import UserError, require
 from .sources import Recording
@@ -38,6 +38,7 @@ class Clip:
     samples: int
     native_rate: int
     std: float  # of the whole recording
+    peak: float
     digest: str
     offset: int = 0
 
@@ -76,19 +77,18 @@ class Clip:
 def rows(recording: Recording, rate: int, channels: int) -> Iterator[dict[str, Any]]:
     summary: dict[str, Any]
     try:
-        sound, samples, squares, total = recording.open(), 0, 0.0, np.zeros(channels)
-        for piece, context in windows(sound.to(rate, channels).blocks(), PIECE, PIECE, 1):
-            piece = piece[:, context:]
+        sound, stats = recording.open(), Stats(channels)
+        native = Stats(sound.channels)
+        heard = replace(sound, blocks=lambda: map(native.add, sound.blocks()))
+        for piece, context in windows(heard.to(rate, channels).blocks(), PIECE, PIECE, 1):
+            piece = stats.add(piece[:, context:])
             # A power of two for each piece keeps 16-bit sources exact, and quiet or loud ones precise.
             scale = 2.0 ** (math.ceil(math.log2(max(np.abs(piece).max(), 1e-20))) - 15)
             whole = np.rint(piece.T / scale).clip(-32768, 32767).astype(np.int16)
             yield {"audio": whole.tobytes(), "scale": scale, "summary": None}
-            samples += piece.shape[1]
-            squares += np.square(piece, dtype=np.float64).sum()
-            total += piece.sum(1, dtype=np.float64)
-        require(samples, "it holds no samples")
-        std = math.sqrt(max(squares / samples - np.square(total / samples).sum(), 0) / channels)
-        summary = {"samples": samples, "native_rate": sound.rate, "std": std, "digest": sound.stats.digest}
+        require(stats.samples, "it holds no samples")
+        summary = {"samples": stats.samples, "std": stats.level, "peak": stats.peak}
+        summary |= {"native_rate": sound.rate, "digest": native.digest}
     except UserError as error:
         summary = {"problem": str(error)}
     yield {"audio": b"", "scale": 0, "summary": json.dumps(summary)}

@@ -11,6 +11,7 @@ import scipy.signal
 import torch
 
 from .audio import Blocks, Sound, fit, resample
+from .bandwidth import KEEP
 from .chunks import overlap_add
 from .errors import require
 
@@ -90,7 +91,7 @@ def separate(model: Any, sound: Sound, shifts: int = 1, overlap: float = 0.25, b
     `shifts` averages that many passes, delayed by fixed steps of up to half a second.
     """
     model_rate, stats = model.config.sample_rate, sound.stats
-    level = max(float(np.sqrt(np.square(stats.std).mean())), QUIET)
+    level = max(stats.level, QUIET)
 
     def delayed(mixture: np.ndarray, delay: int) -> np.ndarray:
         return call_on_channels(model, np.pad(mixture, ((0, 0), (0, 0), (delay, 0))))[..., delay:]
@@ -98,9 +99,7 @@ def separate(model: Any, sound: Sound, shifts: int = 1, overlap: float = 0.25, b
     def process(chunks: np.ndarray) -> np.ndarray:
         mixture = at_model_rate(model, (chunks - stats.mean) / level, sound.rate)
         stems = reduce(np.add, (delayed(mixture, index * (model_rate // 2) // shifts) for index in range(shifts)))
-        stems = fit(resample(stems, model_rate, sound.rate), chunks.shape[-1]) * (
-            level / shifts if stats.std.any() else 0
-        )
+        stems = fit(resample(stems, model_rate, sound.rate), chunks.shape[-1]) * (level / shifts if stats.level else 0)
         stems += (chunks - stems.sum(1))[:, None] / stems.shape[1]  # what no stem claims is shared equally
         return stems.reshape(len(chunks), -1, chunks.shape[-1])
 
@@ -120,3 +119,26 @@ def two_stems(stems: Sound, sources: int, chosen: int) -> Sound:
             yield np.concatenate([parts[chosen], np.delete(parts, chosen, 0).sum(0)])
 
     return Sound(stems.rate, stems.channels // sources * 2, blocks)
+
+
+def is_full_band(model: Any, bandwidth: float) -> bool:
+    return bandwidth > 0.73 * model.config.sample_rate / 2
+
+
+def extend(model: Any, sound: Sound, bandwidth: float) -> Sound:
+    """Adds treble above `bandwidth` Hz, at the model's rate. A full-band sound is only resampled."""
+    rate, hop = model.config.sample_rate, model.hop
+    plain = sound.to(rate, sound.channels)
+    if is_full_band(model, bandwidth):
+        return plain
+
+    def process(chunks: np.ndarray) -> np.ndarray:
+        extended = call(model, chunks.reshape(-1, 1, chunks.shape[-1]), keep=KEEP * bandwidth).reshape(chunks.shape)
+        return extended * chunks.any(-1, keepdims=True)
+
+    def blocks() -> Blocks:
+        # Chunks share one grid of frames and fade quickly, since a slow fade between unlike noises would dip.
+        frames = round(model.chunk_seconds * rate / hop)
+        return overlap_add(plain.blocks(), process, frames * hop, frames // 6 * hop, fade=hop // 2, align=hop)
+
+    return Sound(rate, sound.channels, blocks)

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+import scipy.fft
+import scipy.signal
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from . import composite
-from .audio import resample
+from .audio import fit, resample
 
 Scores = dict[str, float]
 T = TypeVar("T")
@@ -27,6 +29,20 @@ VARIANTS = {
     "nsdr": "dB, over whole tracks; silent stems are not scored",
     "museval_sdr": "dB, BSS Eval v4, median over 1 s windows; not comparable with nsdr",
     "museval_sdr_median": "dB, the median over tracks, as papers report it",
+    "lsd": "AP-BWE's: FFT 2048, hop 512, Hann, log10 power clamped at 1e-8",
+    "lsd_high": "the same, above half the input rate",
+    "lsd_mdctgan": "mdctGAN's: FFT 1024, hop 512, KBD, log10 of power + 1e-6",
+    "mse": "of the waveform",
+    "snr": "dB, whole file",
+    "cross_entropy": "nats a sample; its baseline predicts from the previous sample alone",
+    "bitrate": "bit/s, from the unigram entropy of all units",
+    "perplexity": "of the use of codes over all units",
+    "code_usage": "share of the codes that occur",
+    "cer": "character error rate against the recogniser's transcript of the source",
+    "cer_pooled": "the same over all characters at once",
+    "heard_as_target": "share that the voice judge gives to the target",
+    "judge_accuracy": "of that judge on real audio that it was not fitted on",
+    "speaker_from_units": "share of speakers named from units alone; the baseline is chance",
 }
 
 
@@ -131,3 +147,31 @@ def museval_medians(rows: Sequence[Scores]) -> Scores:
         values = [row[key] for row in rows if math.isfinite(row[key])]
         medians[key.replace("sdr_", "sdr_median_", 1)] = float(np.median(values)) if values else math.nan
     return {"museval_sdr_median": mean(medians.values())} | medians if medians else {}
+
+
+def power_spectrum(signal: np.ndarray, window: np.ndarray) -> np.ndarray:
+    """(frames, bins), centred, every 512 samples."""
+    frames = np.lib.stride_tricks.sliding_window_view(np.pad(signal, len(window) // 2), len(window))[::512]
+    return np.abs(scipy.fft.rfft(frames * window.astype(np.float32))) ** 2
+
+
+def bandwidth_scores(wide: np.ndarray, estimate: np.ndarray, rate: int, input_rate: int, full: bool = True) -> Scores:
+    """Bandwidth extension scores of one channel. Without `full`, only those that validation uses."""
+
+    def distance(a: np.ndarray, b: np.ndarray) -> float:
+        return float(np.sqrt(np.square(np.log10(a) - np.log10(b)).mean(1)).mean())
+
+    estimate, edge = fit(estimate, len(wide)), 2048 * input_rate // rate // 2
+    a, b = (np.maximum(power_spectrum(x, np.hanning(2049)[:-1]), 1e-8) for x in (wide, estimate))
+    scores = {
+        "lsd": distance(a, b),
+        "lsd_high": distance(a[:, edge:], b[:, edge:]),
+        "snr": decibels(wide, wide - estimate),
+    }
+    if full:
+        window = scipy.signal.windows.kaiser_bessel_derived(1024, 12 * np.pi)
+        scores["lsd_mdctgan"] = distance(*(power_spectrum(x, window) + 1e-6 for x in (wide, estimate)))
+        scores["mse"] = float(np.square(wide - estimate).mean())
+        scores["ssnr"] = mean(composite.segmental_snr(*(composite.frames(x, rate) for x in (wide, estimate))))
+        scores["pesq"] = pesq(*(resample(x, rate, 16000) for x in (wide, estimate)))
+    return scores

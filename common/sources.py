@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
@@ -196,5 +196,5 @@ def require_roles(items: list[Item], roles: list[str], remedy: str) -> None:
     require(not gaps, f"{'; '.join(gaps)}: {remedy}")
 
 
-def listing(names: list[str], most: int = 5) -> str:
+def listing(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -83,3 +83,12 @@ def warm_start_optimizer(checkpoint: str, optimizer: torch.optim.Optimizer) -> N
     kinds = [[(group.get("fused"), len(group["params"])) for group in x["param_groups"]] for x in (saved, own)]
     require(fits and kinds[0] == kinds[1], f"--init_optimizer: {checkpoint} has other sources or another optimiser")
     optimizer.load_state_dict({"state": saved["state"], "param_groups": own["param_groups"]})
+
+
+def warm_start_part(checkpoint: str, name: str, part: torch.nn.Module) -> str:
+    """Loads a network that is never published, if `checkpoint` has one of this shape. Says which it was."""
+    saved = part_of(checkpoint, name) or {}
+    if {key: x.shape for key, x in saved.items()} != {key: x.shape for key, x in part.state_dict().items()}:
+        return f"{checkpoint} has no such {name}, so a new one is trained."
+    part.load_state_dict(saved)
+    return f"The {name} also starts from {checkpoint}."

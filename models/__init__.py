@@ -4,7 +4,11 @@ from torch import nn
 
 from .bandsplit import BandSplit
 from .dbaiat import DBAIAT
+from .extender import Extender
+from .fsq import FsqUnits
 from .hdemucs import HybridDemucs
+from .mdctgan import MdctGAN
+from .vqvae import VQVAE
 
 
 def networks() -> dict[str, type[nn.Module]]:

@@ -58,3 +58,34 @@ class TimeConv(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         folded = F.pad(x, (0, 0, 0, -x.shape[1] % self.spacing)).unflatten(1, (-1, self.spacing))
         return super().forward(folded.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1, 2)[:, : x.shape[1]]
+
+
+class ConvNeXt(nn.Module):
+    """A residual block on (B, frames, width): a depthwise convolution over time, then a feed-forward layer."""
+
+    def __init__(self, width: int, spacing: int = 1) -> None:
+        super().__init__()
+        self.time, self.norm = TimeConv(width, spacing), nn.LayerNorm(width)
+        self.feed = nn.Sequential(nn.Linear(width, 3 * width), nn.GELU(), nn.Linear(3 * width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.feed(self.norm(self.time(x)))
+
+
+def griffin_lim(
+    magnitude: Tensor,
+    start: Tensor,
+    window: Tensor,
+    hop: int,
+    samples: int,
+    iterations: int,
+    free: Tensor | None = None,
+) -> Tensor:
+    """A waveform whose spectrum nears `magnitude`, from the complex `start`. Only bins marked `free` change."""
+    spectrum, previous = start, None
+    for _ in range(iterations):
+        rebuilt = stft(istft(spectrum, window, hop, samples), window, hop)
+        ahead = rebuilt if previous is None else rebuilt - 0.49 * previous  # momentum (Perraudin et al., 2013)
+        spectrum, previous = ahead * (magnitude * (power(ahead) + 1e-30).rsqrt()), rebuilt
+        spectrum = spectrum if free is None else torch.where(free, spectrum, start)
+    return istft(spectrum, window, hop, samples)

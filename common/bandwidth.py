@@ -1,0 +1,48 @@
+"""Finding where a recording's treble ends, and taking treble away in the many ways that the world does."""
+
+import numpy as np
+import scipy.fft
+import scipy.signal
+
+from .audio import Sound
+
+KEEP = 0.91  # of the bandwidth, which any usual low-pass filter leaves nearly untouched
+USUAL = np.array([4000, 5512.5, 6000, 8000, 11025, 12000, 16000])  # half of the common sample rates
+CLIFF_DB, EDGE_DB, LOWEST, STEP = 22, 12, 2500, 50
+
+
+def average_spectrum(sound: Sound) -> np.ndarray:
+    """Mean power in dB, every `STEP` Hz or so up to half the rate."""
+    size = 2 * round(sound.rate / STEP / 2)
+    window, total = scipy.signal.get_window("blackmanharris", size), np.full(size // 2 + 1, 1e-30)
+    for block in sound.blocks():
+        if block.shape[1] >= size:
+            frames = np.lib.stride_tricks.sliding_window_view(block, size, axis=1)[:, :: size // 2]
+            total += np.square(np.abs(scipy.fft.rfft(frames * window))).sum((0, 1))
+    return 10 * np.log10(total)
+
+
+def find_bandwidth(sound: Sound) -> float:
+    """The lowest cliff in the average spectrum that nothing higher climbs back from, else half the rate."""
+    level = average_spectrum(sound)
+    hertz, ceiling = np.linspace(0, sound.rate / 2, len(level)), np.maximum.accumulate(level[::-1])[::-1]
+    places = np.flatnonzero((hertz >= LOWEST) & (hertz * 1.12 < sound.rate / 2))
+    before = np.array([np.median(level[int(0.85 * place) : place]) for place in places])
+    drops = before - ceiling[(1.12 * places).astype(int)]
+    if not (drops > CLIFF_DB).any():
+        return sound.rate / 2
+    edge = hertz[np.argmax(ceiling < before[np.argmax(drops > CLIFF_DB)] - EDGE_DB)]
+    nearest = USUAL[np.abs(USUAL - edge).argmin()]
+    return float(min(nearest if 0.93 < edge / nearest < 1.05 else edge, sound.rate / 2))
+
+
+def low_pass(spectrum: np.ndarray, hertz: np.ndarray, bandwidth: float, rng: np.random.Generator) -> np.ndarray:
+    """A random filter, from a brick wall to a cheap resampler's droop, that sometimes leaves an image of its band."""
+    width = bandwidth * np.exp(rng.uniform(np.log(0.01), np.log(0.25)))
+    centre = rng.uniform(min(0.88 * bandwidth + width / 2, bandwidth), bandwidth + 1e-6)
+    gain = np.cos(np.pi / 2 * np.clip((hertz - centre) / width + 0.5, 0, 1)) ** 2
+    filtered = spectrum * gain
+    if rng.random() < 0.5:  # resampling folds what the filter let through around the new Nyquist frequency
+        mirror = np.clip(2 * np.searchsorted(hertz, bandwidth) - np.arange(len(hertz)), 0, len(hertz) - 1)
+        filtered = (filtered + filtered[mirror].conj()) * gain
+    return filtered.astype(np.complex64)

@@ -1,0 +1,43 @@
+"""Least-squares GAN losses. Verdicts hold, for each discriminator, its feature maps with the scores last."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Verdicts = list[list[Tensor]]
+
+
+def halves(verdicts: Verdicts) -> tuple[Verdicts, Verdicts]:
+    """Splits the verdicts on a batch of real and then generated examples."""
+    first, second = ([[x.chunk(2)[half] for x in maps] for maps in verdicts] for half in (0, 1))
+    return first, second
+
+
+def critic_loss(on_real: Verdicts, on_fake: Verdicts) -> Tensor:
+    pairs = zip(on_real, on_fake, strict=True)
+    return torch.stack([(real[-1] - 1).square().mean() + fake[-1].square().mean() for real, fake in pairs]).sum()
+
+
+def fool_loss(on_fake: Verdicts) -> Tensor:
+    return torch.stack([(maps[-1] - 1).square().mean() for maps in on_fake]).sum()
+
+
+def feature_loss(on_real: Verdicts, on_fake: Verdicts, with_scores: bool) -> Tensor:
+    errors = []
+    for real, fake in zip(on_real, on_fake, strict=True):
+        pairs = list(zip(real, fake, strict=True))
+        errors += [F.l1_loss(b, a.detach()) for a, b in (pairs if with_scores else pairs[:-1])]
+    return torch.stack(errors).sum()
+
+
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    """Gradients pass through the module, but not into it."""
+    module.requires_grad_(False)
+    try:
+        yield
+    finally:
+        module.requires_grad_(True)

@@ -1,0 +1,76 @@
+"""Just enough of the Hub's HTTP interface, on loopback, for the real client to create, upload and download."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, body, status=200, **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(body)}).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def do_POST(self):
+        body, repos = self.rfile.read(int(self.headers["Content-Length"])), self.server.repos
+        if self.path == "/api/validate-yaml":
+            return self.reply({})
+        if self.headers.get("Authorization") != "Bearer good":
+            return self.reply({"error": "Invalid token"}, 401)
+        if self.path == "/api/repos/create":
+            request = json.loads(body)
+            name = f"{request.get('organization') or 'tester'}/{request['name']}"
+            repos.setdefault(name, {})
+            return self.reply({"url": f"{self.server.url}/{name}"})
+        name, action = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)/", self.path).groups()
+        if action == "preupload":
+            files = json.loads(body)["files"]
+            return self.reply(
+                {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
+            )
+        if self.server.refuse_commits:
+            return self.reply({"error": "Storage is full"}, 403)
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                repos[name][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+        return self.reply({"commitUrl": f"{self.server.url}/{name}/commit/0", "commitOid": self.revision(name)})
+
+    def revision(self, name):
+        return digest(b"".join(self.server.repos[name].values()))
+
+    def do_GET(self):
+        path = unquote(urlparse(self.path).path)
+        found = re.match(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/[^/]+/?(.*)", path)
+        if not found or found[1] not in self.server.repos:
+            return self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
+        name, action, file = found.groups()
+        files = self.server.repos[name]
+        if action == "revision":
+            return self.reply({"id": name, "sha": self.revision(name), "siblings": [{"rfilename": f} for f in files]})
+        if action == "tree":
+            return self.reply([{"type": "file", "path": f, "size": len(c), "oid": digest(c)} for f, c in files.items()])
+        return self.reply(files[file], ETag=f'"{digest(files[file])}"', X_Repo_Commit=self.revision(name))
+
+    do_HEAD = do_GET
+
+
+def start():
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.repos, server.refuse_commits, server.url = {}, False, f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server

@@ -1,0 +1,123 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from support import arguments, band, count, hiss, infer, load, rows, save, score, snr, train
+
+import train_enhance
+from common import demo, inference, metrics
+from common.audio import Sound, resample
+from common.errors import UserError
+from common.layouts import misaligned
+from models.dbaiat import DBAIAT, DBAIATConfig, compress
+
+
+def test_small_learns_and_score_runs_the_inference_of_infer(enhancer, tmp_path):
+    scores, folder = score(enhancer, "demo", tmp_path), demo.folder("pairs", "test")
+    assert scores["model"]["si_sdr"] > scores["baseline"]["si_sdr"] + 3
+    assert set(scores["model"]) == {"pesq", "stoi", "si_sdr", "ssnr", "csig", "cbak", "covl"}
+    first = scores["files"][0]
+    infer(enhancer, folder / "noisy" / f"{first['name']}.wav", "--output_dir", tmp_path)
+    clean, estimate = (load(place / f"{first['name']}.wav")[0][0] for place in (folder / "clean", tmp_path))
+    assert metrics.speech_scores(clean, estimate, demo.RATE) == pytest.approx(first["model"], abs=1e-3)
+
+
+def test_small_trains_at_48_khz(tmp_path):
+    run = train("enhance", tmp_path, "--sample_rate 48000 --noise_dataset demo")
+    assert load(next(run.glob("samples/*enhanced.wav")))[1] == 48000
+
+
+class Gate(torch.nn.Linear):
+    """Halves the first second and mutes the rest."""
+
+    config, audio_channels, chunk_seconds = SimpleNamespace(sample_rate=16000), 1, 6
+
+    def infer(self, wave):
+        return (wave * 0.5 * (torch.arange(wave.shape[-1]) < 16000))[:, None]
+
+
+def test_treble_follows_the_gain_of_the_top_bands():
+    audio = hiss(1, 96_000)
+    treble = band(inference.enhance(Gate(1, 1), Sound.of(audio, 48000)).read(), 48000, 7000, 24000)
+    assert snr(0.5 * band(audio, 48000, 7000, 24000)[:, 2000:46_000], treble[:, 2000:46_000]) > 30
+    assert treble[:, 50_000:].std() < 1e-3
+
+
+def test_the_result_scales_with_the_input():
+    model, audio = DBAIAT(DBAIATConfig(width=4, depth=1)).eval(), hiss(1, 3001)
+    loud, quiet = (inference.enhance(model, Sound.of(audio * gain, 16000)).read() for gain in (1, 1e-4))
+    assert snr(loud, quiet * 1e4) > 60
+
+
+def test_mixtures_have_the_asked_snr(tmp_path):
+    save(tmp_path / "speech" / "a.wav", hiss(64_000))
+    save(tmp_path / "noise" / "a.wav", hiss(900, seed=1))
+    flags = f"--dataset {tmp_path}/speech --noise_dataset {tmp_path}/noise --snr 7 7 --clean_share 0 --speed 0"
+    audio, make = train_enhance.load_data(arguments("enhance", "run", flags))
+    for seed in range(10):
+        example = make(audio.train[0], np.random.default_rng(seed), 16000)
+        assert snr(example["clean"], example["noisy"]) == pytest.approx(7, abs=0.3)
+
+
+def test_noisy_speech_is_not_taken_for_clean(tmp_path):
+    with pytest.raises(UserError, match="only the clean folder"):
+        train("enhance", tmp_path, f"--dataset {demo.folder('pairs', 'train')} --noise_dataset demo")
+
+
+def test_a_set_that_pesq_cannot_score_still_trains(tmp_path, capsys):
+    for role in ("clean", "noisy"):
+        save(tmp_path / "set" / role / "a.wav", hiss(160))
+    run = train("enhance", tmp_path / "run", f"--dataset {tmp_path / 'set'}")
+    assert "chosen by loss" in capsys.readouterr().out
+    assert rows(run, "valid/loss")[0]["valid/pesq"] is None
+
+
+def test_paper_has_the_published_size_and_uses_every_parameter():
+    assert count(DBAIAT(DBAIATConfig())) == 2_810_859 - 4  # less each pooler's unused parameter and idle bias
+    model = DBAIAT(DBAIATConfig(width=8, depth=2))
+    batch = {"noisy": torch.randn(1, 800), "clean": torch.zeros(1, 800), "samples": torch.tensor([800])}
+    train_enhance.dbaiat_loss(model, model, batch).backward()
+    assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.abs().sum() > 0] == []
+
+
+@pytest.mark.parametrize(("kind", "of_five"), [("sqrt", 5**0.5), ("cubic", 5**0.3), ("none", 5), ("log1p", np.log(6))])
+def test_compressions_keep_the_phase_and_invert(kind, of_five):
+    spectrum = torch.tensor([3 + 4j, 0])
+    torch.testing.assert_close(compress(spectrum, kind), spectrum / 5 * of_five)
+    model = DBAIAT(DBAIATConfig(width=4, depth=1, compression=kind))
+    model.forward, wave = (lambda noisy, valid: noisy), torch.randn(1, 1, 1234)
+    torch.testing.assert_close(model.infer(wave)[:, 0], wave, atol=1e-4, rtol=0)
+
+
+def test_padding_reaches_no_real_frame():
+    model, spectrum = DBAIAT(DBAIATConfig(width=8, depth=2)), torch.randn(1, 20, 161, 2)
+    valid = torch.arange(20)[None] < 12
+    torch.testing.assert_close(
+        model(spectrum, valid)[:, :12], model(spectrum[:, :12], valid[:, :12]), atol=1e-4, rtol=0
+    )
+
+
+def test_the_paper_loss_against_its_formula():
+    model, clean = DBAIAT(DBAIATConfig(width=4, depth=1)), torch.randn(1, 3200)
+    batch = {"noisy": clean, "clean": clean, "samples": torch.tensor([1600])}
+    energy = torch.stft(clean, 320, 160, window=torch.hann_window(320), return_complex=True)[..., :11].abs().mean()
+    loss = train_enhance.dbaiat_loss(lambda noisy, valid: 3 * noisy, model, batch)
+    assert loss.item() == pytest.approx(4 * (0.5 / 2 + 0.5) * energy.item(), rel=1e-4)
+
+
+def test_an_oscillating_run_halves_its_rate_and_stops(tmp_path, monkeypatch):
+    scores = iter([2.0, 1.0, 1.9, 1.0, 1.9, 1.0, 3.0])
+    monkeypatch.setattr(train_enhance, "validate", lambda *_: ({"pesq": next(scores)}, {}))
+    flags = (
+        "--max_steps 20 --eval_every 1 --log_every 1 --halve_after 3 --stop_after 5 --warmup_steps 0 --decay_share 0"
+    )
+    run = train("enhance", tmp_path, f"{flags} --learning_rate 0.01")
+    assert [row["learning_rate"] for row in rows(run, "loss")] == [0.01] * 4 + [0.005] * 2
+
+
+def test_real_pairs_pass_the_alignment_check(real):
+    for path in sorted((real / "voicebank" / "clean").iterdir())[:8]:
+        clean, noisy = (resample(load(p)[0][0], 16000, 8000) for p in (path, real / "voicebank" / "noisy" / path.name))
+        assert misaligned(clean, noisy, 8000) is None
+        assert "early" in misaligned(clean, noisy[40:], 8000)

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+from huggingface_hub import ModelCard
+from support import TINY, assert_same, hiss, infer, load, rows, save, train, weights
+
+from common import checkpoint, state
+from common.errors import UserError
+
+
+@pytest.mark.parametrize("task", TINY)
+def test_round_trip(hub, tmp_path, task):
+    run = train(task, tmp_path / "run", f"--push_to_hub --hub_model_id tester/{task}")
+    assert hub.repos[f"tester/{task}"] == {name: (run / "best" / name).read_bytes() for name in checkpoint.FILES}
+    card = ModelCard(hub.repos[f"tester/{task}"]["README.md"].decode())
+    assert card.data.tags == [task]
+    assert all(text in card.text for text in (f"infer.py tester/{task} ", "synthetic", "Validation score"))
+
+    clip, flags = save(tmp_path / "a.wav", hiss(4000)), ["--speaker", "alto"] * (task == "vqvae")
+    infer(f"tester/{task}", clip, "--output_dir", tmp_path / "remote", *flags)
+    infer(run, clip, "--output_dir", tmp_path / "local", *flags)
+    remote, local = (
+        [load(path)[0] for path in sorted((tmp_path / side).rglob("*.wav"))] for side in ("remote", "local")
+    )
+    assert remote
+    np.testing.assert_array_equal(remote, local)
+    tuned = train(task, tmp_path / "tuned", f"--init_from tester/{task} --max_steps 1 --learning_rate 1e-9")
+    learned = {name: tensor for name, tensor in weights(run, "best").items() if name.endswith("weight")}
+    assert_same({name: weights(tuned)[name] for name in learned}, learned, atol=1e-6)
+
+
+@pytest.mark.parametrize(("token", "message"), [("", "needs a token"), ("expired", "cannot create")])
+def test_a_missing_or_refused_token_fails_before_training(hub, tmp_path, monkeypatch, token, message):
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(UserError, match=message):
+        train("enhance", tmp_path, "--push_to_hub")
+    assert not state.kept(tmp_path)
+
+
+def test_a_failed_upload_is_retried_without_training(hub, tmp_path):
+    hub.refuse_commits, run = True, tmp_path / "retried"
+    with pytest.raises(UserError, match="the same command retries"):
+        train("enhance", run, "--push_to_hub")
+    hub.refuse_commits, logged = False, rows(run)
+    train("enhance", run, "--push_to_hub")
+    assert rows(run) == logged
+    assert hub.repos["tester/retried"]["model.safetensors"] == (run / "best" / "model.safetensors").read_bytes()
+
+
+def test_an_unknown_id_is_a_user_error(hub):
+    with pytest.raises(UserError, match="nobody/nothing is neither"):
+        checkpoint.locate("nobody/nothing")
