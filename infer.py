@@ -21,10 +21,10 @@ from tqdm import tqdm
 
 import models
 from common import inference, units
-from common.audio import FORMATS, Sound, open_sound, write
+from common.audio import FORMATS, Blocks, Sound, open_sound, write
 from common.bandwidth import LOWEST, find_bandwidth
 from common.checkpoint import load_model
-from common.errors import UserError, plain_errors, require, warn
+from common.errors import UserError, plain_errors, progress, require, warn
 from common.flags import Parser
 from common.sources import audio_files
 
@@ -74,6 +74,20 @@ def plan(args: Args, reads_units: bool) -> dict[Path, Path]:
     return bases
 
 
+def with_bar(sound: Sound, seconds: float, name: str) -> Sound:
+    """Shows the time left for a file that takes a while."""
+
+    def blocks() -> Blocks:
+        with progress(
+            desc=name, total=round(seconds * sound.rate), unit="sample", unit_scale=True, delay=2, leave=False
+        ) as bar:
+            for block in sound.blocks():
+                bar.update(block.shape[1])
+                yield block
+
+    return Sound(sound.rate, sound.channels, blocks)
+
+
 @dataclass
 class Job:
     """What a task does to each input."""
@@ -93,7 +107,8 @@ class Job:
         is_text = file.suffix.lower() == ".txt"
         sound = self.from_units(file) if is_text and self.from_units else open_sound(file)
         result = sound if is_text and self.from_units else self.process(sound)
-        gain = write(paths, result, kind, sound.stats.samples / sound.rate)
+        seconds = sound.stats.samples / sound.rate
+        gain = write(paths, with_bar(result, seconds, file.name), kind, seconds)
         if gain < 1:
             warn(f"{file}: the result was scaled by {gain:.2f} to fit --format {kind}; wav needs no scaling")
 
@@ -162,7 +177,7 @@ def main(args: Args) -> None:
         require(path.resolve() not in inputs, f"{path} is an input and would be replaced: choose another --output_dir")
 
     failed = 0
-    for file, paths in tqdm(outputs.items(), unit="file", disable=len(outputs) == 1):
+    for file, paths in progress(outputs.items(), unit="file", disable=len(outputs) == 1):
         try:
             job.run(file, paths, args.format)
         except UserError as error:

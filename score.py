@@ -16,14 +16,13 @@ from typing import Any
 
 import numpy as np
 from simple_parsing import field as flag
-from tqdm import tqdm
 
 import models
 from common import inference, judges, layouts, metrics, units
 from common.audio import Sound, fit
 from common.bandwidth import LOWEST, find_bandwidth
 from common.checkpoint import load_model, trained_on
-from common.errors import UserError, plain_errors, require, warn
+from common.errors import UserError, plain_errors, progress, require, warn
 from common.files import write_text
 from common.flags import DataArgs, Parser
 from common.metrics import Scores
@@ -200,11 +199,12 @@ def print_table(task: str, ours: dict[str, dict[str, float]], baseline: dict[str
             return "-"
         return f"{summary['mean']:.4g}" + ("" if math.isnan(summary["interval"]) else f" +- {summary['interval']:.2g}")
 
+    width = max(map(len, ours)) + 2
     print(f"Mean +- 95% interval over files. Baseline: {TASKS[task][2]}.")
-    print(f"{'metric':<20}{'model':<22}{'baseline':<22}{'unscored':<10}variant")
+    print(f"{'metric':<{width}}{'model':<22}{'baseline':<22}{'unscored':<10}variant")
     for name, summary in ours.items():
         print(
-            f"{name:<20}{cell(summary):<22}{cell(baseline.get(name)):<22}{summary['missing']:<10}{metrics.variant(name)}"
+            f"{name:<{width}}{cell(summary):<22}{cell(baseline.get(name)):<22}{summary['missing']:<10}{metrics.variant(name)}"
         )
 
 
@@ -220,7 +220,7 @@ def main(args: Args) -> None:
     test, heard = TESTS[task](model, args), trained_on(args.checkpoint)
 
     files: list[dict[str, Any]] = []
-    for item in tqdm(test.items, "Scoring", unit="file", leave=False):
+    for item in progress(test.items, "Scoring", unit="file", leave=False):
         try:
             sounds = open_item(item)
             ours, baseline = test.score(item, sounds)

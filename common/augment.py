@@ -33,7 +33,7 @@ def stretch(wave: Tensor, speed: float, samples: int, size: int = 2048) -> Tenso
 
 def replay(wave: Tensor, speed: float, samples: int, gains: Tensor | None = None) -> Tensor:
     """Plays the start of `wave` faster and higher, without aliasing. `gains` multiplies the result's bins."""
-    used = scipy.fft.prev_fast_len(round(samples * speed))
+    used = scipy.fft.prev_fast_len(round(samples * speed), real=gains is not None)  # coarser, where speed is random
     spectrum = torch.fft.rfft(wave[..., :used], used, norm="forward")[..., : samples // 2 + 1]
     return torch.fft.irfft(
         spectrum if gains is None else spectrum * gains[: spectrum.shape[-1]], samples, norm="forward"
@@ -64,9 +64,11 @@ class AugmentArgs(TrainArgs):
     shift_together: bool = False  # one offset for all stems of an example
     stem_speed: float = 0.0  # each stem plays up to 1 + this times faster or slower
     stem_eq_db: float = 0.0  # deviation of each stem's random equaliser
+    even_stems: float = 0.0  # from 0 (as mixed) to 1 (all stems at one level, raised by at most 20 dB)
     flip: bool = True  # swap channels and flip signs, each stem by itself
     gain: tuple[float, float] = (0.25, 1.25)  # range of each stem's gain
     remix_group: int = 4  # stems are shuffled among this many examples; 1 keeps songs whole
+    mono_share: float = 0.0  # of the examples, mixed down so that the model cannot rely on the stereo image
 
     def check(self) -> None:
         super().check()
@@ -103,9 +105,15 @@ def augment(stems: Tensor, args: AugmentArgs) -> Tensor:
             stem = stem[:, offset : offset + args.shifted_samples]
             if args.stem_speed or args.stem_eq_db:
                 stem = replay(stem, (1 + args.stem_speed) ** uniform(-1, 1), samples, gains[len(rows)])
+            if args.even_stems:  # a song has about unit level
+                stem = stem * (sources**0.5 * stem[:, ::16].square().mean().sqrt()).clamp(min=0.1) ** -args.even_stems
             swap, negate = (args.flip and uniform(0, 1) < 0.5 for _ in range(2))
             rows.append((stem.flip(0) if swap else stem) * (uniform(*args.gain) * (-1 if negate else 1)))
     groups = torch.arange(batch)[:, None] // args.remix_group
     donors = (groups + torch.rand(batch, sources)).argsort(0)  # for each source, a shuffle within each group
     order = (donors * sources + torch.arange(sources)).flatten().tolist()
-    return torch.stack([rows[index] for index in order]).unflatten(0, (batch, sources))
+    songs = torch.stack([rows[index] for index in order]).unflatten(0, (batch, sources))
+    for song in songs:
+        if uniform(0, 1) < args.mono_share:
+            song[:] = song.mean(1, keepdim=True)
+    return songs

@@ -23,17 +23,27 @@ def average_spectrum(sound: Sound) -> np.ndarray:
 
 
 def find_bandwidth(sound: Sound) -> float:
-    """The lowest cliff in the average spectrum that nothing higher climbs back from, else half the rate."""
+    """The lowest cliff in the average spectrum that does not recover for half an octave, else half the rate."""
     level = average_spectrum(sound)
-    hertz, ceiling = np.linspace(0, sound.rate / 2, len(level)), np.maximum.accumulate(level[::-1])[::-1]
+    hertz = np.linspace(0, sound.rate / 2, len(level))
+    # Not all that lies higher: upsampling leaves faint images of the bass an octave above the edge.
+    ceiling = np.array([level[place : int(1.45 * place) + 1].max() for place in range(len(level))])
     places = np.flatnonzero((hertz >= LOWEST) & (hertz * 1.12 < sound.rate / 2))
     before = np.array([np.median(level[int(0.85 * place) : place]) for place in places])
     drops = before - ceiling[(1.12 * places).astype(int)]
     if not (drops > CLIFF_DB).any():
         return sound.rate / 2
-    edge = hertz[np.argmax(ceiling < before[np.argmax(drops > CLIFF_DB)] - EDGE_DB)]
+    cliff = np.argmax(drops > CLIFF_DB)
+    edge = hertz[np.argmax((ceiling < before[cliff] - EDGE_DB) & (hertz > 0.85 * hertz[places[cliff]]))]
     nearest = USUAL[np.abs(USUAL - edge).argmin()]
-    return float(min(nearest if 0.93 < edge / nearest < 1.05 else edge, sound.rate / 2))
+    if 0.93 < edge / nearest < 1.05:
+        return float(min(nearest, sound.rate / 2))
+    # A cheap resampler droops before its half rate, and leaves an image of loud sounds well beyond it.
+    for usual in USUAL[(USUAL < edge) & (edge < 1.25 * USUAL) & (edge < 15_000)]:
+        passed, at_edge = (np.median(level[np.abs(hertz / usual - centre) < 0.05]) for centre in (0.85, 1.02))
+        if passed - at_edge > 4:
+            return float(usual)
+    return float(edge)
 
 
 def low_pass(spectrum: np.ndarray, hertz: np.ndarray, bandwidth: float, rng: np.random.Generator) -> np.ndarray:

@@ -9,11 +9,10 @@ from typing import Any
 
 import datasets
 import numpy as np
-from tqdm import tqdm
 
 from .audio import Sound, Stats
 from .chunks import windows
-from .errors import UserError, require
+from .errors import UserError, progress, require
 from .sources import Recording
 
 VERSION = 1
@@ -101,7 +100,7 @@ def cache(recordings: list[Recording], rate: int, channels: int) -> list[Clip | 
     """
 
     def all_rows() -> Iterator[dict[str, Any]]:
-        for recording in tqdm(recordings, "Decoding", unit="file", leave=False):
+        for recording in progress(recordings, "Decoding", unit="file", leave=False):
             yield from rows(recording, rate, channels)
 
     key = json.dumps([VERSION, rate, channels, [recording.version for recording in recordings]])

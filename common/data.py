@@ -65,7 +65,11 @@ def decode(items: list[Item], title: str, rate: int, channels: int = 1, check: C
             skipped += problems
             usable += [] if problems else [cached]
     rates = ", ".join(map(str, sorted({clip.native_rate for clip in clips(usable)})))
-    summary = [f"{title}: {size(usable, rate)}, {len({item.group for item in usable})} speakers or songs, {rates} Hz"]
+    groups, kind = (
+        len({item.group for item in usable}),
+        "speakers" if items[0].parts.keys() & {"audio", "clean"} else "songs",
+    )
+    summary = [f"{title}: {size(usable, rate)}, {f'{groups} {kind}, ' * (groups > 1)}at {rates or 0} Hz"]
     PartialState().print("\n  skipped ".join(summary + skipped))
     require(usable, f"{title}: no usable audio is left in {', '.join(dict.fromkeys(i.source for i in items))}")
     return usable

@@ -1,8 +1,9 @@
-"""Mistakes that a user can make, reported without a traceback."""
+"""Talking to the user: mistakes without a traceback, warnings and progress."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
@@ -20,6 +21,11 @@ def warn(message: str) -> None:
     tqdm.write(f"warning: {message}", file=sys.stderr)
 
 
+def progress(*values: Any, **options: Any) -> Any:
+    """A progress bar that keeps log files short."""
+    return tqdm(*values, mininterval=0.3 if sys.stderr.isatty() else 30, maxinterval=60, **options)
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
@@ -31,3 +37,5 @@ def plain_errors() -> Iterator[None]:
         yield
     except (UserError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None

@@ -19,7 +19,7 @@ from tqdm import tqdm
 from . import checkpoint, hub, report, sampler, state
 from .audio import Sound
 from .data import Data, clips
-from .errors import UserError, require, warn
+from .errors import UserError, progress, require, warn
 from .files import write_text
 from .flags import TrainArgs
 from .journal import Journal, command, format_scores
@@ -65,7 +65,7 @@ class Run:
         self.config = checkpoint.describe(task, type(model), model.config)
         self.identity = {"task": task, "model": self.config["model"], **self.config["settings"], **data.identity()}
         self.identity |= {"optimizer": args.optimizer, "betas": list(args.betas), "weight_decay": args.weight_decay}
-        self.progress = Progress()
+        self.progress, self.budget = Progress(), [args.max_steps, args.max_minutes]
         self.pending: dict[str, list[Tensor]] = defaultdict(list)
         self.signal = self.stopping = 0  # the signal that this process got; the one that all agreed to stop for
         self.validated = False
@@ -95,14 +95,18 @@ class Run:
         self.best = checkpoint.read_record(self.folder / "best")
         if saved:
             self.progress = Progress(**saved["progress"])
+            if saved["budget"] != self.budget:  # a new budget reopens a run that stopped early
+                self.progress.stopped = ""
             for name in self.parts.keys() & saved["parts"].keys():
                 self.parts[name].load_state_dict(saved["parts"][name])
         else:
-            exists = (self.folder / "last" / checkpoint.WEIGHTS).exists()
-            require(not exists, f"{self.folder} has a model but no checkpoint: use it as --init_from in a new run")
+            # A run killed before its first checkpoint leaves an empty checkpoints/ and at most a best/.
+            taken = (self.folder / "last").exists() or (self.best and not (self.folder / "checkpoints").exists())
+            require(not taken, f"{self.folder} has a model but no checkpoint: use it as --init_from in a new run")
             self.best = {}
         self.accelerator.wait_for_everyone()
         if self.is_main:
+            (self.folder / "checkpoints").mkdir(exist_ok=True)
             state.set_aside_after(self.folder, self.step)
             self.journal = Journal(self.args, self.step)
             if saved:
@@ -150,7 +154,7 @@ class Run:
         """Batches until the budget is spent, with torch seeded afresh for each. `repeat` gives only the first."""
         handlers = {number: signal.signal(number, self.on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
         shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining} {desc}"
-        self.bar = tqdm(total=1, initial=self.fraction, bar_format=shape, smoothing=0, disable=not self.is_main)
+        self.bar = progress(total=1, initial=self.fraction, bar_format=shape, smoothing=0, disable=not self.is_main)
         self.started = self.reported = time.monotonic() - self.progress.seconds
         stream = sampler.batches(examples, self.args, self.accelerator, 0 if repeat else self.progress.samples)
         stream = itertools.repeat(next(stream)) if repeat else stream
@@ -242,7 +246,12 @@ class Run:
         if self.is_main and (self.due(self.args.save_every) or self.validated or self.stopping):
             self.require_finite()
             parts = {name: part.state_dict() for name, part in self.parts.items()}
-            saved = {"identity": self.identity, "progress": asdict(self.progress), "parts": parts}
+            saved = {
+                "identity": self.identity,
+                "budget": self.budget,
+                "progress": asdict(self.progress),
+                "parts": parts,
+            }
             state.write(self.folder, self.step, saved, self.args.keep_checkpoints)
             self.publish("last", {"step": self.step})
             if self.validated and not self.done and time.monotonic() - self.reported > REPORT_SECONDS:
@@ -258,6 +267,7 @@ class Run:
         if self.is_main:
             self.journal.board.close()
             if self.done:
+                require(self.best, f"the run is past its budget at step {self.step}, but was never validated: raise it")
                 self.publish("last", {"step": self.step})  # in case a kill came between it and the checkpoint
                 self.write_report()
                 print(f"Stopped early: {self.progress.stopped}." if self.progress.stopped else "Finished.")

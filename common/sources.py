@@ -167,9 +167,8 @@ def find(sources: list[str], layout: Layout, args: DataArgs, split: Split) -> li
     found = []
     for source in sources:
         path = demo.folder(layout, split) if source == "demo" else Path(source).expanduser()
-        if path.exists() and not (path.suffix == ".parquet" or any(path.glob("**/*.parquet"))):
-            items = folder_items(path, layout)
-        else:
+        items = folder_items(path, layout) if path.exists() and path.suffix != ".parquet" else []
+        if not items and (not path.is_dir() or any(path.glob("**/*.parquet"))):
             is_id = len(path.parts) == 2 and not path.parent.exists()
             require(path.exists() or is_id, f"{source} does not exist: give a folder, a Hub dataset id, or demo")
             items = table_items(source, layout, args, split)

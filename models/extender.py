@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .layers import ConvNeXt, check_sizes, fp32, griffin_lim, istft, power, stft
 
 FFT, HOP, POINTS = 2048, 512, 96
+CHIRP = 200  # samples of delay between the lowest and the highest bin
 FLOOR = 1e-8  # of the power, as in LSD
 
 
@@ -78,6 +79,8 @@ class Extender(nn.Module):
         edge = (~new).sum(-1, keepdim=True)
         span = edge // 8 * 4  # a shift by a multiple of FFT / HOP bins keeps successive frames in phase
         donors = spectrum.gather(-1, (edge - span + (bins - edge) % span).expand(spectrum.shape))
+        # A gentle chirp, or the copies' peaks would coincide and crackle.
+        donors = donors * torch.exp(-2j * torch.pi * CHIRP * (bins / FFT - 0.3) ** 2)
         magnitude = 10 ** (level / 2)
         start = torch.where(new, magnitude * torch.sgn(donors), spectrum)  # silence stays silence
         if not iterations:

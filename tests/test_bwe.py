@@ -218,6 +218,12 @@ def test_bandwidth_of_real_speech_saved_at_a_higher_rate(real, tmp_path, rate):
             assert found == pytest.approx(rate / 2, rel=0.05) if rate < 48000 else found > 18_000
 
 
+def test_the_image_of_a_loud_hiss_is_not_taken_for_treble():
+    sibilant = hiss(96_000) + 10 * band(hiss(96_000, seed=1), 48000, 6800, 7600)
+    narrow = torchaudio.functional.resample(torch.from_numpy(sibilant).float(), 48000, 16000)
+    assert find_bandwidth(Sound.of(torchaudio.functional.resample(narrow, 16000, 48000).numpy(), 48000)) == 8000
+
+
 def test_training_inputs_vary_in_band_and_filter_but_keep_their_low_band(tmp_path, capsys):
     save(tmp_path / "wide.wav", hiss(96_000), 48000)
     save(tmp_path / "dull.wav", resample(hiss(32_000), 16000, 48000), 48000, "PCM_16")

@@ -114,6 +114,8 @@ def test_an_oscillating_run_halves_its_rate_and_stops(tmp_path, monkeypatch):
     )
     run = train("enhance", tmp_path, f"{flags} --learning_rate 0.01")
     assert [row["learning_rate"] for row in rows(run, "loss")] == [0.01] * 4 + [0.005] * 2
+    assert rows(train("enhance", tmp_path, flags + " --learning_rate 0.01"))[-1]["step"] == 6
+    assert rows(train("enhance", tmp_path, flags + " --learning_rate 0.01 --max_steps 7"))[-1]["step"] == 7
 
 
 def test_real_pairs_pass_the_alignment_check(real):

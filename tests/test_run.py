@@ -135,6 +135,12 @@ def test_resuming_something_else_is_refused(enhancer, tmp_path, flags, named):
         train("enhance", shutil.copytree(enhancer, tmp_path / "run"), f"--width 32 {flags}")
 
 
+def test_a_folder_with_a_model_but_no_checkpoint_is_not_overwritten(enhancer, tmp_path):
+    shutil.copytree(enhancer / "best", tmp_path / "best")
+    with pytest.raises(UserError, match="a model but no checkpoint"):
+        train("enhance", tmp_path)
+
+
 def test_a_second_run_on_one_folder_is_refused(tmp_path):
     with filelock.FileLock(tmp_path / ".lock"), pytest.raises(UserError, match="another run"):
         train("enhance", tmp_path)
