@@ -9,6 +9,7 @@
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
@@ -34,6 +35,7 @@ from models.bandsplit import BandSplit, BandSplitConfig
 from models.hdemucs import BUNDLES, HybridDemucs, HybridDemucsConfig
 
 TASK = "separate"
+SILENT = 0.02  # of a song's level
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Args(AugmentArgs):
     """Music source separation. The defaults shown are those of the chosen preset."""
 
     sources: list[str] = field(default_factory=list)  # the stems to learn (default: all that the files name)
+    redraw_silence: int = 0  # tries to replace a silent stem with one from another song of its dataset
     loss: Literal["l1", "mse", "rmse"] = "l1"  # on the waveform; rmse takes the root for each stem
     source_weights: list[str] = field(default_factory=list)  # such as vocals=2; the others weigh 1
     ema: tuple[float, ...] = ()  # decays of the averages that follow every step
@@ -85,10 +88,19 @@ def song_level(item: Item) -> float:
     return max(math.hypot(*(clip.std for role, clip in item.parts.items() if role != "mixture")), inference.QUIET)
 
 
-def song_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
-    start = int(rng.integers(max(data.length(item) - args.loaded_samples, 0) + 1))
-    stems = np.stack([item.parts[name].read(start, args.loaded_samples) for name in args.model.sources])
-    return {"stems": np.divide(stems, song_level(item), out=stems)}
+def song_example(item: Item, rng: np.random.Generator, songs: list[Item], args: Args) -> Example:
+    def excerpt(song: Item, names: Sequence[str]) -> np.ndarray:
+        start = int(rng.integers(max(data.length(song) - args.loaded_samples, 0) + 1))
+        stems = np.stack([song.parts[name].read(start, args.loaded_samples) for name in names])
+        return np.divide(stems, song_level(song), out=stems)
+
+    stems = excerpt(item, args.model.sources)
+    for stem, name in zip(stems, args.model.sources, strict=True):
+        for _ in range(args.redraw_silence):
+            if stem[:, ::16].std() < SILENT:
+                alike = [song for song in songs if song.source == item.source]
+                stem[:] = excerpt(alike[rng.integers(len(alike))], [name])[0]
+    return {"stems": stems}
 
 
 def load_data(args: Args) -> tuple[data.Data, list[Item]]:
@@ -127,7 +139,7 @@ def source_errors(estimate: Tensor, stems: Tensor, kind: str) -> Tensor:
 PRESETS = {
     "small": Args(
         network=BandSplit,
-        model=BandSplitConfig(44100, audio_channels=2, frame_ms=93, bands=16, points=24, width=64, depth=4),
+        model=BandSplitConfig(44100, audio_channels=2, frame_ms=93, bands=8, points=48, width=96, depth=4),
         objective=source_errors,
         loss="mse",
         max_steps=10_000,
@@ -138,12 +150,11 @@ PRESETS = {
         balance=0.5,
         repitch_share=0,
         shift_seconds=0,
-        stem_speed=0.2,
-        stem_eq_db=2,
+        stem_speed=0.12,
         even_stems=0.8,
-        mono_share=0.1,
+        redraw_silence=3,
         gain=(0.3, 1.4),
-        ema=(0.998,),
+        ema=(0.999,),
     ),
     "paper": Args(  # an epoch of MUSDB is about 4,800 steps at this batch size
         network=HybridDemucs,
@@ -238,7 +249,9 @@ def main(args: Args) -> None:
     if args.init_from:
         accelerator.print(checkpoint.transfer(network, args.init_from, "sources", network.source_axes()))
 
-    examples = Examples(songs.train, partial(song_example, args=args), args, group_of=lambda item: item.source)
+    examples = Examples(
+        songs.train, partial(song_example, songs=songs.train, args=args), args, group_of=lambda item: item.source
+    )
     valid = data.heads(songs.valid, args.valid_seconds) if args.valid_seconds else songs.valid
     weights = source_weights(args).to(accelerator.device)
 

@@ -82,10 +82,10 @@ PRESETS = {
         model=FsqUnitsConfig(),
         objective=fsq_losses,
         max_steps=20_000,
-        batch_size=32,
-        segment_seconds=0.96,
+        batch_size=12,
+        segment_seconds=1.92,
         learning_rate=3e-3,
-        weight_decay=0.1,
+        weight_decay=0.2,
         decay_share=0.7,
     ),
     "paper": Args(

@@ -31,9 +31,9 @@ def stretch(wave: Tensor, speed: float, samples: int, size: int = 2048) -> Tenso
     return torch.istft(turned.flatten(0, -3).mT, size, hop, window=window, length=samples).view(*wave.shape[:-1], -1)
 
 
-def replay(wave: Tensor, speed: float, samples: int, gains: Tensor | None = None) -> Tensor:
+def replay(wave: Tensor, speed: float, samples: int, gains: Tensor | None = None, rough: bool = False) -> Tensor:
     """Plays the start of `wave` faster and higher, without aliasing. `gains` multiplies the result's bins."""
-    used = scipy.fft.prev_fast_len(round(samples * speed), real=gains is not None)  # coarser, where speed is random
+    used = scipy.fft.prev_fast_len(round(samples * speed), real=rough)  # a rough speed allows a faster FFT
     spectrum = torch.fft.rfft(wave[..., :used], used, norm="forward")[..., : samples // 2 + 1]
     return torch.fft.irfft(
         spectrum if gains is None else spectrum * gains[: spectrum.shape[-1]], samples, norm="forward"
@@ -68,7 +68,6 @@ class AugmentArgs(TrainArgs):
     flip: bool = True  # swap channels and flip signs, each stem by itself
     gain: tuple[float, float] = (0.25, 1.25)  # range of each stem's gain
     remix_group: int = 4  # stems are shuffled among this many examples; 1 keeps songs whole
-    mono_share: float = 0.0  # of the examples, mixed down so that the model cannot rely on the stereo image
 
     def check(self) -> None:
         super().check()
@@ -93,8 +92,11 @@ def augment(stems: Tensor, args: AugmentArgs) -> Tensor:
     batch, sources, _, _ = stems.shape
     samples = args.segment_samples
     rows: list[Tensor] = []
-    if args.stem_speed or args.stem_eq_db:
-        gains = colours(batch * sources, args.stem_eq_db, samples, args.model.sample_rate, stems.device)
+    gains = (
+        colours(batch * sources, args.stem_eq_db, samples, args.model.sample_rate, stems.device)
+        if args.stem_eq_db
+        else None
+    )
     for song in stems:
         if uniform(0, 1) < args.repitch_share:
             semitones = int(torch.randint(-args.max_semitones, args.max_semitones + 1, ()))
@@ -104,7 +106,13 @@ def augment(stems: Tensor, args: AugmentArgs) -> Tensor:
         for stem, offset in zip(song, offsets[:1] * sources if args.shift_together else offsets, strict=True):
             stem = stem[:, offset : offset + args.shifted_samples]
             if args.stem_speed or args.stem_eq_db:
-                stem = replay(stem, (1 + args.stem_speed) ** uniform(-1, 1), samples, gains[len(rows)])
+                stem = replay(
+                    stem,
+                    (1 + args.stem_speed) ** uniform(-1, 1),
+                    samples,
+                    None if gains is None else gains[len(rows)],
+                    rough=True,
+                )
             if args.even_stems:  # a song has about unit level
                 stem = stem * (sources**0.5 * stem[:, ::16].square().mean().sqrt()).clamp(min=0.1) ** -args.even_stems
             swap, negate = (args.flip and uniform(0, 1) < 0.5 for _ in range(2))
@@ -112,8 +120,4 @@ def augment(stems: Tensor, args: AugmentArgs) -> Tensor:
     groups = torch.arange(batch)[:, None] // args.remix_group
     donors = (groups + torch.rand(batch, sources)).argsort(0)  # for each source, a shuffle within each group
     order = (donors * sources + torch.arange(sources)).flatten().tolist()
-    songs = torch.stack([rows[index] for index in order]).unflatten(0, (batch, sources))
-    for song in songs:
-        if uniform(0, 1) < args.mono_share:
-            song[:] = song.mean(1, keepdim=True)
-    return songs
+    return torch.stack([rows[index] for index in order]).unflatten(0, (batch, sources))

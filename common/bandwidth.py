@@ -39,7 +39,7 @@ def find_bandwidth(sound: Sound) -> float:
     if 0.93 < edge / nearest < 1.05:
         return float(min(nearest, sound.rate / 2))
     # A cheap resampler droops before its half rate, and leaves an image of loud sounds well beyond it.
-    for usual in USUAL[(USUAL < edge) & (edge < 1.25 * USUAL) & (edge < 15_000)]:
+    for usual in USUAL[(edge > USUAL) & (edge < 1.25 * USUAL) & (edge < 15_000)]:
         passed, at_edge = (np.median(level[np.abs(hertz / usual - centre) < 0.05]) for centre in (0.85, 1.02))
         if passed - at_edge > 4:
             return float(usual)

@@ -19,8 +19,9 @@ class Recogniser:
     PIECE_SECONDS = 30
 
     def __init__(self, name: str, device: torch.device) -> None:
-        from transformers import AutoModelForCTC, AutoProcessor
+        from transformers import AutoModelForCTC, AutoProcessor, logging
 
+        logging.set_verbosity_error()  # it reports a missing weight that only training uses
         with reported(f"the recogniser {name} could not be loaded: name a CTC model, or pass --recogniser none"):
             self.processor = AutoProcessor.from_pretrained(name)
             self.model = AutoModelForCTC.from_pretrained(name).to(device).eval()

@@ -46,14 +46,6 @@ def interpolation(bins: int, points: int) -> Tensor:
     return weights
 
 
-def mid_side(wave: Tensor) -> Tensor:
-    """Turns stereo into sum and difference, and back. Gains on these can part a centred sound from a wide one."""
-    if wave.shape[-2] != 2:
-        return wave
-    with fp32(wave):
-        return (wave.new_tensor([[1, 1], [1, -1]]) * 0.5**0.5).expand(*wave.shape[:-2], 2, 2) @ wave
-
-
 class BandLinear(nn.Module):
     """A linear layer of its own for each band: (K, N, inputs) to (K, N, outputs)."""
 
@@ -131,8 +123,8 @@ class BandSplit(nn.Module):
 
     def forward(self, wave: Tensor) -> Tensor:
         """(B, C, samples) to (B, S, C, samples)."""
-        spectrum = stft(mid_side(wave), self.window, self.hop)
-        return mid_side(istft(self.masks(spectrum) * spectrum[:, None], self.window, self.hop, wave.shape[-1]))
+        spectrum = stft(wave, self.window, self.hop)
+        return istft(self.masks(spectrum) * spectrum[:, None], self.window, self.hop, wave.shape[-1])
 
     def infer(self, wave: Tensor) -> Tensor:
         return self(wave)

@@ -22,11 +22,12 @@ class FsqUnitsConfig:
     """The small model of speech units."""
 
     sample_rate: int = 16000
-    width: int = 192
-    depth: int = 4  # blocks of the decoder; the encoder has one fewer
+    width: int = 160
+    depth: int = 4  # blocks of the decoder
+    voiced_depth: int = 1  # how many of its last blocks know the speaker; more let units differ between speakers
+    encoder_depth: int = 2
     levels: tuple[int, ...] = (8, 8, 8)  # of each dimension; their product is the number of codes
-    warp_bands: float = 5.0  # in training, the encoder's mel bands shift by up to this many
-    eq_db: float = 6.0  # in training, deviation of a random equaliser before the encoder
+    warp_bands: float = 3.0  # in training, the encoder's mel bands shift by up to this many
     phase_iterations: int = 48  # of Griffin-Lim
     speakers: tuple[str, ...] = field(default=("speaker",), metadata={"cmd": False})
 
@@ -40,6 +41,7 @@ class FsqUnits(nn.Module):
     def __init__(self, config: FsqUnitsConfig) -> None:
         super().__init__()
         check_sizes(config, sample_rate=(8000, 24000), width=(1, 4096), depth=(1, 128), phase_iterations=(0, 1000))
+        check_sizes(config, voiced_depth=(0, 128), encoder_depth=(0, 128))
         if not config.levels or min(config.levels) < 2 or math.prod(config.levels) > 2**20:
             raise ValueError("--levels must each be at least 2, with a product of at most 2**20")
         self.config, self.codes, width = config, math.prod(config.levels), config.width
@@ -48,13 +50,14 @@ class FsqUnits(nn.Module):
         self.register_buffer("window", torch.hann_window(FFT), persistent=False)
         self.register_buffer("mel", F.normalize(mel, 1, dim=0), persistent=False)
         self.register_buffer("levels", torch.tensor(config.levels), persistent=False)
-        blocks = (ConvNeXt(width) for _ in range(config.depth - 1))
+        blocks = (ConvNeXt(width) for _ in range(config.encoder_depth))
         self.encoder = nn.Sequential(nn.Linear(2 * MELS, width), *blocks, nn.LayerNorm(width))
         self.narrow = nn.Linear(width, len(config.levels), bias=False)
         self.spread = nn.BatchNorm1d(len(config.levels), affine=False)
         self.widen = nn.Sequential(nn.Linear(len(config.levels), width), nn.GELU(), nn.Linear(width, width))
         self.voices = nn.Embedding(len(config.speakers), 15)  # narrow, so that Muon leaves it to AdamW
-        self.conditions = nn.ModuleList(nn.Linear(15, 2 * width) for _ in range(config.depth))
+        self.conditions = nn.ModuleList(nn.Linear(15, width) for _ in range(min(config.voiced_depth, config.depth)))
+        self.colour = nn.Linear(15, BINS)
         self.decoder = nn.ModuleList(ConvNeXt(width) for _ in range(config.depth))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * BINS))
 
@@ -74,16 +77,15 @@ class FsqUnits(nn.Module):
             return 0.5 * ((2 * log_spectrum).exp() @ self.mel).log()
 
     def disguised(self, mel: Tensor) -> Tensor:
-        """Shifts and colours each example. The target stays as it was, so units gain nothing by naming the speaker."""
+        """Shifts each example's bands. The target stays as it was, so units gain nothing by naming the speaker."""
         batch, bands = len(mel), torch.arange(MELS, device=mel.device)
         places = bands + self.config.warp_bands * (2 * torch.rand(batch, 1, 1, device=mel.device) - 1)
-        knots = torch.randn(batch, 1, 6, device=mel.device) * self.config.eq_db * math.log(10) / 20
         with fp32(mel):
-            shifted = mel @ (1 - (places.clamp(0, MELS - 1) - bands[:, None]).abs()).relu()
-        return shifted + F.interpolate(knots, MELS, mode="linear", align_corners=True)
+            return mel @ (1 - (places.clamp(0, MELS - 1) - bands[:, None]).abs()).relu()
 
     def quantise(self, mel: Tensor) -> Tensor:
         """(B, T, MELS) to whole numbers (B, U, D), through which gradients pass straight."""
+        mel = mel - (mel - mel.mean(2, keepdim=True)).mean(1, keepdim=True)  # less its average colour
         hidden = self.encoder(mel.reshape(len(mel), -1, 2 * MELS) / 2)
         with fp32(mel):
             # Unit normal values, mapped through their own distribution, fill all levels alike.
@@ -93,10 +95,10 @@ class FsqUnits(nn.Module):
     def predict(self, digits: Tensor, speakers: Tensor) -> Tensor:
         """(B, U, D) and (B,) to log magnitudes (B, T, F)."""
         x, voice = self.widen(((digits + 0.5) / self.levels - 0.5) * 4), self.voices(speakers)[:, None]
-        for condition, block in zip(self.conditions, self.decoder, strict=True):
-            scale, shift = condition(voice).chunk(2, -1)
-            x = block(torch.addcmul(shift, x, 1 + 0.2 * scale))
-        return self.head(x).float().view(len(x), -1, BINS)
+        shared = len(self.decoder) - len(self.conditions)
+        for index, block in enumerate(self.decoder):
+            x = block(x if index < shared else x + self.conditions[index - shared](voice))
+        return self.head(x).float().view(len(x), -1, BINS) + self.colour(voice).float()
 
     def forward(self, wave: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The predicted and the true log magnitudes, and the units (B, U)."""

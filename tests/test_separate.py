@@ -197,6 +197,15 @@ def test_warm_start_takes_the_last_weights_and_the_optimiser_on_request(separato
         assert max(entry["step"] for entry in parts(run)["optimizer"]["state"].values()) == steps
 
 
+def test_silent_stems_are_redrawn_from_other_songs(tmp_path):
+    save(songs(tmp_path, ["one", "two"], ["a", "b"]) / "one" / "a.wav", np.zeros(9000), 44100)
+    for tries in (0, 30):
+        args = arguments("separate", "run", f"--dataset {tmp_path} --redraw_silence {tries}")
+        found = train_separate.load_data(args)[0].train
+        stems = train_separate.song_example(found[0], np.random.default_rng(0), found, args)["stems"]
+        assert stems.any((1, 2)).tolist() == [tries > 0, True]
+
+
 def test_one_batch_repeats(tmp_path):
     losses = [
         row["loss"]

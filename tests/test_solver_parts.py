@@ -10,7 +10,7 @@ from common.averages import Average, swapped
 from common.quantise import Quantiser, svd_penalty, unpack
 
 NOTHING = "--repitch_share 0 --shift_seconds 0 --stem_speed 0 --stem_eq_db 0"
-NOTHING += " --even_stems 0 --mono_share 0 --flip false --gain 1 1 --remix_group 1"
+NOTHING += " --even_stems 0 --flip false --gain 1 1 --remix_group 1"
 
 
 @pytest.fixture(autouse=True)
@@ -63,11 +63,6 @@ def test_even_stems(strength, expected):
     levels = torch.tensor([2, 0.125, 0.001, 0])[:, None, None]
     result = augmented(f"--even_stems {strength}", lambda samples: levels.expand(4, 2, samples))
     assert result[0, :, 0, 0].tolist() == pytest.approx(expected)
-
-
-def test_some_examples_are_mixed_down():
-    result = augmented("--mono_share 0.5", lambda samples: torch.tensor([[1.0], [2.0]]).expand(2, samples))
-    assert set(map(tuple, result[..., 0].flatten(1).tolist())) == {(1, 2) * 4, (1.5, 1.5) * 4}
 
 
 def test_remix_shuffles_each_source_within_its_group():

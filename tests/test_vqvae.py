@@ -22,7 +22,6 @@ from support import (
     words,
 )
 
-import models
 from common import checkpoint, demo, judges, units
 from common.audio import Sound, resample
 from common.errors import UserError
@@ -223,11 +222,13 @@ def test_silence_and_tiny_clips_convert(converter, tmp_path):
     assert load(tmp_path / "tiny.wav")[0].shape == (1, 3)
 
 
-def test_chunked_units_are_those_of_the_whole_file(converter):
-    model, _ = checkpoint.load_model(str(converter), models.networks(), "cpu")
-    sound = Sound.of(speech(7.01), 16000)
+def test_chunked_units_are_those_of_the_whole_file():
+    model, sound = VQVAE(TINY), Sound.of(speech(7.01), 16000)
+    model.encode(torch.from_numpy(speech(2))[None] * 3)  # in training mode, this starts the codebook
+    model.eval()
     whole, model.chunk_seconds = units.encode(model, sound), 2.5
     assert len(whole) == 351
+    assert len(set(whole)) > 4
     np.testing.assert_array_equal(units.encode(model, sound), whole)
 
 
