@@ -4,6 +4,7 @@
     python infer.py user/model a_folder --output_dir out --format flac
     python infer.py RUN song.mp3 --output_dir out --two_stems vocals
     python infer.py RUN speech.wav --output_dir out --speaker NAME
+    python infer.py RUN vocal.wav --output_dir out --speaker NAME --transpose auto
 
 CHECKPOINT is a run folder, a model folder or a Hub id.
 """
@@ -20,13 +21,14 @@ from simple_parsing import field
 from tqdm import tqdm
 
 import models
-from common import inference, units
+from common import inference, singing, units
 from common.audio import FORMATS, Blocks, Sound, open_sound, write
 from common.bandwidth import LOWEST, find_bandwidth
 from common.checkpoint import load_model
 from common.errors import UserError, plain_errors, progress, require, warn
 from common.flags import Parser
 from common.sources import audio_files
+from models import features
 
 
 @dataclass
@@ -43,8 +45,13 @@ class Args:
     overlap: float = 0.25  # separation: share of a chunk that the next one repeats
     batch_size: int = 4  # separation: chunks processed at once
     input_rate: int | None = None  # extension: treat the input as if recorded at this rate (default: detected)
-    speaker: str | None = None  # conversion: the voice to speak in
-    units: bool = False  # conversion: write unit ids as text; give such a file as an input to decode it
+    speaker: str | None = None  # units and singing: the voice to convert to
+    units: bool = False  # units: write unit ids as text; give such a file as an input to decode it
+    transpose: str = "0"  # singing: semitones, or auto for whole octaves into the singer's range
+    blend: float | None = None  # singing: from 0 to 1, towards the singer's own content (default: the model's)
+    auto_f0: bool = False  # singing, paper: let the model choose the pitch; for speech, since it detunes a song
+    noise_scale: float | None = None  # singing, paper: deviation of the prior's sample (default: 0.4)
+    content_model: str | None = None  # singing: where the encoder that the model was trained with is now
 
 
 def plan(args: Args, reads_units: bool) -> dict[Path, Path]:
@@ -147,7 +154,7 @@ def bwe_job(model: Any, args: Args) -> Job:
 
 def vqvae_job(model: Any, args: Args) -> Job:
     require(not (args.units and args.speaker), "--units writes no audio, so it takes no --speaker")
-    speaker = 0 if args.units else units.speaker_index(model, args.speaker)
+    speaker = 0 if args.units else units.speaker_index(model.config.speakers, args.speaker)
     return Job(
         partial(units.convert, model, speaker=speaker),
         to_units=partial(units.encode, model) if args.units else None,
@@ -157,18 +164,39 @@ def vqvae_job(model: Any, args: Args) -> Job:
     )
 
 
-JOBS = {"enhance": enhance_job, "separate": separate_job, "bwe": bwe_job, "vqvae": vqvae_job}
+def svc_job(model: Any, args: Args) -> Job:
+    config, semitones = model.config, singing.check_flags(args.transpose, args.blend)
+    singer = units.speaker_index(config.singers, args.speaker)
+    options = {} if args.noise_scale is None else {"noise_scale": args.noise_scale}
+    require(hasattr(model, "own_f0") or not (args.auto_f0 or options), "--auto_f0 and --noise_scale need a paper model")
+    require(0 <= (args.noise_scale or 0) <= 2, "--noise_scale must be between 0 and 2")
+    require(not (args.auto_f0 and semitones is None), "--auto_f0 already moves into the singer's range: drop auto")
+    ears = singing.Ears.of(features, model, args.content_model)
+
+    def process(sound: Sound) -> Sound:
+        vocal = singing.Vocal(model, ears, sound)
+        shift = vocal.octaves_to(singer) if semitones is None else semitones
+        if semitones is None:
+            found, usual = singing.median_f0(vocal.tracks), model.voices.median_f0[singer]
+            tqdm.write(f"Median pitch {found:.0f} Hz, and {usual:.0f} Hz in the singer: transposing by {shift:+}.")
+        return vocal.convert(singer, shift, args.blend, args.auto_f0, False, **options)
+
+    return Job(process)
+
+
+JOBS = {"enhance": enhance_job, "separate": separate_job, "bwe": bwe_job, "vqvae": vqvae_job, "svc": svc_job}
 TASK_FLAGS = {
     "separate": ["two_stems", "shifts", "overlap", "batch_size"],
     "bwe": ["input_rate"],
     "vqvae": ["speaker", "units"],
+    "svc": ["speaker", "transpose", "blend", "auto_f0", "noise_scale", "content_model"],
 }
 
 
 def main(args: Args) -> None:
     model, task = load_model(args.checkpoint, models.networks(), args.device)
     require(task in JOBS, f"{args.checkpoint} is a model for {task}, which infer.py does not know")
-    for name in (name for other, names in TASK_FLAGS.items() if other != task for name in names):
+    for name in (name for names in TASK_FLAGS.values() for name in names if name not in TASK_FLAGS.get(task, ())):
         require(getattr(args, name) == getattr(Args, name), f"--{name} does not apply to a model for {task}")
     job = JOBS[task](model, args)
     outputs = {file: job.paths(base, args.format) for file, base in plan(args, bool(job.from_units)).items()}

@@ -11,6 +11,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import numpy as np
 from simple_parsing import field as flag
 
 import models
-from common import inference, judges, layouts, metrics, units
+from common import inference, judges, layouts, metrics, singing, singing_scores, units
 from common.audio import Sound, fit
 from common.bandwidth import LOWEST, find_bandwidth
 from common.checkpoint import load_model, trained_on
@@ -28,6 +29,7 @@ from common.flags import DataArgs, Parser
 from common.metrics import Scores
 from common.report import TASKS
 from common.sources import Item, find, listing
+from models import features
 
 JUDGE_FILES = 40  # of each speaker
 
@@ -43,10 +45,14 @@ class Args(DataArgs):
     overlap: float = 0.25  # separation: as in infer.py
     museval: bool = False  # separation: add museval's SDR
     input_rate: int = 16000  # extension: the test files are resampled to this rate first
-    speakers: list[str] = flag(default_factory=list)  # conversion: score only these, each converted to the next
+    speakers: list[str] = flag(default_factory=list)  # conversion: convert only among these
     # Conversion: real audio to fit the judges on (default: the first half of each test file).
     judge_dataset: list[str] = flag(default_factory=list)
-    recogniser: str = "facebook/wav2vec2-base-960h"  # conversion: a CTC model's Hub id or folder, or none
+    # Conversion: a CTC or Whisper model, or none (default: facebook/wav2vec2-base-960h; singing: openai/whisper-base).
+    recogniser: str | None = None
+    transpose: str = "0"  # singing: as in infer.py
+    blend: float | None = None  # singing: as in infer.py
+    content_model: str | None = None  # singing: as in infer.py
 
 
 @dataclass
@@ -126,8 +132,6 @@ def real_speech(items: list[Item], speakers: list[str], first_halves: bool) -> d
 
 def vqvae_test(model: Any, args: Args) -> Test:
     """Converts each file to the next of the speakers."""
-    import jiwer
-
     items, known = find(args.dataset, "speech", args, "test"), model.config.speakers
     speakers = args.speakers or sorted({item.group for item in items} & set(known))
     require(
@@ -141,8 +145,8 @@ def vqvae_test(model: Any, args: Args) -> Test:
         return units.encode(model, Sound.of(audio, judges.RATE))
 
     unit_judge = judges.UnitJudge({name: list(map(units_of, clips)) for name, clips in real.items()}, model.codes)
-    transcribe = None if args.recogniser == "none" else judges.Recogniser(args.recogniser, inference.device_of(model))
-    sequences, seconds, transcripts = [], [], []
+    words = judges.Listening(args.recogniser or "facebook/wav2vec2-base-960h", inference.device_of(model))
+    sequences, seconds = [], []
 
     def score(item: Item, sounds: dict[str, Sound]) -> tuple[Scores, Scores]:
         target = speakers[(speakers.index(item.group) + 1) % len(speakers) if item.group in speakers else 0]
@@ -156,20 +160,56 @@ def vqvae_test(model: Any, args: Args) -> Test:
             ours["judge_accuracy"] = float(voice_judge(unheard) == item.group)
             ours["speaker_from_units"] = float(unit_judge(units_of(unheard)) == item.group)
             baseline["speaker_from_units"] = 1 / len(speakers)
-        if transcribe:
-            said, heard = transcribe(source), transcribe(result)
-            transcripts.extend([(said, heard)] if said else [])
-            ours["cer"] = jiwer.cer(said, heard) if said else math.nan
-        return ours, baseline
+        return ours | words.score(source, result), baseline
 
-    def overall() -> Scores:
-        pooled = {"cer_pooled": jiwer.cer(*map(list, zip(*transcripts, strict=True)))} if transcripts else {}
-        return pooled | units.usage(sequences, model.codes, sum(seconds))
-
-    return Test(items, score, of_model=overall)
+    return Test(items, score, of_model=lambda: words.pooled() | units.usage(sequences, model.codes, sum(seconds)))
 
 
-TESTS = {"enhance": enhance_test, "separate": separate_test, "bwe": bwe_test, "vqvae": vqvae_test}
+def svc_test(model: Any, args: Args) -> Test:
+    """Converts each file to each of the singers but its own, and rebuilds it if the model knows its singer."""
+    items, known = find(args.dataset, "speech", args, "test"), model.config.singers
+    singers, semitones = args.speakers or list(known), singing.check_flags(args.transpose, args.blend)
+    require(set(singers) <= set(known), f"--speakers must name {listing(known, 200)}")
+    items = [item for item in items if item.group in singers or item.group not in known]
+    real = real_speech(items, sorted({item.group for item in items}), first_halves=True)
+    if args.judge_dataset:
+        real |= real_speech(find(args.judge_dataset, "speech", args, "train"), singers, first_halves=False)
+    if unjudged := [name for name in singers if name not in real]:
+        warn(f"likeness to {listing(unjudged)} is not scored: give their real audio as --judge_dataset")
+    judge, ears = judges.VoiceJudge(real), singing.Ears.of(features, model, args.content_model)
+    words = judges.Listening(args.recogniser or "openai/whisper-base", inference.device_of(model))
+
+    def voice_scores(audio: np.ndarray, target: str, source: str) -> Scores:
+        audio = audio if args.judge_dataset and source in singers else audio[len(audio) // 2 :]  # new to the judge
+        if target not in real:
+            return {}
+        pieces = np.array_split(audio, max(len(audio) // (3 * judges.RATE), 1))
+        rivals = {*singers, source} - set(unjudged)
+        heard = [max(sorted(rivals), key=partial(judge.likeness, piece)) == target for piece in pieces]
+        likeness = {"likeness_target": judge.likeness(audio, target), "likeness_source": judge.likeness(audio, source)}
+        return {"heard_as_target": float(np.mean(heard))} | likeness
+
+    def score(item: Item, sounds: dict[str, Sound]) -> tuple[Scores, Scores]:
+        vocal, source = singing.Vocal(model, ears, sounds["audio"]), sounds["audio"].to(judges.RATE, 1).read()[0]
+        ours, baseline = [], []
+        for name in singers:
+            own, singer = name == item.group, known.index(name)
+            shift = 0 if own else vocal.octaves_to(singer) if semitones is None else semitones
+            sung = Sound.of(vocal.convert(singer, shift, args.blend).read(), model.config.sample_rate)
+            row = singing_scores.pitch_scores(vocal.tracks, singing.Vocal(model, ears, sung).tracks, shift)
+            if own:
+                row["mel_distance"] = singing_scores.mel_distance(sounds["audio"], sung)
+            else:
+                result = sung.to(judges.RATE, 1).read()[0]
+                row |= voice_scores(result, name, item.group) | words.score(source, result)
+                baseline.append(voice_scores(source, name, item.group))
+            ours.append(row)
+        return metrics.mean_scores(ours), metrics.mean_scores(baseline)
+
+    return Test(items, score, of_model=words.pooled)
+
+
+TESTS = {"enhance": enhance_test, "separate": separate_test, "bwe": bwe_test, "vqvae": vqvae_test, "svc": svc_test}
 
 
 def open_item(item: Item) -> dict[str, Sound]:

@@ -236,7 +236,8 @@ def main(args: Args) -> None:
                 # Critic: tell real from generated.
                 verdicts = critic({name: torch.cat([real[name], fake[name].detach()]) for name in real})
                 verdicts = {name: gan.halves(both) for name, both in verdicts.items()}
-                loss_critic = sum(FAMILIES[name][1] * gan.critic_loss(*pair) for name, pair in verdicts.items())
+                terms = [FAMILIES[name][1] * gan.critic_loss(*pair) for name, pair in verdicts.items()]
+                loss_critic = torch.stack(terms).sum()
                 accelerator.backward(loss_critic)
 
                 # Generator: fool the critic and match its features. `judge` is `critic` without gradient sync.

@@ -304,8 +304,8 @@ def main(args: Args) -> None:
             average.update(run.step)
 
         if run.due(args.eval_every):
-            lowest = math.inf
-            for name, values in ({"raw": {}} | {key: a.weights for key, a in averages.items() if a.count}).items():
+            lowest, ready = math.inf, {key: average.weights for key, average in averages.items() if average.count}
+            for name, values in [("raw", {}), *ready.items()]:
                 with swapped(network, values), swapped(network, quantiser.rounded() if quantiser else {}):
                     scores, samples = validate(network, valid, args)
                     run.keep_best(scores, samples, by=args.best_by, lowest=args.best_by == "loss", weights=name)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -93,28 +93,31 @@ def rows(recording: Recording, rate: int, channels: int) -> Iterator[dict[str, A
     yield {"audio": b"", "scale": 0, "summary": json.dumps(summary)}
 
 
-def cache(recordings: list[Recording], rate: int, channels: int) -> list[Clip | str]:
-    """A clip for each recording, or the reason why it is unusable.
+def table_of(
+    make_rows: Callable[[], Iterator[Any]], features: datasets.Features, key: list[Any], rows_at_once: int = 100
+) -> datasets.Dataset:
+    """The table of this `key`, built if it is new. It is locked meanwhile, so one process builds and the others wait."""
+    datasets.disable_progress_bars()
+    try:
+        return datasets.Dataset.from_generator(
+            make_rows,
+            features,
+            cache_dir=str(datasets.config.HF_DATASETS_CACHE / "fivefold"),
+            fingerprint=hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32],
+            writer_batch_size=rows_at_once,
+        )
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise error.__cause__ or error from None
 
-    `datasets` locks the table while it builds, so among many processes one decodes and the others wait.
-    """
+
+def cache(recordings: list[Recording], rate: int, channels: int) -> list[Clip | str]:
+    """A clip for each recording, or the reason why it is unusable."""
 
     def all_rows() -> Iterator[dict[str, Any]]:
         for recording in progress(recordings, "Decoding", unit="file", leave=False):
             yield from rows(recording, rate, channels)
 
-    key = json.dumps([VERSION, rate, channels, [recording.version for recording in recordings]])
-    datasets.disable_progress_bars()
-    try:
-        table = datasets.Dataset.from_generator(
-            all_rows,
-            FEATURES,
-            cache_dir=str(datasets.config.HF_DATASETS_CACHE / "fivefold"),
-            fingerprint=hashlib.sha256(key.encode()).hexdigest()[:32],
-            writer_batch_size=100,
-        )
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ or error from None
+    table = table_of(all_rows, FEATURES, [VERSION, rate, channels, [recording.version for recording in recordings]])
     scales = table.data.column("scale").to_numpy()
     ends = [(row, text) for row, text in enumerate(table.data.column("summary").to_pylist()) if text]
     clips, first_row = [], 0

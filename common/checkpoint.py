@@ -93,7 +93,7 @@ def transfer(model: Any, checkpoint: str, names: str, axes: dict[str, int]) -> s
         known = dict(zip(old, weights[key].chunk(len(old), axis), strict=True))
         slices = dict(zip(new, fresh[key].chunk(len(new), axis), strict=True))
         if known[old[0]].shape == slices[new[0]].shape:  # otherwise the strict load names the difference
-            weights[key] = torch.cat([known.get(name, slices[name]) for name in new], axis)
+            weights[key] = torch.cat([(slices | known)[name] for name in new], axis)
     load_weights(model, weights, checkpoint)
     kinds = {"reused": set(new) & set(old), "new": set(new) - set(old), "dropped": set(old) - set(new)}
     changes = "; ".join(f"{kind}: {', '.join(sorted(found))}" for kind, found in kinds.items() if found)

@@ -77,7 +77,9 @@ def decode(items: list[Item], title: str, rate: int, channels: int = 1, check: C
 
 def size(items: list[Item], rate: int) -> str:
     minutes = sum(map(length, items)) / rate / 60
-    return f"{len(clips(items))} files, " + (f"{minutes:.1f} min" if minutes < 120 else f"{minutes / 60:.1f} h")
+    return f"{len({clip.label for clip in clips(items)})} files, " + (
+        f"{minutes:.1f} min" if minutes < 120 else f"{minutes / 60:.1f} h"
+    )
 
 
 def hold_out(items: list[Item], share: float, new_groups: bool) -> tuple[list[Item], list[Item]]:
@@ -91,7 +93,8 @@ def hold_out(items: list[Item], share: float, new_groups: bool) -> tuple[list[It
     for index, item in enumerate(items):
         units[item.group if by_group else index].append(index)
     sizes = {key: sum(length(items[index]) for index in members) for key, members in units.items()}
-    wanted, held, taken = share * sum(sizes.values()), set(), 0
+    wanted, taken = share * sum(sizes.values()), 0
+    held: set[int] = set()
     shuffled = [list(units.items())[index] for index in np.random.default_rng(0).permutation(len(units))]
     # Units that would take too much of the data come last, smallest first, in case nothing else fits.
     for key, members in sorted(shuffled, key=lambda unit: max(sizes[unit[0]], 2 * wanted)):
@@ -123,19 +126,21 @@ def load(
     prepare: Callable[[list[Item]], object] = lambda items: None,
     check: Check = audible,
     join: bool = False,
+    cut: Callable[[Item], list[Item]] = lambda item: [item],
 ) -> Data:
     """Reads --dataset and --valid_dataset. `prepare` sees the items before any decoding, `check` each after it.
 
     `new_groups` says that the model must work for speakers or songs that it was not trained on.
-    `join` trains on the validation audio too.
+    `join` trains on the validation audio too. `cut` turns each item into pieces before any are held out.
     """
     wanted: dict[Split, list[str]] = {"train": args.dataset, "valid": args.valid_dataset}
     found = {split: find(sources, layout, args, split) for split, sources in wanted.items()}
     prepare(found["train"] + found["valid"])
-    items = decode(found["train"], "Data", rate, channels, check)
+    items = [piece for item in decode(found["train"], "Data", rate, channels, check) for piece in cut(item)]
     train, valid = ([item for item in items if (item.split == "valid") == held] for held in (False, True))
     if args.valid_dataset:
-        valid = decode(found["valid"], "Validation data", rate, channels, check)
+        whole = decode(found["valid"], "Validation data", rate, channels, check)
+        valid = [piece for item in whole for piece in cut(item)]
     elif not valid:
         train, valid = hold_out(train, args.valid_share, new_groups)
     if join:

@@ -32,7 +32,8 @@ def voice(rng: np.random.Generator, name: str, seconds: float) -> np.ndarray:
     (pitch, scale), pieces = VOICES[name], [np.zeros(RATE // 8)]
     while sum(map(len, pieces)) < seconds * RATE:
         samples = int(rng.uniform(0.15, 0.35) * RATE)
-        cycles = np.cumsum(pitch * np.linspace(*rng.uniform(0.85, 1.2, 2), samples) / RATE)
+        first, last = rng.uniform(0.85, 1.2, 2)
+        cycles = np.cumsum(pitch * np.linspace(first, last, samples) / RATE)
         buzz = np.diff(np.floor(cycles), prepend=0) + 0.003 * rng.standard_normal(samples)
         vowel = sum(resonate(buzz, hertz * scale, 8) / (1 + i) for i, hertz in enumerate(rng.choice(VOWELS)))
         hiss = resonate(rng.standard_normal(RATE // 14), rng.uniform(4000, 9000), 1.5)

@@ -6,7 +6,7 @@ import psutil
 import torch
 from accelerate import Accelerator, PartialState
 from accelerate.commands.config.config_args import default_config_file
-from accelerate.utils import set_seed
+from accelerate.utils import KwargsHandler, set_seed
 
 from .errors import require
 from .flags import TrainArgs, peek
@@ -27,7 +27,7 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and any(torch.cpu.get_capabilities().get(key) for key in ("avx512_bf16", "amx_bf16"))
 
 
-def start(args: TrainArgs) -> Accelerator:
+def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
     device = PartialState(cpu=os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")).device
     precision = args.mixed_precision or launcher_precision() or ("bf16" if has_bf16(device) else "no")
     require(precision != "fp16" or device.type != "cpu", "--mixed_precision fp16 needs a GPU: use bf16 or no")
@@ -35,6 +35,7 @@ def start(args: TrainArgs) -> Accelerator:
         mixed_precision=precision,
         gradient_accumulation_steps=args.gradient_accumulation_steps,
         dynamo_backend="inductor" if args.compile else None,
+        kwargs_handlers=list(handlers),
     )
     # `accelerate launch` asks for one thread, which would leave all cores but one idle.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

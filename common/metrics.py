@@ -43,6 +43,11 @@ VARIANTS = {
     "heard_as_target": "share that the voice judge gives to the target",
     "judge_accuracy": "of that judge on real audio that it was not fitted on",
     "speaker_from_units": "share of speakers named from units alone; the baseline is chance",
+    "mel_distance": "dB, 80 bands to 8 kHz, floored 60 dB under the peak; a singer rebuilt in their own voice",
+    "pitch_cents": "mean absolute error over frames voiced in both, by SwiftF0",
+    "in_tune": "share of the source's voiced frames sung within 50 cents, by SwiftF0",
+    "voicing": "share of frames that agree on being voiced",
+    "likeness": "log-likelihood of a frame under the voice judge's model of that singer; higher is more alike",
 }
 
 

@@ -21,6 +21,7 @@ TASKS = {  # title, extra flags for infer.py, what the baseline is
     "separate": ("Music source separation", "", "equal shares of the mixture"),
     "bwe": ("Bandwidth extension", "", "plain resampling"),
     "vqvae": ("Speech units and voice conversion", " --speaker NAME", "doing nothing"),
+    "svc": ("Singing voice conversion", " --speaker NAME --transpose auto", "the source as it is"),
 }
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #222 }

@@ -209,6 +209,11 @@ class Run:
             self.journal.add(self.step, {f"{title}/{name}": value for name, value in scores.items()})
             tqdm.write(f"step {self.step} {title}: {format_scores(scores)}")
 
+    def show(self, figures: Mapping[str, Any]) -> None:
+        """Sends matplotlib figures to TensorBoard."""
+        for name, figure in figures.items() if self.is_main else ():
+            self.journal.board.add_figure(name, figure, self.step, close=False)
+
     def keep_best(self, scores: Scores, samples: dict[str, Sound], by: str, lowest: bool, weights: str = "raw") -> None:
         """Records a validation, and saves the model as it stands to best/ if its score `by` is the best yet."""
         self.record("valid" if weights == "raw" else f"valid/{weights}", scores)

@@ -90,9 +90,8 @@ def convert(model: Any, sound: Sound, speaker: int) -> Sound:
     return decode(model, encode(model, speech), speaker, speech.stats.samples, loudness(speech))
 
 
-def speaker_index(model: Any, name: str | None) -> int:
+def speaker_index(speakers: Sequence[str], name: str | None) -> int:
     """A model with one speaker needs no name."""
-    speakers = model.config.speakers
     if name is None and len(speakers) == 1:
         return 0
     require(name in speakers, f"--speaker must be one of {', '.join(speakers)}" + (f", not {name!r}" if name else ""))

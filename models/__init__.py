@@ -8,6 +8,8 @@ from .extender import Extender
 from .fsq import FsqUnits
 from .hdemucs import HybridDemucs
 from .mdctgan import MdctGAN
+from .source_filter import SourceFilter
+from .sovits import SoVits
 from .vqvae import VQVAE
 
 

@@ -28,6 +28,7 @@ class FsqUnitsConfig:
     encoder_depth: int = 2
     levels: tuple[int, ...] = (8, 8, 8)  # of each dimension; their product is the number of codes
     warp_bands: float = 3.0  # in training, the encoder's mel bands shift by up to this many
+    cepstra: int = 16  # of the 80 that the encoder hears; with more, units are spent on pitch
     phase_iterations: int = 48  # of Griffin-Lim
     speakers: tuple[str, ...] = field(default=("speaker",), metadata={"cmd": False})
 
@@ -36,12 +37,13 @@ class FsqUnits(nn.Module):
     unit_samples, margin, chunk_seconds = 2 * HOP, 0, 20.0
     window: Tensor
     mel: Tensor
+    cosines: Tensor
     levels: Tensor
 
     def __init__(self, config: FsqUnitsConfig) -> None:
         super().__init__()
         check_sizes(config, sample_rate=(8000, 24000), width=(1, 4096), depth=(1, 128), phase_iterations=(0, 1000))
-        check_sizes(config, voiced_depth=(0, 128), encoder_depth=(0, 128))
+        check_sizes(config, voiced_depth=(0, 128), encoder_depth=(0, 128), cepstra=(1, MELS))
         if not config.levels or min(config.levels) < 2 or math.prod(config.levels) > 2**20:
             raise ValueError("--levels must each be at least 2, with a product of at most 2**20")
         self.config, self.codes, width = config, math.prod(config.levels), config.width
@@ -49,6 +51,7 @@ class FsqUnits(nn.Module):
         mel = torchaudio.functional.melscale_fbanks(BINS, 50, rate / 2, MELS, rate, mel_scale="slaney")
         self.register_buffer("window", torch.hann_window(FFT), persistent=False)
         self.register_buffer("mel", F.normalize(mel, 1, dim=0), persistent=False)
+        self.register_buffer("cosines", torchaudio.functional.create_dct(config.cepstra, MELS, "ortho"), False)
         self.register_buffer("levels", torch.tensor(config.levels), persistent=False)
         blocks = (ConvNeXt(width) for _ in range(config.encoder_depth))
         self.encoder = nn.Sequential(nn.Linear(2 * MELS, width), *blocks, nn.LayerNorm(width))
@@ -86,7 +89,7 @@ class FsqUnits(nn.Module):
     def quantise(self, mel: Tensor) -> Tensor:
         """(B, T, MELS) to whole numbers (B, U, D), through which gradients pass straight."""
         mel = mel - (mel - mel.mean(2, keepdim=True)).mean(1, keepdim=True)  # less its average colour
-        hidden = self.encoder(mel.reshape(len(mel), -1, 2 * MELS) / 2)
+        hidden = self.encoder((mel @ self.cosines @ self.cosines.T).reshape(len(mel), -1, 2 * MELS) / 2)
         with fp32(mel):
             # Unit normal values, mapped through their own distribution, fill all levels alike.
             places = torch.special.ndtr(self.spread(self.narrow(hidden.float()).mT).mT) * self.levels - 0.5

@@ -175,14 +175,15 @@ class VQVAE(nn.Module):
 
     def generate(self, conditions: Tensor, generator: torch.Generator) -> Tensor:
         """Samples classes (N, 160 T) one by one. Each frame is projected once, and each class is a table row."""
-        gru, width = self.decoder, self.config.decoder_width
-        for_conditions, for_samples = gru.weight_ih_l0.split([conditions.shape[-1], self.config.sample_width], 1)
-        projected, table = F.linear(conditions, for_conditions, gru.bias_ih_l0), self.samples.weight @ for_samples.T
+        gru, width = dict(self.decoder.named_parameters()), self.config.decoder_width
+        for_conditions, for_samples = gru["weight_ih_l0"].split([conditions.shape[-1], self.config.sample_width], 1)
+        projected = F.linear(conditions, for_conditions, gru["bias_ih_l0"])
+        table = self.samples.weight @ for_samples.T
         state = conditions.new_zeros(len(conditions), width)
         drawn = [torch.full((len(conditions),), SILENCE, device=conditions.device)]
         for frame in projected.unbind(1):
             for noise in self.gumbel(len(conditions), generator).to(conditions.device):
-                given, recurrent = frame + table[drawn[-1]], F.linear(state, gru.weight_hh_l0, gru.bias_hh_l0)
+                given, recurrent = frame + table[drawn[-1]], F.linear(state, gru["weight_hh_l0"], gru["bias_hh_l0"])
                 reset, keep = (given[:, : 2 * width] + recurrent[:, : 2 * width]).sigmoid().chunk(2, 1)
                 state = given[:, 2 * width :].addcmul(reset, recurrent[:, 2 * width :]).tanh().lerp(state, keep)
                 drawn.append((self.head(state) + noise).argmax(1))

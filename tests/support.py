@@ -21,12 +21,15 @@ from common import state
 from common.flags import parse
 
 ROOT = Path(__file__).parents[1]
+ENCODER = ROOT / "tests/fixtures/encoder"  # a tiny wav2vec 2.0 with random weights
 COMMON = "--dataset demo --max_steps 4 --batch_size 2 --max_eval_files 2 --num_threads 1 --mixed_precision no"
 TINY = {
     "enhance": "--width 16 --depth 1 --segment_seconds 0.5",
     "separate": "--width 16 --depth 1 --segment_seconds 0.3 --valid_seconds 1",
     "bwe": "--width 16 --depth 1 --segment_seconds 0.16",
     "vqvae": "--width 16 --depth 1 --segment_seconds 0.16",
+    "svc": "--width 16 --depth 1 --segment_seconds 0.3 --kept_frames 16 "
+    f"--content_model {shlex.quote(str(ENCODER))} --content_layer 1",
 }
 
 
