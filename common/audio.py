@@ -100,6 +100,22 @@ class Sound:
         return stats
 
 
+def promised_seconds(container: av.container.InputContainer) -> float:
+    """The length that the header states, or 0 where FFmpeg could only guess one from the bit rate."""
+    stream, kind = container.streams.audio[0], container.format.name
+    stated = kind in ("wav", "aiff", "flac") or (kind == "mp3" and stream.start_time)  # which an MP3's header sets
+    return float((stream.duration or 0) * (stream.time_base or 0)) if stated else 0
+
+
+def require_whole_wav(file: Path | bytes) -> None:
+    """FFmpeg hides that a WAV file is shorter than its header says. One written to a pipe says about 2 or 4 GB."""
+    with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
+        head, size = stream.read(8), stream.seek(0, io.SEEK_END)
+    stated = int.from_bytes(head[4:], "little") if head.startswith(b"RIFF") else 0
+    # Some writers count the header in, or a padding byte that they leave out.
+    require(stated <= size + 64 or stated >= 0x7F000000, f"it is truncated, to {size} of {stated + 8} bytes")
+
+
 def open_sound(file: Path | bytes) -> Sound:
     """Opens the first audio stream of a file. Reading it raises `UserError` if it is damaged."""
 
@@ -111,8 +127,11 @@ def open_sound(file: Path | bytes) -> Sound:
                 require(container.streams.audio, "it has no audio stream")
                 # Packed, not planar: PyAV mishandles eight planes or more.
                 to_float = av.AudioResampler(format="flt", frame_size=BLOCK)
+                seconds, promised = 0.0, promised_seconds(container)
                 for frame in itertools.chain(container.decode(audio=0), [None]):
+                    seconds += frame.samples / frame.sample_rate if frame else 0
                     yield from to_float.resample(frame)
+                require(seconds > promised - 0.1, f"it is truncated, to {seconds:.1f} of {promised:.1f} s")
         except (av.FFmpegError, ValueError) as error:
             raise UserError(f"it cannot be decoded as audio ({getattr(error, 'strerror', error)})") from None
 
@@ -125,6 +144,7 @@ def open_sound(file: Path | bytes) -> Sound:
     first = next(frames(), None)
     if first is None:
         raise UserError("it holds no samples")
+    require_whole_wav(file)
     rate, channels = first.sample_rate, first.layout.nb_channels
     require(MIN_RATE <= rate <= MAX_RATE, f"its rate of {rate} Hz is outside {MIN_RATE} to {MAX_RATE} Hz")
     require(channels <= MAX_CHANNELS, f"it has {channels} channels, and the limit is {MAX_CHANNELS}")

@@ -53,6 +53,14 @@ def colours(count: int, decibels: float, samples: int, rate: int, device: torch.
     return (torch.randn(count, 14).to(device, non_blocking=True) * (decibels * math.log(10) / 20) @ weights).exp()
 
 
+def widened(stem: Tensor, rate: int) -> Tensor:
+    """Gives (2, T) a new stereo image around the same mono sum: part of its own side, and an echo of its mid."""
+    mid, side = (stem[0] + stem[1]) / 2, (stem[0] - stem[1]) / 2
+    echo = F.pad(mid, (round(uniform(0.003, 0.03) * rate), 0))[: len(mid)]
+    side = uniform(0, 1) ** 2 * side + 0.8 * uniform(0, 1) ** 2 * echo
+    return torch.stack([mid + side, mid - side])
+
+
 @dataclass
 class AugmentArgs(TrainArgs):
     """The flags of `augment`, in the order in which they apply."""
@@ -64,6 +72,7 @@ class AugmentArgs(TrainArgs):
     shift_together: bool = False  # one offset for all stems of an example
     stem_speed: float = 0.0  # each stem plays up to 1 + this times faster or slower
     stem_eq_db: float = 0.0  # deviation of each stem's random equaliser
+    widen_share: float = 0.0  # of the stereo stems, which get a random width
     even_stems: float = 0.0  # from 0 (as mixed) to 1 (all stems at one level, raised by at most 20 dB)
     flip: bool = True  # swap channels and flip signs, each stem by itself
     gain: tuple[float, float] = (0.25, 1.25)  # range of each stem's gain
@@ -113,6 +122,8 @@ def augment(stems: Tensor, args: AugmentArgs) -> Tensor:
                     None if gains is None else gains[len(rows)],
                     rough=True,
                 )
+            if args.widen_share and len(stem) == 2 and uniform(0, 1) < args.widen_share:
+                stem = widened(stem, args.model.sample_rate)
             if args.even_stems:  # a song has about unit level
                 stem = stem * (sources**0.5 * stem[:, ::16].square().mean().sqrt()).clamp(min=0.1) ** -args.even_stems
             swap, negate = (args.flip and uniform(0, 1) < 0.5 for _ in range(2))

@@ -15,7 +15,7 @@ from .chunks import windows
 from .errors import UserError, progress, require
 from .sources import Recording
 
-VERSION = 1
+VERSION = 2
 PIECE = 2**18  # samples a row
 FEATURES = datasets.Features(
     audio=datasets.Value("large_binary"),  # int16, interleaved
@@ -96,7 +96,7 @@ def rows(recording: Recording, rate: int, channels: int) -> Iterator[dict[str, A
 def table_of(
     make_rows: Callable[[], Iterator[Any]], features: datasets.Features, key: list[Any], rows_at_once: int = 100
 ) -> datasets.Dataset:
-    """The table of this `key`, built if it is new. It is locked meanwhile, so one process builds and the others wait."""
+    """The table of this `key`, built if it is new. One process builds it, and the others wait on its lock."""
     datasets.disable_progress_bars()
     try:
         return datasets.Dataset.from_generator(

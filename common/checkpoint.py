@@ -20,6 +20,7 @@ from .files import replacing, write_text
 from .quantise import unpack
 
 FORMAT_VERSION = 1
+MOST_PARAMETERS = 2_000_000_000
 WEIGHTS, CONFIG, CARD, TRAINED_ON = "model.safetensors", "config.json", "README.md", "trained_on.txt"
 FILES = [WEIGHTS, CONFIG, CARD, TRAINED_ON]
 
@@ -56,10 +57,21 @@ def config_from(network: type[nn.Module], settings: dict[str, Any]) -> Any:
     return get_type_hints(network.__init__)["config"](**values)
 
 
-def build(network: type[nn.Module], config: Any) -> Any:
-    """Makes a network, and reports settings that it refuses as the user's mistake."""
+def build(network: type[nn.Module], config: Any, most: int = MOST_PARAMETERS) -> Any:
+    """Makes a network, and reports settings that it refuses as the user's mistake.
+
+    Sizes that are each allowed can exhaust memory together, so parameters are counted as they are made.
+    """
+    made = 0
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal made
+        made += parameter.numel()
+        require(made <= most, f"these settings need over {most:,} parameters: check the {network.__name__}'s sizes")
+
     try:
-        return network(config)
+        with nn.modules.module.register_module_parameter_registration_hook(count):
+            return network(config)
     except ValueError as error:
         raise UserError(f"{network.__name__}: {error}") from None
 
@@ -115,11 +127,13 @@ def load_model(checkpoint: str, networks: Mapping[str, type[nn.Module]], device:
     config = read_config(checkpoint)
     name = config["model"]
     require(name in networks, f"{checkpoint} holds a {name}: import that class in models/__init__.py")
+    weights = read_weights(checkpoint)
+    most = 10_000_000 + 3 * sum(tensor.numel() for tensor in weights.values())  # weight norm makes a weight twice
     try:
-        model = build(networks[name], config_from(networks[name], config["settings"]))
+        model = build(networks[name], config_from(networks[name], config["settings"]), most)
     except TypeError as error:
         raise UserError(f"the settings of {checkpoint} do not fit a {name}: {error}") from None
-    load_weights(model, read_weights(checkpoint), checkpoint)
+    load_weights(model, weights, checkpoint)
     try:
         return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval(), config["task"]
     except (RuntimeError, AssertionError) as error:

@@ -79,7 +79,7 @@ def content_of(audio: np.ndarray, rate: int, hop: int, ears: Ears, speed: float 
 def phases(f0: np.ndarray, start: float, frame_seconds: float) -> np.ndarray:
     """The wrapped phase in cycles at each frame of a gliding pitch, summed in float64."""
     steps = (f0[:-1].astype(np.float64) + f0[1:]) / 2 * frame_seconds
-    return (start + np.concatenate([[0], np.cumsum(steps)])) % 1
+    return (start + np.concatenate([[0], np.cumsum(steps % 1)])) % 1
 
 
 def median_f0(tracks: Tracks) -> float:

@@ -25,6 +25,7 @@ class BandSplitConfig:
     points: int = 32  # frequencies in a band at which the network reads levels and sets gains
     width: int = 128
     depth: int = 4
+    local_width: int = 0  # of the convolutions that refine the gains from nearby points and frames; 0 is none
     sources: tuple[str, ...] = field(default=("speech",), metadata={"cmd": False})
 
 
@@ -75,6 +76,34 @@ class Block(nn.Module):
         return x + self.out(F.silu(self.gate(normed)) * value)
 
 
+class Local(nn.Module):
+    """Convolutions that all pitches share, so little data teaches them what a held note, a vibrato or a hit is."""
+
+    def __init__(self, config: BandSplitConfig) -> None:
+        super().__init__()
+        width, channels = config.local_width, config.audio_channels
+        self.first = nn.Conv2d(2 * channels, width, (3, 5), padding=(1, 2))
+        self.second = nn.Conv2d(width, width, (5, 3), padding=(2, 1))
+        self.context = BandLinear(config.bands, config.width, 2 * width, gain=0.3)
+        self.out = nn.Linear(width, len(config.sources) * channels, bias=False)
+
+    def forward(self, levels: Tensor, bands: Tensor) -> Tensor:
+        """(B, 2 C, T, K * P) and the bands' states (K, B, T, W) to logits (B, S * C, T, K * P)."""
+        x = F.silu(self.first(levels.contiguous(memory_format=torch.channels_last)))
+        x = (x + self.second(x)).permute(0, 2, 3, 1).unflatten(2, (len(bands), -1))
+        context = self.context(bands.flatten(1, 2)).unflatten(1, bands.shape[1:3]).permute(1, 2, 0, 3)
+        shift, gain = context[:, :, :, None].chunk(2, -1)
+        return self.out(F.silu(x + shift) * (1 + gain)).flatten(2, 3).permute(0, 3, 1, 2)
+
+
+def mid_side(wave: Tensor) -> Tensor:
+    """Its own inverse. Gains on the mid and the side can part a centred source from a wide one at the same pitch."""
+    if wave.shape[-2] != 2:
+        return wave
+    left, right = (wave * 0.5**0.5).unbind(-2)
+    return torch.stack([left + right, left - right], -2)
+
+
 class BandSplit(nn.Module):
     """The result does not depend on the input's level. Two or more sources sum to the input."""
 
@@ -87,6 +116,7 @@ class BandSplit(nn.Module):
         super().__init__()
         check_sizes(config, sample_rate=(4000, 192_000), audio_channels=(1, 8), frame_ms=(2, 400))
         check_sizes(config, hops_per_frame=(2, 16), bands=(1, 256), points=(4, 1024), width=(1, 4096), depth=(1, 128))
+        check_sizes(config, local_width=(0, 512))
         self.config, self.audio_channels = config, config.audio_channels
         size = 2 ** int(torch.tensor(config.frame_ms * config.sample_rate / 1000).log2().round())
         if config.bands * config.points > size // 2:
@@ -103,6 +133,7 @@ class BandSplit(nn.Module):
         self.blocks = nn.Sequential(*(Block(config.bands, config.width, 2 ** (i % 4)) for i in range(config.depth)))
         self.norm = nn.LayerNorm(config.width)
         self.head = BandLinear(config.bands, config.width, len(config.sources) * features, gain=0.01)
+        self.local = Local(config) if config.local_width else None
 
     def masks(self, spectrum: Tensor) -> Tensor:
         """Complex (B, C, T, F) to real gains (B, S, C, T, F)."""
@@ -112,23 +143,25 @@ class BandSplit(nn.Module):
             energy = power(spectrum)
             level = (energy @ self.pool / (energy.mean((1, 2, 3), keepdim=True) + 1e-20) + 1e-8).log()
             relative = level - level.mean(2, keepdim=True)  # free of the microphone's colour
-            x = torch.cat([(0.15 * level).exp() * 1.8 - 0.7, 0.3 * relative], 1)  # both near unit scale
-        x = x.unflatten(-1, (bands, -1)).permute(3, 0, 2, 1, 4).reshape(bands, batch * frames, -1)
-        x = self.blocks(self.split(x).unflatten(1, (batch, frames)))
-        x = self.head(self.norm(x).flatten(1, 2)).view(bands, batch, frames, sources, 2, channels, -1)
+            heard = torch.cat([(0.15 * level).exp() * 1.8 - 0.7, 0.3 * relative], 1)  # both near unit scale
+        x = heard.unflatten(-1, (bands, -1)).permute(3, 0, 2, 1, 4).reshape(bands, batch * frames, -1)
+        states = self.norm(self.blocks(self.split(x).unflatten(1, (batch, frames))))
+        x = self.head(states.flatten(1, 2)).view(bands, batch, frames, sources, 2, channels, -1)
         offset, slope = x.permute(4, 1, 3, 5, 2, 0, 6).flatten(-2).float()  # (B, S, C, T, K * P) each
+        if self.local:
+            offset = offset + self.local(heard, states).unflatten(1, (sources, channels))
         with fp32(spectrum):
             logits = offset + slope * 0.4 * relative[:, None]  # the slope lets a gain follow its own point's peaks
             return (logits.softmax(1) if sources > 1 else 1.1 * logits.sigmoid()) @ self.spread
 
     def forward(self, wave: Tensor) -> Tensor:
         """(B, C, samples) to (B, S, C, samples)."""
-        spectrum = stft(wave, self.window, self.hop)
-        return istft(self.masks(spectrum) * spectrum[:, None], self.window, self.hop, wave.shape[-1])
+        spectrum = stft(mid_side(wave), self.window, self.hop)
+        return mid_side(istft(self.masks(spectrum) * spectrum[:, None], self.window, self.hop, wave.shape[-1]))
 
     def infer(self, wave: Tensor) -> Tensor:
         return self(wave)
 
     def source_axes(self) -> dict[str, int]:
         """The tensors that hold an equal slice for each source, and along which axis."""
-        return {"head.weight": 2, "head.bias": 2}
+        return {"head.weight": 2, "head.bias": 2} | ({"local.out.weight": 0} if self.local else {})

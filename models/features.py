@@ -38,8 +38,9 @@ class ContentEncoder:
         if not 1 <= layer <= config.num_hidden_layers:
             raise ValueError(f"--content_layer must be between 1 and {config.num_hidden_layers}, not {layer}")
         config.num_hidden_layers = layer
+        safely = {"trust_remote_code": False, "attn_implementation": "eager"}  # a config may name a kernel on the Hub
         model, report = AutoModel.from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+            name, config=config, dtype=torch.float32, output_loading_info=True, **safely
         )
         if missing := sorted(key for key in report["missing_keys"] if "masked_spec_embed" not in key):
             raise ValueError(f"its weights lack {missing[0]}")

@@ -23,7 +23,7 @@ Frames = dict[str, Tensor]
 class VoiceConfig:
     sample_rate: int = 44100
     content_model: str = "facebook/wav2vec2-base-960h"  # a transformers speech encoder: Hub id or folder
-    content_layer: int = 7  # counted from 1
+    content_layer: int = 5  # counted from 1
     kept_frames: int = 2048  # of each singer's own content, stored in the model for --blend
     blend: float = 0.0  # the default of infer.py's --blend
     content_width: int = field(default=768, metadata={"cmd": False})
@@ -43,6 +43,8 @@ class Voices(nn.Module):
         check_sizes(config, sample_rate=(16000, 96000), content_width=(1, 8192), blend=(0, 1))
         check_sizes(config, kept_frames=(NEIGHBOURS, 100_000))
         singers, width = len(config.singers), config.content_width
+        if singers * config.kept_frames * width > 2**31:
+            raise ValueError(f"{singers} singers would store over 4 GB of content: lower --kept_frames")
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("deviation", torch.ones(width))
         self.register_buffer("kept", torch.zeros(singers, config.kept_frames, width, dtype=torch.float16))

@@ -62,14 +62,14 @@ def launch_command(script, flags, processes=1):
     return [*launcher, str(script), *flags]
 
 
+def launch_environment():
+    return os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "PYTHONPATH": str(ROOT)}
+
+
 def launch(script, flags, processes=1):
     """Runs a script through `accelerate launch`, and checks that so many connected processes really ran."""
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "PYTHONPATH": str(ROOT),
-    }
     command = launch_command(script, flags, processes)
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400)
+    result = subprocess.run(command, cwd=ROOT, env=launch_environment(), capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count(f"Processes: {processes},") == 1
     return result.stdout
@@ -78,6 +78,10 @@ def launch(script, flags, processes=1):
 def train_in_two(task, folder, flags=""):
     launch(f"train_{task}.py", words(task, folder, flags), processes=2)
     return folder
+
+
+def voice_flags(task):
+    return ["--speaker", "alto"] * (task in ("vqvae", "svc"))
 
 
 def infer(*flags):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from huggingface_hub import ModelCard
-from support import TINY, assert_same, hiss, infer, load, rows, save, train, weights
+from support import TINY, assert_same, hiss, infer, load, rows, save, train, voice_flags, weights
 
 from common import checkpoint, state
 from common.errors import UserError
@@ -15,7 +15,7 @@ def test_round_trip(hub, tmp_path, task):
     assert card.data.tags == [task]
     assert all(text in card.text for text in (f"infer.py tester/{task} ", "synthetic", "Validation score"))
 
-    clip, flags = save(tmp_path / "a.wav", hiss(4000)), ["--speaker", "alto"] * (task == "vqvae")
+    clip, flags = save(tmp_path / "a.wav", hiss(4000)), voice_flags(task)
     infer(f"tester/{task}", clip, "--output_dir", tmp_path / "remote", *flags)
     infer(run, clip, "--output_dir", tmp_path / "local", *flags)
     remote, local = (

@@ -55,6 +55,7 @@ def test_a_bad_file_is_named_and_the_others_are_finished(enhancer, tmp_path, cap
         ({"format_version": 99}, "update fivefold"),
         ({"settings": {"width": 8}}, "do not fit the model"),
         ({"settings": {"width": 10**9}}, "width must be between"),
+        ({"settings": {"width": 4096, "depth": 128}}, "need over 10,"),
         ({"settings": {"colour": 1}}, "colour"),
     ],
 )

@@ -102,9 +102,8 @@ def tiny_sovits(frames=40):
 
 
 def test_paper_has_the_published_sizes():
-    with torch.device("meta"):
-        model = SoVits(SoVitsConfig(content_width=256, singers=tuple(map(str, range(200)))))
-        assert (count(model), count(train_svc.WaveCritics())) == (35_316_339, 46_747_132)
+    model = SoVits(SoVitsConfig(content_width=256, kept_frames=4, singers=tuple(map(str, range(200)))))
+    assert (count(model), count(train_svc.WaveCritics())) == (35_316_339, 46_747_132)
 
 
 def test_relative_attention_against_its_definition():
@@ -263,7 +262,7 @@ def test_features_are_extracted_once_and_again_for_a_changed_encoder(tmp_path, c
 def test_small_learns_and_is_scored(singer, choir, tmp_path):
     untrained = rows(train("svc", tmp_path / "run", f"{choir} --max_steps 1"), "valid/mel_distance")[0]
     assert rows(singer, "valid/mel_distance")[-1]["valid/mel_distance"] < 0.8 * untrained["valid/mel_distance"]
-    scores = score(singer, choir.split()[1], tmp_path, "--recogniser", "none")
+    scores = score(singer, choir.split()[1], tmp_path, "--recogniser", "none", "--judge_dataset", choir.split()[1])
     assert scores["model"]["in_tune"] > 0.8
     assert scores["model"]["likeness_target"] > scores["baseline"]["likeness_target"]
     assert scores["model"]["likeness_source"] < scores["baseline"]["likeness_source"]
