@@ -139,7 +139,7 @@ def source_errors(estimate: Tensor, stems: Tensor, kind: str) -> Tensor:
 PRESETS = {
     "small": Args(
         network=BandSplit,
-        model=BandSplitConfig(44100, audio_channels=2, frame_ms=93, bands=8, points=48, width=96, depth=4),
+        model=BandSplitConfig(44100, 2, frame_ms=93, bands=8, points=48, width=96, depth=4, local_width=16),
         objective=source_errors,
         loss="mse",
         max_steps=10_000,
@@ -151,6 +151,7 @@ PRESETS = {
         repitch_share=0,
         shift_seconds=0,
         stem_speed=0.12,
+        widen_share=0.6,
         even_stems=0.8,
         redraw_silence=3,
         gain=(0.3, 1.4),

@@ -26,7 +26,7 @@ class FsqUnitsConfig:
     depth: int = 4  # blocks of the decoder
     voiced_depth: int = 1  # how many of its last blocks know the speaker; more let units differ between speakers
     encoder_depth: int = 2
-    levels: tuple[int, ...] = (8, 8, 8)  # of each dimension; their product is the number of codes
+    levels: tuple[int, ...] = (5, 5, 5, 4)  # of each dimension; their product is the number of codes
     warp_bands: float = 3.0  # in training, the encoder's mel bands shift by up to this many
     cepstra: int = 16  # of the 80 that the encoder hears; with more, units are spent on pitch
     phase_iterations: int = 48  # of Griffin-Lim

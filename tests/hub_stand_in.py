@@ -64,6 +64,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"id": name, "sha": self.revision(name), "siblings": [{"rfilename": f} for f in files]})
         if action == "tree":
             return self.reply([{"type": "file", "path": f, "size": len(c), "oid": digest(c)} for f, c in files.items()])
+        if file not in files:
+            return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=self.revision(name))
         return self.reply(files[file], ETag=f'"{digest(files[file])}"', X_Repo_Commit=self.revision(name))
 
     do_HEAD = do_GET

@@ -53,11 +53,14 @@ def train(task, folder, flags=""):
     return run_main(task, arguments(task, folder, flags))
 
 
-def launch_command(script, flags, processes=1):
+def rendezvous():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    many = f"--multi_gpu --main_process_ip 127.0.0.1 --main_process_port {port}".split() if processes > 1 else []
+        return f"--multi_gpu --main_process_ip 127.0.0.1 --main_process_port {probe.getsockname()[1]}".split()
+
+
+def launch_command(script, flags, processes=1, options=()):
+    many = options or (rendezvous() if processes > 1 else [])
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", str(processes), *many]
     return [*launcher, str(script), *flags]
 

@@ -1,7 +1,10 @@
+import json
+import pickle
+
 import numpy as np
 import pytest
 from huggingface_hub import ModelCard
-from support import TINY, assert_same, hiss, infer, load, rows, save, train, voice_flags, weights
+from support import ENCODER, TINY, assert_same, hiss, infer, load, rows, save, train, voice_flags, weights
 
 from common import checkpoint, state
 from common.errors import UserError
@@ -49,3 +52,45 @@ def test_a_failed_upload_is_retried_without_training(hub, tmp_path):
 def test_an_unknown_id_is_a_user_error(hub):
     with pytest.raises(UserError, match="nobody/nothing is neither"):
         checkpoint.locate("nobody/nothing")
+
+
+def stored(name, **settings):
+    """The files of a stored model, with some of its settings changed."""
+    folder = ENCODER.parent / name
+    config = json.loads((folder / "config.json").read_text())
+    config["settings"] |= settings
+    return {"config.json": json.dumps(config).encode(), "model.safetensors": (folder / checkpoint.WEIGHTS).read_bytes()}
+
+
+def test_only_a_models_own_files_are_fetched(hub):
+    hub.repos["tester/extras"] = stored("band_split") | {"model.py": b"", "model.pt": b"", "../beside.txt": b"text"}
+    folder = checkpoint.locate("tester/extras")
+    assert {path.name for path in folder.parent.rglob("*")} == {folder.name, "config.json", "model.safetensors"}
+
+
+def test_a_source_name_cannot_lead_out_of_the_output_folder(hub, tmp_path):
+    hub.repos["tester/paths"] = stored("hybrid_demucs", sources=["../../outside", "b"])
+    with pytest.raises(UserError, match="not file names"):
+        infer("tester/paths", save(tmp_path / "a.wav", hiss(4000)), "--output_dir", tmp_path / "out")
+    assert [path.name for path in tmp_path.rglob("*")] == ["a.wav"]
+
+
+@pytest.mark.parametrize("kind", ["code", "pickle"])
+def test_the_encoder_that_a_model_names_cannot_run_code(hub, tmp_path, kind):
+    marker, config = tmp_path / "ran", json.loads((ENCODER / "config.json").read_text())
+
+    class Touch:
+        def __reduce__(self):
+            return open, (str(marker), "w")
+
+    if kind == "code":
+        config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
+    hub.repos[f"tester/{kind}"] = {
+        "config.json": json.dumps(config).encode(),
+        "own.py": f"open({str(marker)!r}, 'w')".encode(),
+        "pytorch_model.bin": pickle.dumps(Touch(), protocol=2),
+    }
+    hub.repos[f"tester/names_{kind}"] = stored("source_filter", content_model=f"tester/{kind}")
+    with pytest.raises(UserError, match={"code": "custom code", "pickle": "Weights only load failed"}[kind]):
+        infer(f"tester/names_{kind}", ENCODER.parent / "input.wav", "--output_dir", tmp_path, "--speaker", "alto")
+    assert not marker.exists()

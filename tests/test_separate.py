@@ -31,6 +31,7 @@ from common import checkpoint, demo, inference, layouts, metrics, state
 from common.audio import Sound
 from common.errors import UserError
 from common.flags import parse
+from models.bandsplit import BandSplit, BandSplitConfig
 from models.hdemucs import HybridDemucs, HybridDemucsConfig
 
 SOURCES = ["bass", "drums", "other", "vocals"]
@@ -107,6 +108,13 @@ def test_shifts_are_undone_and_repeatable(separator):
     once, thrice, again = (inference.separate(model, sound, shifts).read() for shifts in (1, 3, 3))
     np.testing.assert_array_equal(thrice, again)
     assert 15 < snr(once, thrice) < 80
+
+
+def test_the_masker_can_part_a_centred_source_from_a_wide_one():
+    centred, wide = torch.randn(1, 1, 4000).expand(1, 2, -1), torch.randn(1, 1, 4000) * torch.tensor([[1.0], [-1.0]])
+    model = BandSplit(BandSplitConfig(audio_channels=2, width=4, depth=1, sources=("centred", "wide")))
+    model.masks = lambda _: torch.eye(2).view(1, 2, 2, 1, 1)
+    torch.testing.assert_close(model(centred + wide), torch.stack([centred, wide], 1))
 
 
 def test_a_wrong_stem_lists_the_choices(separator, tmp_path):
@@ -217,8 +225,9 @@ def test_one_batch_repeats(tmp_path):
 @pytest.mark.parametrize("preset", ["small", "paper"])
 def test_sources_transfer_by_name(tmp_path, preset):
     args = train_separate.PRESETS[preset]
+    sizes = {"width": 4} | ({"local_width": 2} if preset == "small" else {})
     old, new = (
-        args.network(type(args.model)(width=4, sources=names)).eval() for names in (("a", "b", "c"), ("c", "x", "a"))
+        args.network(type(args.model)(**sizes, sources=names)).eval() for names in (("a", "b", "c"), ("c", "x", "a"))
     )
     checkpoint.save_model(tmp_path, checkpoint.describe("separate", args.network, old.config), old.state_dict(), {})
     said = checkpoint.transfer(new, str(tmp_path), "sources", new.source_axes())

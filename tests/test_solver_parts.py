@@ -9,7 +9,7 @@ from common.augment import augment, repitch
 from common.averages import Average, swapped
 from common.quantise import Quantiser, svd_penalty, unpack
 
-NOTHING = "--repitch_share 0 --shift_seconds 0 --stem_speed 0 --stem_eq_db 0"
+NOTHING = "--repitch_share 0 --shift_seconds 0 --stem_speed 0 --stem_eq_db 0 --widen_share 0"
 NOTHING += " --even_stems 0 --flip false --gain 1 1 --remix_group 1"
 
 
@@ -63,6 +63,14 @@ def test_even_stems(strength, expected):
     levels = torch.tensor([2, 0.125, 0.001, 0])[:, None, None]
     result = augmented(f"--even_stems {strength}", lambda samples: levels.expand(4, 2, samples))
     assert result[0, :, 0, 0].tolist() == pytest.approx(expected)
+
+
+def test_widening_keeps_the_mono_sum_and_touches_its_share_of_the_stems():
+    result = augmented("--widen_share 0.5", lambda samples: tone(samples).expand(2, samples), batch=32)
+    torch.testing.assert_close(result.mean(2), tone(result.shape[-1]).expand(32, 4, -1))
+    widths = result.diff(dim=2).std(-1)
+    assert 0.35 < (widths > 0).float().mean() < 0.65
+    assert widths.max() > 10 * widths[widths > 0].min()
 
 
 def test_remix_shuffles_each_source_within_its_group():

@@ -1,6 +1,6 @@
 """What users stored with an earlier release must still open and give the same audio.
 
-Each folder in fixtures/ holds a tiny, barely trained model and its output for fixtures/input.wav, which is
+Each model folder in fixtures/ holds a tiny, barely trained or random model and its output for fixtures/input.wav, which is
 synthetic. Never regenerate them: add a folder when a model or a format version is added.
 """
 

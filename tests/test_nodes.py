@@ -1,0 +1,56 @@
+"""Two Accelerate nodes, as two launchers that meet on loopback."""
+
+import subprocess
+from contextlib import ExitStack
+
+import torch
+from support import ROOT, assert_same, hiss, launch_command, launch_environment, rendezvous, save, words
+
+from common import state
+
+WATCHED = """
+import os
+import torch
+import train_enhance
+from common import cache, flags
+
+rank, decode, steps = int(os.environ["RANK"]), cache.rows, []
+args = flags.parse("enhance", train_enhance.PRESETS, None)
+loss = args.objective
+
+
+def rows(recording, *shape):
+    print("decoding", recording.label)
+    return decode(recording, *shape)
+
+
+def spoiled(model, *inputs):
+    steps.append(model.training)
+    torch.save(model.state_dict(), args.output_dir.parent / f"rank_{rank}.pt")
+    return loss(model, *inputs) * (torch.nan if rank == 1 and len(steps) == 2 else 1)
+
+
+cache.rows, args.objective = rows, spoiled
+train_enhance.main(args)
+"""
+
+
+def test_two_nodes_build_one_cache_and_skip_one_nodes_bad_step_together(tmp_path):
+    (tmp_path / "watched.py").write_text(WATCHED)
+    files = [save(tmp_path / "set" / f"{index}.wav", hiss(16000, seed=index)) for index in range(20)]
+    flags = words("enhance", tmp_path / "run", f"--dataset {tmp_path / 'set'} --noise_dataset {tmp_path / 'set'}")
+    options = [*rendezvous(), "--num_machines", "2", "--machine_rank"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with ExitStack() as stack:
+        nodes = []
+        for rank in "01":
+            command = launch_command(tmp_path / "watched.py", flags, 2, [*options, rank])
+            nodes.append(stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=launch_environment(), **pipes)))
+            stack.callback(nodes[-1].terminate)
+        said = "".join(node.communicate(timeout=300)[0] for node in nodes)
+    assert [node.returncode for node in nodes] == [0, 0], said
+    assert said.count("Processes: 2,") == 2  # once on each node
+    assert said.count("step 2 is skipped") == 1
+    assert [said.count(f"decoding {file}") for file in files] == [1] * len(files)
+    assert_same(*(torch.load(tmp_path / f"rank_{rank}.pt") for rank in "01"))
+    assert state.newest(tmp_path / "run")["progress"]["samples"] == 4 * 2 * 2
