@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+import torchaudio
 from torch import Tensor
 
 from common import checkpoint, data, inference, launch, metrics, units
@@ -59,12 +60,21 @@ def speech_example(item: Item, rng: np.random.Generator | None, samples: int, ar
 
 
 def fsq_losses(model: Any, network: Any, batch: Batch, args: Args) -> tuple[dict[str, Tensor], Tensor]:
-    """Each preset gives its losses, the total first, and its units. Here: L1 on log magnitudes and log mels."""
+    """Each preset gives its losses, the total first, and its units. Here all are L1 errors of log spectra."""
     predicted, target, ids = model(batch["wave"], batch["speaker"])  # (B, T, F) twice, (B, U)
     weights = 1 / (torch.linspace(0, 8, target.shape[-1], device=target.device) + 1)  # words are in the low bins
     linear = ((predicted - target).abs() * weights).mean() / weights.mean()
-    mel = F.l1_loss(network.log_mel(predicted), network.log_mel(target))
-    return {"loss": linear + mel, "loss_linear": linear, "loss_mel": mel}, ids
+    error = network.log_mel(predicted) - network.log_mel(target)
+    # Level and tilt dominate those errors. Formants and their movement, which carry the words, need terms of their own.
+    cosines = torchaudio.functional.create_dct(24, error.shape[-1], "ortho") * torch.arange(24).clamp(1, 12) / 12
+    formants = error @ cosines.to(error.device)
+    losses = {
+        "loss_linear": linear,
+        "loss_mel": error.abs().mean(),
+        "loss_formants": 4 * formants.abs().mean(),
+        "loss_movement": 3 * (formants[:, 3:] - formants[:, :-3]).abs().mean(),
+    }
+    return {"loss": torch.stack(list(losses.values())).sum()} | losses, ids
 
 
 def vqvae_losses(model: Any, network: Any, batch: Batch, args: Args) -> tuple[dict[str, Tensor], Tensor]:

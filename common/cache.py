@@ -15,7 +15,7 @@ from .chunks import windows
 from .errors import UserError, progress, require
 from .sources import Recording
 
-VERSION = 2
+VERSION = 2  # raise it when decoding or a check of the data changes
 PIECE = 2**18  # samples a row
 FEATURES = datasets.Features(
     audio=datasets.Value("large_binary"),  # int16, interleaved

@@ -2,14 +2,15 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+import datasets
 import numpy as np
 from accelerate import PartialState
 
-from .cache import Clip, cache
-from .errors import require
+from .cache import VERSION, Clip, cache, table_of
+from .errors import progress, require
 from .flags import TrainArgs
 from .sources import Item, Layout, Split, find
 
@@ -49,9 +50,20 @@ def audible(item: Item) -> str | None:
     return None if any(clip.std > 0 for clip in item.parts.values()) else "it is digital silence"
 
 
+def verdicts(items: list[Item], check: Check) -> list[str | None]:
+    """Why each item is unusable, if it is. A check may listen to every item, so its answers are cached too."""
+
+    def rows() -> Iterator[dict[str, str | None]]:
+        yield from ({"why": audible(item) or check(item)} for item in progress(items, "Checking", leave=False, delay=2))
+
+    heard = [[(role, x.digest, x.native_rate, x.rate, x.channels) for role, x in item.parts.items()] for item in items]
+    key = [VERSION, datasets.fingerprint.Hasher.hash(check), heard]
+    return table_of(rows, datasets.Features(why=datasets.Value("string")), key).to_dict()["why"] if items else []
+
+
 def decode(items: list[Item], title: str, rate: int, channels: int = 1, check: Check = audible) -> list[Item]:
     """Caches the items, leaves out unusable ones, and prints one summary."""
-    usable, skipped = [], []
+    decoded, skipped = [], []
     for source in dict.fromkeys(item.source for item in items):  # a table each, so that runs can share them
         members = [item for item in items if item.source == source]
         results = iter(cache([recording for item in members for recording in item.parts.values()], rate, channels))
@@ -60,10 +72,11 @@ def decode(items: list[Item], title: str, rate: int, channels: int = 1, check: C
             problems = [
                 f"{item.parts[role].label}: {why}" for role, why in cached.parts.items() if isinstance(why, str)
             ]
-            if not problems and (why := audible(cached) or check(cached)):
-                problems = [f"{next(iter(item.parts.values())).label}: {why}"]
             skipped += problems
-            usable += [] if problems else [cached]
+            decoded += [] if problems else [cached]
+    judged = list(zip(decoded, verdicts(decoded, check), strict=True))
+    usable = [item for item, why in judged if not why]
+    skipped += [f"{clips([item])[0].label}: {why}" for item, why in judged if why]
     rates = ", ".join(map(str, sorted({clip.native_rate for clip in clips(usable)})))
     groups, kind = (
         len({item.group for item in usable}),

@@ -158,16 +158,22 @@ class Run:
         self.started = self.reported = time.monotonic() - self.progress.seconds
         stream = sampler.batches(examples, self.args, self.accelerator, 0 if repeat else self.progress.samples)
         stream = itertools.repeat(next(stream)) if repeat else stream
-        while not self.done and not self.stopping:
-            batch = next(stream)
-            first = (0 if repeat else self.progress.samples) + self.accelerator.process_index * self.args.batch_size
-            torch.manual_seed(np.random.default_rng([self.args.seed, first, 2]).integers(2**62))
-            self.progress.samples += self.args.batch_size * self.accelerator.num_processes
-            yield batch
-        del stream  # ends the loader's workers
-        self.bar.close()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        size, rank = self.args.batch_size, self.accelerator.process_index
+        try:
+            while not self.done and not self.stopping:
+                batch, first = next(stream), (0 if repeat else self.progress.samples) + rank * size
+                torch.manual_seed(np.random.default_rng([self.args.seed, first, 2]).integers(2**62))
+                self.progress.samples += size * self.accelerator.num_processes
+                yield batch
+        except BaseException:  # the loop failed, and a notebook may try again in this process
+            if self.is_main:
+                self.lock.release()
+            raise
+        finally:
+            del stream  # ends the loader's workers
+            self.bar.close()
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
     def on_signal(self, number: int, _: object) -> None:
         self.signal = number

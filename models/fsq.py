@@ -27,7 +27,8 @@ class FsqUnitsConfig:
     voiced_depth: int = 1  # how many of its last blocks know the speaker; more let units differ between speakers
     encoder_depth: int = 2
     levels: tuple[int, ...] = (5, 5, 5, 4)  # of each dimension; their product is the number of codes
-    warp_bands: float = 3.0  # in training, the encoder's mel bands shift by up to this many
+    warp_bands: float = 5.0  # in training, the encoder's mel bands shift by up to this many
+    tempo: float = 0.15  # in training, each batch is spoken up to this much faster or slower
     cepstra: int = 16  # of the 80 that the encoder hears; with more, units are spent on pitch
     phase_iterations: int = 48  # of Griffin-Lim
     speakers: tuple[str, ...] = field(default=("speaker",), metadata={"cmd": False})
@@ -43,7 +44,7 @@ class FsqUnits(nn.Module):
     def __init__(self, config: FsqUnitsConfig) -> None:
         super().__init__()
         check_sizes(config, sample_rate=(8000, 24000), width=(1, 4096), depth=(1, 128), phase_iterations=(0, 1000))
-        check_sizes(config, voiced_depth=(0, 128), encoder_depth=(0, 128), cepstra=(1, MELS))
+        check_sizes(config, voiced_depth=(0, 128), encoder_depth=(0, 128), cepstra=(1, MELS), tempo=(0, 0.5))
         if not config.levels or min(config.levels) < 2 or math.prod(config.levels) > 2**20:
             raise ValueError("--levels must each be at least 2, with a product of at most 2**20")
         self.config, self.codes, width = config, math.prod(config.levels), config.width
@@ -71,9 +72,9 @@ class FsqUnits(nn.Module):
     def speaker_axes(self) -> dict[str, int]:
         return {"voices.weight": 0}
 
-    def log_spectrum(self, wave: Tensor) -> Tensor:
-        """(B, 320 U) to log magnitudes (B, T, F)."""
-        return 0.5 * (power(stft(wave, self.window, HOP)[:, :-1]) + FLOOR**2).log()
+    def log_spectrum(self, wave: Tensor, hop: int = HOP) -> Tensor:
+        """(B, 320 U) to log magnitudes (B, T, F). Another `hop` changes the tempo, and with it U."""
+        return 0.5 * (power(stft(wave, self.window, hop)[:, : wave.shape[1] // hop // 2 * 2]) + FLOOR**2).log()
 
     def log_mel(self, log_spectrum: Tensor) -> Tensor:
         with fp32(log_spectrum):
@@ -105,7 +106,8 @@ class FsqUnits(nn.Module):
 
     def forward(self, wave: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The predicted and the true log magnitudes, and the units (B, U)."""
-        target = self.log_spectrum(wave)
+        tempo = (1 + self.config.tempo) ** (2 * torch.rand(()).item() - 1) if self.training else 1
+        target = self.log_spectrum(wave, 8 * round(HOP * tempo / 8))  # few sizes, so that kernels are reused
         mel = self.log_mel(target)
         digits = self.quantise(self.disguised(mel) if self.training else mel)
         return self.predict(digits, speakers), target, self.ids(digits)

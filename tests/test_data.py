@@ -90,6 +90,16 @@ def test_pairs_are_checked_for_names_lengths_and_alignment(tmp_path, capsys):
         layouts.require_pairs(items(tmp_path, "pairs"))
 
 
+def test_a_check_runs_once_for_the_same_audio(tmp_path, monkeypatch):
+    heard = []
+    monkeypatch.setattr(layouts, "misaligned", lambda *pair: heard.append(pair))
+    for seed in (41, 41, 42):
+        for role in ("clean", "noisy"):
+            save(tmp_path / role / "a.wav", hiss(8000, seed=seed))
+        assert len(cached(tmp_path, "pairs", check=layouts.check_pair)) == 1
+    assert len(heard) == 2
+
+
 def test_parquet_gives_what_a_folder_gives(tmp_path):
     files = [save(tmp_path / "audio" / f"{seed}.wav", hiss(900, seed=seed)) for seed in range(2)]
     cells = [{"bytes": file.read_bytes(), "path": file.name} for file in files]

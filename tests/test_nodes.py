@@ -24,14 +24,14 @@ def rows(recording, *shape):
     return decode(recording, *shape)
 
 
-def spoiled(model, *inputs):
-    steps.append(model.training)
-    torch.save(model.state_dict(), args.output_dir.parent / f"rank_{rank}.pt")
-    return loss(model, *inputs) * (torch.nan if rank == 1 and len(steps) == 2 else 1)
+def spoiled(model, network, batch):
+    steps.append(network)
+    return loss(model, network, batch) * (torch.nan if rank == 1 and len(steps) == 2 else 1)
 
 
 cache.rows, args.objective = rows, spoiled
 train_enhance.main(args)
+torch.save(steps[0].state_dict(), args.output_dir.parent / f"rank_{rank}.pt")
 """
 
 

@@ -1,7 +1,7 @@
 """What users stored with an earlier release must still open and give the same audio.
 
-Each model folder in fixtures/ holds a tiny, barely trained or random model and its output for fixtures/input.wav, which is
-synthetic. Never regenerate them: add a folder when a model or a format version is added.
+Each model folder in fixtures/ holds a tiny, barely trained model and its output for fixtures/input.wav,
+which is synthetic. Never regenerate them: add a folder when a model or a format version is added.
 """
 
 import shutil
