@@ -108,11 +108,14 @@ def hold_out(items: list[Item], share: float, new_groups: bool) -> tuple[list[It
     sizes = {key: sum(length(items[index]) for index in members) for key, members in units.items()}
     wanted, taken = share * sum(sizes.values()), 0
     held: set[int] = set()
+    in_source = Counter(items[members[0]].source for members in units.values())
+    # A source with few speakers or songs would lose too much with one of them, so it is spared if another can give.
+    givers = {source for source, count in in_source.items() if count >= ENOUGH} or set(in_source)
     shuffled = [list(units.items())[index] for index in np.random.default_rng(0).permutation(len(units))]
     # Units that would take too much of the data come last, smallest first, in case nothing else fits.
     for key, members in sorted(shuffled, key=lambda unit: max(sizes[unit[0]], 2 * wanted)):
         group = items[members[0]].group
-        spare = by_group or counts[group] > 1  # each speaker keeps something to train on
+        spare = items[members[0]].source in givers if by_group else counts[group] > 1  # each speaker keeps a file
         if len(units) >= ENOUGH and spare and taken < wanted and (not held or taken + sizes[key] <= 2 * wanted):
             held.update(members)
             taken += sizes[key]

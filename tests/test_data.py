@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 import pickle
 from collections import Counter
 
@@ -126,6 +127,12 @@ def test_hold_out_takes_speakers_or_else_files_or_else_ends(tmp_path):
     (train,), (valid,) = data.hold_out([whole], 0.05, new_groups=True)
     joined = np.concatenate([item.parts["audio"].read() for item in (train, valid)], axis=1)
     np.testing.assert_array_equal(joined, whole.parts["audio"].read())
+
+
+def test_hold_out_spares_a_source_of_few_speakers(tmp_path):
+    few, many = speakers(tmp_path / "few", 7, 1), speakers(tmp_path / "many", 8, 1)
+    items = [replace(item, group=f"few {item.group}") for item in few] + many
+    assert {item.source for item in data.hold_out(items, 0.4, new_groups=True)[1]} == {many[0].source}
 
 
 @pytest.mark.parametrize(("processes", "batch_size"), [(1, 3), (2, 3), (3, 1)])
