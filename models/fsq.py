@@ -29,6 +29,8 @@ class FsqUnitsConfig:
     levels: tuple[int, ...] = (5, 5, 5, 4)  # of each dimension; their product is the number of codes
     warp_bands: float = 5.0  # in training, the encoder's mel bands shift by up to this many
     tempo: float = 0.15  # in training, each batch is spoken up to this much faster or slower
+    stretch: float = 0.12  # in training, frequencies are scaled by up to this much, and the decoder is told how
+    dropout: float = 0.2
     cepstra: int = 16  # of the 80 that the encoder hears; with more, units are spent on pitch
     phase_iterations: int = 48  # of Griffin-Lim
     speakers: tuple[str, ...] = field(default=("speaker",), metadata={"cmd": False})
@@ -44,7 +46,8 @@ class FsqUnits(nn.Module):
     def __init__(self, config: FsqUnitsConfig) -> None:
         super().__init__()
         check_sizes(config, sample_rate=(8000, 24000), width=(1, 4096), depth=(1, 128), phase_iterations=(0, 1000))
-        check_sizes(config, voiced_depth=(0, 128), encoder_depth=(0, 128), cepstra=(1, MELS), tempo=(0, 0.5))
+        check_sizes(config, voiced_depth=(0, 128), encoder_depth=(0, 128), cepstra=(1, MELS))
+        check_sizes(config, tempo=(0, 0.5), stretch=(0, 0.5), dropout=(0, 0.9))
         if not config.levels or min(config.levels) < 2 or math.prod(config.levels) > 2**20:
             raise ValueError("--levels must each be at least 2, with a product of at most 2**20")
         self.config, self.codes, width = config, math.prod(config.levels), config.width
@@ -54,15 +57,16 @@ class FsqUnits(nn.Module):
         self.register_buffer("mel", F.normalize(mel, 1, dim=0), persistent=False)
         self.register_buffer("cosines", torchaudio.functional.create_dct(config.cepstra, MELS, "ortho"), False)
         self.register_buffer("levels", torch.tensor(config.levels), persistent=False)
-        blocks = (ConvNeXt(width) for _ in range(config.encoder_depth))
+        blocks = (ConvNeXt(width, dropout=config.dropout) for _ in range(config.encoder_depth))
         self.encoder = nn.Sequential(nn.Linear(2 * MELS, width), *blocks, nn.LayerNorm(width))
         self.narrow = nn.Linear(width, len(config.levels), bias=False)
         self.spread = nn.BatchNorm1d(len(config.levels), affine=False)
         self.widen = nn.Sequential(nn.Linear(len(config.levels), width), nn.GELU(), nn.Linear(width, width))
         self.voices = nn.Embedding(len(config.speakers), 15)  # narrow, so that Muon leaves it to AdamW
+        self.drift = nn.Parameter(torch.randn(15))  # how a voice moves as its frequencies are scaled
         self.conditions = nn.ModuleList(nn.Linear(15, width) for _ in range(min(config.voiced_depth, config.depth)))
         self.colour = nn.Linear(15, BINS)
-        self.decoder = nn.ModuleList(ConvNeXt(width) for _ in range(config.depth))
+        self.decoder = nn.ModuleList(ConvNeXt(width, dropout=config.dropout) for _ in range(config.depth))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * BINS))
 
     @staticmethod
@@ -87,6 +91,13 @@ class FsqUnits(nn.Module):
         with fp32(mel):
             return mel @ (1 - (places.clamp(0, MELS - 1) - bands[:, None]).abs()).relu()
 
+    def stretched(self, log_spectrum: Tensor) -> tuple[Tensor, Tensor]:
+        """Scales each example's frequencies, which makes many voices of few, and says how far, from -1 to 1."""
+        stretch = 2 * torch.rand(len(log_spectrum), 1, 1, device=log_spectrum.device) - 1
+        places = (torch.arange(BINS, device=stretch.device) * (1 + self.config.stretch) ** stretch).clamp(max=BINS - 1)
+        below, above = (log_spectrum.take_along_dim(x.long(), 2) for x in (places.floor(), places.ceil()))
+        return below.lerp(above, places.frac()), stretch
+
     def quantise(self, mel: Tensor) -> Tensor:
         """(B, T, MELS) to whole numbers (B, U, D), through which gradients pass straight."""
         mel = mel - (mel - mel.mean(2, keepdim=True)).mean(1, keepdim=True)  # less its average colour
@@ -96,9 +107,10 @@ class FsqUnits(nn.Module):
             places = torch.special.ndtr(self.spread(self.narrow(hidden.float()).mT).mT) * self.levels - 0.5
             return places + (places.round().clamp(min=0).minimum(self.levels - 1) - places).detach()
 
-    def predict(self, digits: Tensor, speakers: Tensor) -> Tensor:
+    def predict(self, digits: Tensor, speakers: Tensor, stretch: Tensor | float = 0.0) -> Tensor:
         """(B, U, D) and (B,) to log magnitudes (B, T, F)."""
-        x, voice = self.widen(((digits + 0.5) / self.levels - 0.5) * 4), self.voices(speakers)[:, None]
+        x = self.widen(((digits + 0.5) / self.levels - 0.5) * 4)
+        voice = self.voices(speakers)[:, None] + stretch * self.drift
         shared = len(self.decoder) - len(self.conditions)
         for index, block in enumerate(self.decoder):
             x = block(x if index < shared else x + self.conditions[index - shared](voice))
@@ -110,7 +122,8 @@ class FsqUnits(nn.Module):
         target = self.log_spectrum(wave, 8 * round(HOP * tempo / 8))  # few sizes, so that kernels are reused
         mel = self.log_mel(target)
         digits = self.quantise(self.disguised(mel) if self.training else mel)
-        return self.predict(digits, speakers), target, self.ids(digits)
+        target, stretch = self.stretched(target) if self.training else (target, 0.0)
+        return self.predict(digits, speakers, stretch), target, self.ids(digits)
 
     def place_values(self) -> Tensor:
         return self.levels.cumprod(0) // self.levels

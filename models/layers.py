@@ -63,13 +63,13 @@ class TimeConv(nn.Conv2d):
 class ConvNeXt(nn.Module):
     """A residual block on (B, frames, width): a depthwise convolution over time, then a feed-forward layer."""
 
-    def __init__(self, width: int, spacing: int = 1) -> None:
+    def __init__(self, width: int, spacing: int = 1, dropout: float = 0.0) -> None:
         super().__init__()
-        self.time, self.norm = TimeConv(width, spacing), nn.LayerNorm(width)
+        self.time, self.norm, self.drop = TimeConv(width, spacing), nn.LayerNorm(width), nn.Dropout(dropout)
         self.feed = nn.Sequential(nn.Linear(width, 3 * width), nn.GELU(), nn.Linear(3 * width, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.feed(self.norm(self.time(x)))
+        return x + self.feed(self.drop(self.norm(self.time(x))))
 
 
 def griffin_lim(
