@@ -295,7 +295,8 @@ def main(args: Args) -> None:
         if not accelerator.sync_gradients:
             continue
 
-        if run.step == 0 and (unused := [name for name, p in network.named_parameters() if p.grad is None]):
+        learners = (pair for pair in network.named_parameters() if pair[1].requires_grad)
+        if run.step == 0 and (unused := [name for name, p in learners if p.grad is None]):
             warn(f"no gradient reaches {', '.join(unused)}")
         run.set_rate(optimizer)
         if run.advance(accelerator.clip_grad_norm_(model.parameters(), args.clip_norm or math.inf)):

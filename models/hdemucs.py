@@ -30,6 +30,8 @@ class HybridDemucs(torchaudio.models.HDemucs):
             raise ValueError("--width must be a multiple of 4")
         super().__init__(list(config.sources), config.audio_channels, config.width, nfft=4096, depth=6)
         self.config = config
+        # Released weights hold this norm, but nothing reads it, and several processes would wait for its gradient.
+        self.time_encoder[-1].norm1.requires_grad_(False)
 
     def infer(self, wave: Tensor) -> Tensor:
         """(B, C, samples) to (B, S, C, samples)."""

@@ -1,7 +1,7 @@
 import itertools
-from dataclasses import replace
 import pickle
 from collections import Counter
+from dataclasses import replace
 
 import datasets
 import numpy as np

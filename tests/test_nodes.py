@@ -1,10 +1,24 @@
-"""Two Accelerate nodes, as two launchers that meet on loopback."""
+"""Several processes. Two nodes are two launchers that meet on loopback."""
 
+import shlex
 import subprocess
 from contextlib import ExitStack
 
+import pytest
 import torch
-from support import ROOT, assert_same, hiss, launch_command, launch_environment, rendezvous, save, words
+from support import (
+    COMMON,
+    ROOT,
+    TINY,
+    assert_same,
+    hiss,
+    launch,
+    launch_command,
+    launch_environment,
+    rendezvous,
+    save,
+    words,
+)
 
 from common import state
 
@@ -54,3 +68,19 @@ def test_two_nodes_build_one_cache_and_skip_one_nodes_bad_step_together(tmp_path
     assert [said.count(f"decoding {file}") for file in files] == [1] * len(files)
     assert_same(*(torch.load(tmp_path / f"rank_{rank}.pt") for rank in "01"))
     assert state.newest(tmp_path / "run")["progress"]["samples"] == 4 * 2 * 2
+
+
+@pytest.mark.parametrize(
+    ("task", "flags"),
+    [
+        ("enhance", "--width 4 --depth 1 --segment_seconds 0.1 --best_by loss"),
+        ("separate", "--width 4 --segment_seconds 0.3 --valid_seconds 0.3 --ema --slow_ema --svd_min_mb 0.01"),
+        ("svc", f"{TINY['svc']} --width 8 --decoder_width 16 --harmonics 4 --critic_width 4"),
+    ],
+    ids=["enhance", "separate", "svc"],
+)
+def test_paper_takes_a_second_step_in_two_processes(tmp_path, task, flags):
+    """A parameter that gets no gradient stops the second step. The other two tasks' own tests take as many."""
+    flags = f"{COMMON} --preset paper --max_steps 2 --batch_size 1 --max_eval_files 1 {flags}"
+    launch(f"train_{task}.py", [*shlex.split(flags), "--output_dir", str(tmp_path)], processes=2)
+    assert state.newest(tmp_path)["progress"]["samples"] == 2 * 2
