@@ -8,7 +8,7 @@
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -201,6 +201,8 @@ def validate(network: Any, items: list[tuple[Item, int]]) -> tuple[Scores, dict[
 
 def main(args: Args) -> None:
     accelerator = launch.start(args)
+    if hasattr(args.model, "chunk_samples"):
+        args.model = replace(args.model, chunk_samples=args.segment_samples)
     network, mdct = build(args.network, args.model), Mdct().to(accelerator.device)
     judge = Panel({name: FAMILIES[name][0](args.critic_width) for name in args.critics})
     if args.init_from:

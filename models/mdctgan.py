@@ -4,7 +4,7 @@ Axes: B batch, C channels, T frames, F bins. `keep` is (B,), the frequency in Hz
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +28,8 @@ class MdctGANConfig:
     fine_depth: int = 3
     attention_blocks: int = 3
     head_width: int = 128
+    # Of a training example, and so of an inference chunk: instance norm holds only at the length that it learned.
+    chunk_samples: int = field(default=127 * BINS, metadata={"cmd": False})
 
 
 class Mdct(nn.Module):
@@ -149,8 +151,9 @@ class MdctGAN(nn.Module):
     def __init__(self, config: MdctGANConfig) -> None:
         super().__init__()
         check_sizes(config, sample_rate=(16000, 96000), width=(1, 256), depth=(0, 64), fine_depth=(0, 64))
-        check_sizes(config, attention_blocks=(0, 64), head_width=(1, 1024))
-        self.config, self.chunk_seconds, self.mdct = config, 127 * BINS / config.sample_rate, Mdct()
+        check_sizes(config, attention_blocks=(0, 64), head_width=(1, 1024), chunk_samples=(1, 2**22))
+        self.config, self.mdct = config, Mdct()
+        self.chunk_seconds = max(config.chunk_samples, (2 * STRIDE - 1) * BINS) / config.sample_rate
         fine, widths = config.width, [2 * config.width * 2**level for level in range(LEVELS + 1)]
         self.coarse = nn.Sequential(
             stem(widths[0]),

@@ -254,3 +254,11 @@ def test_lsd_against_closed_forms():
     assert [scores[name] for name in ("lsd", "lsd_high", "lsd_mdctgan")] == pytest.approx([2, 2, 2], abs=1e-3)
     scores = metrics.bandwidth_scores(wide, wide + 9 * band(wide, 48000, 8000, 24001), 48000, 16000)
     assert (scores["lsd"], scores["lsd_high"]) == pytest.approx((2 * (2 / 3) ** 0.5, 2), abs=0.01)
+
+
+def test_paper_infers_in_chunks_of_its_training_length(tmp_path):
+    run = train("bwe", tmp_path, f"{PAPER} --max_steps 1 --segment_seconds 0.32")
+    model, lengths = checkpoint.load_model(str(run), models.networks(), "cpu")[0], []
+    model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[-1]))
+    inference.extend(model, Sound.of(hiss(32000), 16000), 8000).read()
+    assert set(lengths[:-1]) == {0.32 * 48000}
