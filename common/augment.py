@@ -33,7 +33,8 @@ def stretch(wave: Tensor, speed: float, samples: int, size: int = 2048) -> Tenso
 
 def replay(wave: Tensor, speed: float, samples: int, gains: Tensor | None = None, rough: bool = False) -> Tensor:
     """Plays the start of `wave` faster and higher, without aliasing. `gains` multiplies the result's bins."""
-    used = scipy.fft.prev_fast_len(round(samples * speed), real=rough)  # a rough speed allows a faster FFT
+    towards_one = scipy.fft.next_fast_len if speed < 1 else scipy.fft.prev_fast_len
+    used = towards_one(round(samples * speed), real=rough)  # a rough speed allows a faster FFT
     spectrum = torch.fft.rfft(wave[..., :used], used, norm="forward")[..., : samples // 2 + 1]
     return torch.fft.irfft(
         spectrum if gains is None else spectrum * gains[: spectrum.shape[-1]], samples, norm="forward"

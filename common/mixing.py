@@ -36,7 +36,8 @@ def looped(clip: Clip, samples: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def unit(spectrum: np.ndarray) -> np.ndarray:
-    return spectrum / max(np.sqrt(2 * np.square(np.abs(spectrum)).sum()), 1e-12)
+    """Scales to unit RMS. Every bin but the first stands for two, and of that one only the real part is heard."""
+    return spectrum / max(np.sqrt(2 * np.square(np.abs(spectrum[1:])).sum() + spectrum[0].real ** 2), 1e-12)
 
 
 @dataclass

@@ -25,6 +25,14 @@ os.environ.update(
 pytest.register_assert_rewrite("support")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """So that no test depends on which ran before it."""
+    import torch  # only after OMP_NUM_THREADS is set
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def hub(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "good")

@@ -13,11 +13,6 @@ NOTHING = "--repitch_share 0 --shift_seconds 0 --stem_speed 0 --stem_eq_db 0 --w
 NOTHING += " --even_stems 0 --flip false --gain 1 1 --remix_group 1"
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def augmented(flags, make, batch=8):
     args = arguments("separate", "run", f"{NOTHING} {flags}")
     stems = make(args.loaded_samples).expand(batch, 4, 2, -1)
@@ -95,7 +90,8 @@ def test_repitch_is_shared_by_stems_and_stem_speed_is_not():
     shared, own = (pitch(augmented(flags, tone))[..., 0] for flags in ("--repitch_share 1", "--stem_speed 0.25"))
     assert (shared == shared[:, :1]).all()
     assert len(shared.unique()) > 2
-    assert len(own[0].unique()) == 4
+    assert (own != own[:, :1]).any(1).all()  # speeds lie on a grid of fast FFT sizes, so two stems may share one
+    assert len(own.unique()) > len(own)
     assert 790 < own.min() < 900 < 1150 < own.max() <= 1250
 
 

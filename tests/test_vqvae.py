@@ -224,7 +224,8 @@ def test_silence_and_tiny_clips_convert(converter, tmp_path):
 
 def test_chunked_units_are_those_of_the_whole_file():
     model, sound = VQVAE(TINY), Sound.of(speech(7.01), 16000)
-    model.encode(torch.from_numpy(speech(2))[None] * 3)  # in training mode, this starts the codebook
+    for _ in range(50):  # in training mode, this starts the codebook and settles the batch norms
+        model.encode(torch.from_numpy(speech(2) / np.abs(speech(2)).max())[None])
     model.eval()
     whole, model.chunk_seconds = units.encode(model, sound), 2.5
     assert len(whole) == 351
@@ -238,10 +239,10 @@ def test_a_unit_file_decodes_to_the_conversion(converter, tmp_path, capsys):
     ids = (tmp_path / "units" / "a.txt").read_text().split()
     assert len(ids) == 50
     (tmp_path / "units" / "windows.txt").write_text("\r\n".join(ids), encoding="utf-8-sig")
-    (tmp_path / "units" / "wrong.txt").write_text("1 2 512")
+    (tmp_path / "units" / "wrong.txt").write_text("1 2 500")
     with pytest.raises(SystemExit):
         infer(converter, tmp_path / "units", "--speaker", "tenor", "--output_dir", tmp_path / "decoded")
-    assert "wrong.txt: this model's units lie between 0 and 511" in capsys.readouterr().err
+    assert "wrong.txt: this model's units lie between 0 and 499" in capsys.readouterr().err
     infer(converter, clip, "--speaker", "tenor", "--output_dir", tmp_path / "converted")
     converted, decoded, windows = (
         load(tmp_path / f"{name}.wav")[0][0] for name in ("converted/a", "decoded/a", "decoded/windows")
