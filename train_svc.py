@@ -116,7 +116,7 @@ def source_filter_losses(model: Any, network: Any, batch: Batch, args: Args) -> 
     envelopes, parts = model(batch)
     voice, rate, errors = parts.sum(1), args.model.sample_rate, []
     for size, bands in ((512, 32), (2048, 200)):  # sharp in time, and sharp enough to tell harmonics from noise
-        errors.append(F.l1_loss(*(band_levels(x, size, bands, rate) for x in (voice, batch["wave"]))))
+        errors.append(F.l1_loss(band_levels(voice, size, bands, rate), band_levels(batch["wave"], size, bands, rate)))
     losses = {"loss_spectrum": args.mel_weight * torch.stack(errors).mean()}
     # A singer's own notes test the envelope only at their harmonics. This says what lies between and below them.
     energy = (2 * envelopes @ network.spread).exp().sum(2) @ pooling(24, 2 * HOP, rate, voice.device)
@@ -192,7 +192,8 @@ def validate(network: Any, ears: Ears, items: list[Item]) -> tuple[Scores, dict[
 
     def score(item: Item) -> Scores:
         sounds, tracks = shown if item is items[0] else rebuilt(network, ears, item)
-        return {"mel_distance": mel_distance(sounds["source"], sounds["output"])} | pitch_scores(*tracks.values())
+        distance = mel_distance(sounds["source"], sounds["output"])
+        return {"mel_distance": distance} | pitch_scores(tracks["source"], tracks["output"])
 
     return metrics.score_all(items, score), shown[0], pictures(*shown, HOP / network.config.sample_rate)
 

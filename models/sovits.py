@@ -143,7 +143,8 @@ class SoVits(nn.Module):
         hidden, singer, normal = self.encode(frames, mask)
         mel, lf0 = self.input_mel(frames["wave"]), to_lf0(frames["f0"])[:, None]
         predicted, prior_mean, prior_log = self.predict_prior(hidden, singer, frames["f0"], mask)
-        mean, log = self.posterior_out(self.posterior(self.posterior_in(mel), singer, mask)).float().chunk(2, 1)
+        centred = self.posterior_in(mel - 2)  # the bias could learn this, but the offset would slow the weights
+        mean, log = self.posterior_out(self.posterior(centred, singer, mask)).float().chunk(2, 1)
         z = (mean + log.exp() * normal) * mask
         kl = prior_log - log - 0.5 + (self.flow(z, singer, mask) - prior_mean).square() * (-2 * prior_log).exp() / 2
         losses = {
