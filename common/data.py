@@ -111,7 +111,8 @@ def hold_out(items: list[Item], share: float, new_groups: bool) -> tuple[list[It
     in_source = Counter(items[members[0]].source for members in units.values())
     # A source with few speakers or songs would lose too much with one of them, so it is spared if another can give.
     givers = {source for source, count in in_source.items() if count >= ENOUGH} or set(in_source)
-    shuffled = [list(units.items())[index] for index in np.random.default_rng(0).permutation(len(units))]
+    listed = list(units.items())
+    shuffled = [listed[index] for index in np.random.default_rng(0).permutation(len(units))]
     # Units that would take too much of the data come last, smallest first, in case nothing else fits.
     for key, members in sorted(shuffled, key=lambda unit: max(sizes[unit[0]], 2 * wanted)):
         group = items[members[0]].group
