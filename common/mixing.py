@@ -35,9 +35,13 @@ def looped(clip: Clip, samples: int, rng: np.random.Generator) -> np.ndarray:
     return np.resize(clip.crop(min(samples, clip.samples), rng)[0], samples) / clip.std
 
 
+def rms(spectrum: np.ndarray) -> float:
+    """Every bin but the first stands for two, and of that one only the real part is heard."""
+    return np.sqrt(2 * np.square(np.abs(spectrum[1:])).sum() + spectrum[0].real ** 2)
+
+
 def unit(spectrum: np.ndarray) -> np.ndarray:
-    """Scales to unit RMS. Every bin but the first stands for two, and of that one only the real part is heard."""
-    return spectrum / max(np.sqrt(2 * np.square(np.abs(spectrum[1:])).sum() + spectrum[0].real ** 2), 1e-12)
+    return spectrum / max(rms(spectrum), 1e-12)
 
 
 @dataclass
@@ -73,7 +77,7 @@ class Mixer:
         source_samples = scipy.fft.next_fast_len(round(samples * speed)) if self.speed else samples
         plain = respeed(clip.crop(source_samples, rng)[0] / clip.std, samples)
         plain[0] = 0
-        speech = unit(plain * colour(samples, clip.rate, rng, 3, (-1, 1))) * np.sqrt(2 * np.square(np.abs(plain)).sum())
+        speech = unit(plain * colour(samples, clip.rate, rng, 3, (-1, 1))) * rms(plain)
         gain = 10 ** (-(rng.uniform(*self.snr) + 30 * (rng.random() < self.clean_share)) / 20)
         both = np.stack([speech + gain * self.noise(samples, clip.rate, rng), speech]) / (1 + gain**2) ** 0.5
         noisy, clean = scipy.fft.irfft(both, samples, norm="forward").astype(np.float32)

@@ -107,7 +107,6 @@ def test_paper_has_the_published_sizes():
 
 
 def test_relative_attention_against_its_definition():
-    torch.manual_seed(0)
     attention, x = Attention(6, causal=False, dropout=0), torch.randn(1, 6, 11)
     query, key, value = attention.inputs(x[0].T).view(11, 3, 2, 3).unbind(1)
 

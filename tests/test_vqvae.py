@@ -40,11 +40,6 @@ def converter(tmp_path_factory):
     return train("vqvae", tmp_path_factory.mktemp("converter"), flags)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def speech(seconds, name="alto", rate=16000):
     return resample(demo.voice(np.random.default_rng(3), name, seconds).astype(np.float32), demo.RATE, rate)
 
@@ -224,8 +219,9 @@ def test_silence_and_tiny_clips_convert(converter, tmp_path):
 
 def test_chunked_units_are_those_of_the_whole_file():
     model, sound = VQVAE(TINY), Sound.of(speech(7.01), 16000)
+    wave = torch.from_numpy(speech(2))[None]
     for _ in range(50):  # in training mode, this starts the codebook and settles the batch norms
-        model.encode(torch.from_numpy(speech(2) / np.abs(speech(2)).max())[None])
+        model.encode(wave / wave.abs().max())
     model.eval()
     whole, model.chunk_seconds = units.encode(model, sound), 2.5
     assert len(whole) == 351
