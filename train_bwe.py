@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.fft
+import scipy
 import torch
 import torch.nn.functional as F
 from torch import Tensor

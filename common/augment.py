@@ -6,7 +6,7 @@ Choices are drawn on the CPU, so nothing waits for the device.
 import math
 from dataclasses import dataclass
 
-import scipy.fft
+import scipy
 import torch
 import torch.nn.functional as F
 from torch import Tensor

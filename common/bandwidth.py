@@ -1,8 +1,7 @@
 """Finding where a recording's treble ends, and taking treble away in the many ways that the world does."""
 
 import numpy as np
-import scipy.fft
-import scipy.signal
+import scipy
 
 from .audio import Sound
 

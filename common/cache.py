@@ -5,9 +5,8 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import datasets
 import numpy as np
 
 from .audio import Sound, Stats
@@ -15,20 +14,23 @@ from .chunks import windows
 from .errors import UserError, progress, require
 from .sources import Recording
 
+if TYPE_CHECKING:
+    import datasets
+
 VERSION = 2  # raise it when decoding or a check of the data changes
 PIECE = 2**18  # samples a row
-FEATURES = datasets.Features(
-    audio=datasets.Value("large_binary"),  # int16, interleaved
-    scale=datasets.Value("float32"),
-    summary=datasets.Value("string"),  # JSON, in a row of its own after each file's pieces
-)
+FEATURES = {
+    "audio": "large_binary",  # int16, interleaved
+    "scale": "float32",
+    "summary": "string",  # JSON, in a row of its own after each file's pieces
+}
 
 
 @dataclass
 class Clip:
     """A cached recording, or a stretch of one."""
 
-    table: datasets.Dataset
+    table: "datasets.Dataset"
     scales: np.ndarray  # of the whole table's rows
     first_row: int
     label: str
@@ -94,14 +96,20 @@ def rows(recording: Recording, rate: int, channels: int) -> Iterator[dict[str, A
 
 
 def table_of(
-    make_rows: Callable[[], Iterator[Any]], features: datasets.Features, key: list[Any], rows_at_once: int = 100
-) -> datasets.Dataset:
-    """The table of this `key`, built if it is new. One process builds it, and the others wait on its lock."""
+    make_rows: Callable[[], Iterator[Any]], features: dict[str, Any], key: list[Any], rows_at_once: int = 100
+) -> "datasets.Dataset":
+    """The table of this `key`, built if it is new. One process builds it, and the others wait on its lock.
+
+    `features` gives each column's feature, or just the name of its type.
+    """
+    import datasets  # slow, and --help has no use for it
+
+    columns = {name: datasets.Value(kind) if isinstance(kind, str) else kind for name, kind in features.items()}
     datasets.disable_progress_bars()
     try:
         return datasets.Dataset.from_generator(
             make_rows,
-            features,
+            datasets.Features(columns),
             cache_dir=str(datasets.config.HF_DATASETS_CACHE / "fivefold"),
             fingerprint=hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32],
             writer_batch_size=rows_at_once,

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-import datasets
 import numpy as np
 from accelerate import PartialState
 
@@ -52,13 +51,14 @@ def audible(item: Item) -> str | None:
 
 def verdicts(items: list[Item], check: Check) -> list[str | None]:
     """Why each item is unusable, if it is. A check may listen to every item, so its answers are cached too."""
+    from datasets.fingerprint import Hasher
 
     def rows() -> Iterator[dict[str, str | None]]:
         yield from ({"why": audible(item) or check(item)} for item in progress(items, "Checking", leave=False, delay=2))
 
     heard = [[(role, x.digest, x.native_rate, x.rate, x.channels) for role, x in item.parts.items()] for item in items]
-    key = [VERSION, datasets.fingerprint.Hasher.hash(check), heard]
-    return table_of(rows, datasets.Features(why=datasets.Value("string")), key).to_dict()["why"] if items else []
+    key = [VERSION, Hasher.hash(check), heard]
+    return table_of(rows, {"why": "string"}, key).to_dict()["why"] if items else []
 
 
 def decode(items: list[Item], title: str, rate: int, channels: int = 1, check: Check = audible) -> list[Item]:

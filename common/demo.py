@@ -7,10 +7,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import datasets
 import filelock
 import numpy as np
-import scipy.signal
+import scipy
 
 from .audio import Sound, write
 
@@ -90,6 +89,8 @@ def render(target: Path, layout: str, split: str) -> None:
 
 def folder(layout: str, split: str) -> Path:
     """Renders a part of the demo data the first time that it is asked for."""
+    import datasets
+
     target = Path(datasets.config.HF_DATASETS_CACHE) / "fivefold" / f"demo{VERSION}" / f"{layout}_{split}"
     target.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(target / ".lock"):

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-import scipy.signal
+import scipy
 import torch
 
 from .audio import Blocks, Sound, fit, resample

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.tensorboard import SummaryWriter
 
 from .audio import Sound, write
 from .files import write_text
@@ -41,6 +40,8 @@ class Journal:
     """Lives in the main process. Rows after `step` belong to work that was lost, and are dropped."""
 
     def __init__(self, args: TrainArgs, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
         self.folder = args.output_dir
         self.path = self.folder / "metrics.jsonl"
         lines = self.path.read_text("utf-8").splitlines(keepends=True) if self.path.exists() else []

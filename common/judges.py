@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import jiwer
 import numpy as np
-import scipy.fft
+import scipy
 import torch
 import torchaudio
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import scipy.fft
-import scipy.signal
+import scipy
 from accelerate import PartialState
 from accelerate.utils import gather_object
 

@@ -6,15 +6,16 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
-
-import datasets
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import demo
 from .audio import Sound, open_sound
 from .errors import UserError, require, warn
 from .flags import DataArgs
 from .hub import reported
+
+if TYPE_CHECKING:
+    import datasets
 
 Layout = Literal["speech", "noise", "pairs", "songs"]
 Split = Literal["train", "valid", "test"]
@@ -34,7 +35,7 @@ class Recording:
 
     label: str  # for messages
     version: str  # changes when the content does
-    file: Path | tuple[datasets.Dataset, str, int]
+    file: Path | tuple["datasets.Dataset", str, int]
 
     def open(self) -> Sound:
         if isinstance(self.file, Path):
@@ -121,6 +122,8 @@ def folder_items(source: Path, layout: Layout) -> list[Item]:
 
 
 def table_items(source: str, layout: Layout, args: DataArgs, split: Split) -> list[Item]:
+    import datasets
+
     path = Path(source)
     # --dataset_config and --dataset_split describe --dataset, not the noise or the validation set.
     config, chosen = (args.dataset_config, args.dataset_split) if source in args.dataset else (None, None)

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import datasets
 import numpy as np
-import scipy.ndimage
+import scipy
 
 from . import data
 from .cache import Clip, table_of
@@ -15,12 +14,15 @@ from .errors import progress
 from .singing import Ears, Tracks, content_of, follow, level_gain, levelled, loudness
 from .sources import Item
 
+if TYPE_CHECKING:
+    import datasets
+
 VERSION = 1
 HOP = 512  # of the loudness that takes are cut by
 LONGEST, SHORTEST, MARGIN = 10.0, 4.0, 0.3  # seconds
 SILENT = 0.01  # of a take's loudest frame
 TRACKS = ("f0", "voicing", "loudness")
-FEATURES = datasets.Features({name: datasets.Value("large_binary") for name in ("tracks", "content")})
+FEATURES = {"tracks": "large_binary", "content": "large_binary"}
 
 
 def phrases(item: Item) -> list[Item]:
@@ -52,7 +54,7 @@ def heard(clip: Clip, start: int = 0, samples: int | None = None) -> np.ndarray:
 class Frames:
     """A cached phrase. `content` is (views, frames, width): as sung, and then at each other speed."""
 
-    table: datasets.Dataset
+    table: "datasets.Dataset"
     row: int
     views: int
 

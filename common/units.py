@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.signal
+import scipy
 import torch
 
 from .audio import BLOCK, Blocks, Sound, fit

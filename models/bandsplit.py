@@ -5,7 +5,7 @@ Axes: B batch, S sources, C channels, T frames, F bins, K bands, P points a band
 
 from dataclasses import dataclass, field
 
-import scipy.optimize
+import scipy
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-import swift_f0
 import torch
 import torch.nn.functional as F
 
@@ -14,6 +13,8 @@ RESTING_HZ = 200.0  # the pitch of a recording with no voiced frame
 
 def pitch(blocks: Iterable[np.ndarray], times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pitch in Hz, from 47 to 2,093, and the confidence that it is voiced, at `times`. Unvoiced gaps are bridged."""
+    import swift_f0
+
     stream = swift_f0.SwiftF0(threads=1).stream()
     parts = [stream.push(block, RATE) for block in blocks if len(block)]
     found = swift_f0.concat([*parts, stream.push(np.zeros(256, np.float32), RATE), stream.flush()])
