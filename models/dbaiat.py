@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .layers import check_sizes, power
+from .recurrent import states_of
 
 FFT, HOP, BINS, HEADS = 320, 160, 161, 4
 
@@ -106,7 +107,7 @@ class Transformer(nn.Module):
             order = (valid.sum(1, keepdim=True) - 1 - torch.arange(y.shape[1], device=y.device)) % y.shape[1]
             return y.gather(1, order[..., None].expand_as(y))
 
-        both = torch.cat([self.ahead(x)[0], reverse(self.back(reverse(x))[0])], -1)
+        both = torch.cat([states_of(self.ahead, x), reverse(states_of(self.back, reverse(x)))], -1)
         return self.norms[2](x + self.out(both.relu()))
 
 

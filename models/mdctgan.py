@@ -5,6 +5,7 @@ Axes: B batch, C channels, T frames, F bins. `keep` is (B,), the frequency in Hz
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -95,8 +96,18 @@ class Down(nn.Module):
         self.wide, self.narrow = nn.Conv2d(inputs, outputs, 5, padding=2), nn.Conv2d(inputs, outputs, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.stride(x)
-        return self.norm(self.wide(x) + self.narrow(x)).relu()
+        """`wide` and `narrow` are summed, so one convolution with the sum of their weights does both."""
+        weight = self.wide.weight + F.pad(self.narrow.weight, (1, 1, 1, 1))
+        return self.norm(F.conv2d(self.stride(x), weight, self.wide.bias + self.narrow.bias, padding=2)).relu()
+
+
+def on_doubled(conv: Any, x: Tensor) -> Tensor:
+    """`conv` of `x` with every pixel repeated 2 by 2, in under half the work: taps on one pixel are summed first."""
+    size = conv.kernel_size[0]
+    mirror = torch.eye(size, device=x.device).flip(0)
+    pairs = F.pad(mirror, (0, 1)) + F.pad(mirror, (1, 0))  # (size, size + 1): the taps that each new tap sums
+    taps = conv.weight.transpose(0, 1).flatten(2).contiguous() @ torch.kron(pairs, pairs)
+    return F.conv_transpose2d(x, taps.unflatten(2, (size + 1, -1)), conv.bias, 2, size - 1 - conv.padding[0])
 
 
 class Up(nn.Module):
@@ -106,8 +117,7 @@ class Up(nn.Module):
         self.narrow, self.norm = nn.Conv2d(inputs, outputs, 3, padding=1), norm(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.interpolate(x, scale_factor=2)
-        return self.norm(self.wide(x) + self.narrow(x)).relu()
+        return self.norm(self.wide[1](on_doubled(self.wide[0], x)) + on_doubled(self.narrow, x)).relu()
 
 
 class Residual(nn.Module):

@@ -13,6 +13,7 @@ import torchaudio
 from torch import Tensor, nn
 
 from .layers import check_sizes, fp32, power, stft
+from .recurrent import prefers_own, recur
 
 HOP, MELS, CLASSES, SILENCE = 160, 80, 256, 128
 FOLD, WARM_UP, FADE = 24, 2, 1  # in frames: the step between folds, what each discards, and their cross-fade
@@ -158,9 +159,20 @@ class VQVAE(nn.Module):
         codes = codes.repeat_interleave(2, 1)
         return self.context(torch.cat([codes, self.voices(speakers)[:, None].expand(-1, codes.shape[1], -1)], -1))[0]
 
+    def projections(self, conditions: Tensor) -> tuple[Tensor, Tensor]:
+        """What the decoder's gates get from each frame, and from each class. Their sum is a sample's input."""
+        weight, bias = (self.decoder.get_parameter(f"{name}_ih_l0") for name in ("weight", "bias"))
+        for_conditions, for_samples = weight.split([conditions.shape[-1], self.config.sample_width], 1)
+        return F.linear(conditions, for_conditions, bias), self.samples.weight @ for_samples.T
+
     def teacher_forced(self, conditions: Tensor, previous: Tensor) -> Tensor:
         """Logits (B, 160 T, CLASSES), given the true sample before each."""
-        return self.head(self.decoder(torch.cat([conditions.repeat_interleave(HOP, 1), self.samples(previous)], -1))[0])
+        if not prefers_own(conditions):
+            inputs = torch.cat([conditions.repeat_interleave(HOP, 1), self.samples(previous)], -1)
+            return self.head(self.decoder(inputs)[0])
+        projected, table = self.projections(conditions)
+        given = F.embedding(previous.T.unflatten(0, (-1, HOP)), table.float()) + projected.transpose(0, 1)[:, None]
+        return self.head(recur(self.decoder, given.flatten(0, 1).to(table.dtype))).transpose(0, 1)
 
     def forward(self, wave: Tensor, speakers: Tensor, frames: slice = slice(None)) -> tuple[Tensor, ...]:
         """For the chosen frames, the logits and the true classes; for all, the commitment error and the units."""
@@ -174,11 +186,9 @@ class VQVAE(nn.Module):
         return logits, classes[:, 1:], F.mse_loss(latents, codes), units
 
     def generate(self, conditions: Tensor, generator: torch.Generator) -> Tensor:
-        """Samples classes (N, 160 T) one by one. Each frame is projected once, and each class is a table row."""
+        """Samples classes (N, 160 T) one by one."""
         gru, width = dict(self.decoder.named_parameters()), self.config.decoder_width
-        for_conditions, for_samples = gru["weight_ih_l0"].split([conditions.shape[-1], self.config.sample_width], 1)
-        projected = F.linear(conditions, for_conditions, gru["bias_ih_l0"])
-        table = self.samples.weight @ for_samples.T
+        projected, table = self.projections(conditions)
         state = conditions.new_zeros(len(conditions), width)
         drawn = [torch.full((len(conditions),), SILENCE, device=conditions.device)]
         for frame in projected.unbind(1):
