@@ -20,12 +20,12 @@ from torch import Tensor
 
 from common import data, gan, inference, launch, metrics, state
 from common.audio import Sound
-from common.bandwidth import KEEP, LOWEST, find_bandwidth, low_pass
+from common.bandwidth import KEEP, LOWEST, filtered, find_bandwidth, random_filter
 from common.checkpoint import build, load_weights, read_weights
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse
 from common.metrics import Scores
-from common.mixing import colour, respeed, unit
+from common.mixing import KNOTS, alone, gains, knots, respeed, scaled, white
 from common.optim import make_optimizer
 from common.run import Run
 from common.sampler import Batch, Example, Examples
@@ -88,25 +88,37 @@ def has_treble(item: Item) -> str | None:
     return f"it has no treble to learn from: it ends at {found / 1000:.1f} kHz" if found < 0.3 * clip.rate else None
 
 
-def band_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
+def draw_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
+    """The spectrum of a crop at a random speed, and the choices with which `band_pairs` finishes it."""
     clip, samples = item.parts["audio"], args.segment_samples
-    source = (
-        scipy.fft.next_fast_len(round(samples * (1 + rng.uniform(-args.speed, args.speed)))) if args.speed else samples
-    )
-    spectrum = respeed(clip.crop(source, rng)[0], samples)
-    hertz, gain = scipy.fft.rfftfreq(samples, 1 / clip.rate), 10 ** (rng.normal(0, args.gain_db) / 20)
+    speed = 1 + rng.uniform(-args.speed, args.speed) if args.speed else 1
+    source = scipy.fft.next_fast_len(round(samples * speed)) if args.speed else samples
+    spectrum, gain = respeed(clip.crop(source, rng)[0], samples), 10 ** (rng.normal(0, args.gain_db) / 20)
+    hiss, hiss_eq, hiss_level = np.zeros_like(spectrum), np.zeros(KNOTS, np.float32), 0.0
     if rng.random() < args.hiss_share:
-        white = rng.standard_normal(2 * len(spectrum), np.float32).view(np.complex64)
-        spectrum = spectrum + unit(
-            white * colour(samples, clip.rate, rng, 1.5, (-6, 0))
-        ) * clip.std * 10 ** rng.uniform(-3, -1.5)
-    spectrum = spectrum * colour(samples, clip.rate, rng, args.eq_db, (-args.eq_db / 2, args.eq_db / 2)) * gain
+        hiss, hiss_eq = white(samples, rng), knots(rng, 1.5, (-6, 0))
+        hiss_level = clip.std * 10 ** rng.uniform(-3, -1.5)
+    eq = knots(rng, args.eq_db, (-args.eq_db / 2, args.eq_db / 2)) + np.float32(math.log(gain))
     bandwidth = (args.model.input_rate or math.exp(rng.uniform(*np.log(args.input_rates)))) / 2
-    both = scipy.fft.irfft([spectrum, low_pass(spectrum, hertz, bandwidth, rng)], samples, norm="forward")
-    wide, narrow = both.astype(np.float32)
     # Above `top` there is nothing to learn: the recording was slowed down, or made at a lower rate.
     top = min(clip.rate, min(clip.rate, clip.native_rate) * source / samples) / 2
-    return {"wide": wide, "narrow": narrow, "keep": np.float32(KEEP * bandwidth), "top": np.float32(top)}
+    drawn = {"spectrum": spectrum, "hiss": hiss, "hiss_eq": hiss_eq, "eq": eq, "filter": random_filter(bandwidth, rng)}
+    return drawn | {"hiss_level": np.float32(hiss_level), "keep": np.float32(KEEP * bandwidth), "top": np.float32(top)}
+
+
+def band_pairs(drawn: Batch, args: Args) -> Batch:
+    """Wide and narrow waveforms, made on the batch's device."""
+    samples, rate = args.segment_samples, args.model.sample_rate
+    hiss = scaled(drawn["hiss"] * gains(drawn["hiss_eq"], samples, rate), drawn["hiss_level"][:, None])
+    spectra = (drawn["spectrum"] + hiss) * gains(drawn["eq"], samples, rate)
+    narrowed = filtered(spectra, torch.fft.rfftfreq(samples, 1 / rate, device=spectra.device), drawn["filter"])
+    wide, narrow = (torch.fft.irfft(x, samples, norm="forward") for x in (spectra, narrowed))
+    return {"wide": wide, "narrow": narrow, "keep": drawn["keep"], "top": drawn["top"]}
+
+
+def band_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
+    """One finished pair, to look at or listen to."""
+    return alone(partial(band_pairs, args=args), draw_example(item, rng, args))
 
 
 def log_power(wave: Tensor) -> Tensor:
@@ -211,7 +223,7 @@ def main(args: Args) -> None:
             accelerator.print(state.warm_start_part(args.init_from, "critic", judge))
 
     speech = data.load(args, "speech", args.model.sample_rate, check=has_treble)
-    examples = Examples(speech.train, partial(band_example, args=args), args)
+    examples = Examples(speech.train, partial(draw_example, args=args), args)
     low, high = args.input_rates
     rates = [args.model.input_rate or min(max(rate, low), high) for rate in (16000, 8000, 24000)]
     valid = [(item, rates[index % 3]) for index, item in enumerate(data.heads(speech.valid, VALID_SECONDS))]
@@ -227,7 +239,8 @@ def main(args: Args) -> None:
     critic = accelerator.prepare(judge) if args.critics else judge
     run = Run(accelerator, args, TASK, speech, network, validate(None, valid)[0], optimizer=optimizer, critic=judge)
 
-    for batch in run.batches(examples):  # wide and narrow: (B, samples)
+    for drawn in run.batches(examples):
+        batch = band_pairs(drawn, args)  # wide and narrow: (B, samples)
         with accelerator.accumulate(model, critic):
             fake = args.objective(model, network, batch, mdct, wanted)
             losses = reconstruction_losses(fake, batch, mdct, args)

@@ -24,7 +24,7 @@ from common.checkpoint import build, load_weights, read_weights
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse
 from common.metrics import Scores
-from common.mixing import Mixer
+from common.mixing import Mixer, mixtures
 from common.optim import make_optimizer
 from common.run import Run
 from common.sampler import Batch, Example, Examples
@@ -67,7 +67,10 @@ def paired_example(item: Item, rng: np.random.Generator, samples: int) -> Exampl
     return pair | {"samples": real}
 
 
-def mixed_example(item: Item, rng: np.random.Generator, samples: int, mixer: Mixer) -> Example:
+def mixed_example(item: Item, rng: np.random.Generator, samples: int, mixer: Mixer, finish: bool = True) -> Example:
+    """Without `finish`, only the ingredients, which the loop mixes on its device."""
+    if not finish:
+        return mixer.draw(item.parts["audio"], samples, rng)
     noisy, clean = mixer.mix(item.parts["audio"], samples, rng)
     return {"noisy": noisy, "clean": clean, "samples": samples}
 
@@ -199,7 +202,8 @@ def main(args: Args) -> None:
 
     rate, segment = args.model.sample_rate, args.segment_samples
     audio, make_example = load_data(args)
-    examples = Examples(audio.train, partial(make_example, samples=segment), args)
+    draw = partial(make_example, finish=False) if args.noise_dataset else make_example
+    examples = Examples(audio.train, partial(draw, samples=segment), args)
     valid = [
         make_example(item, np.random.default_rng(index), data.length(item))
         for index, item in enumerate(data.heads(audio.valid, VALID_SECONDS))
@@ -215,7 +219,8 @@ def main(args: Args) -> None:
     plateau = Plateau()
     run = Run(accelerator, args, TASK, audio, network, baseline, optimizer=optimizer, plateau=plateau)
 
-    for batch in run.batches(examples):  # noisy and clean: (B, samples)
+    for drawn in run.batches(examples):
+        batch = mixtures(drawn, segment, rate) if args.noise_dataset else drawn  # noisy and clean: (B, samples)
         with accelerator.accumulate(model):
             loss = args.objective(model, network, batch)
             accelerator.backward(loss)

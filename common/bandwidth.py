@@ -2,6 +2,8 @@
 
 import numpy as np
 import scipy
+import torch
+from torch import Tensor
 
 from .audio import Sound
 
@@ -45,13 +47,24 @@ def find_bandwidth(sound: Sound) -> float:
     return float(edge)
 
 
-def low_pass(spectrum: np.ndarray, hertz: np.ndarray, bandwidth: float, rng: np.random.Generator) -> np.ndarray:
-    """A random filter, from a brick wall to a cheap resampler's droop, that sometimes leaves an image of its band."""
+def random_filter(bandwidth: float, rng: np.random.Generator) -> np.ndarray:
+    """From a brick wall to a cheap resampler's droop: the slope's centre and width, and where it folds, or 0. In Hz."""
     width = bandwidth * np.exp(rng.uniform(np.log(0.01), np.log(0.25)))
     centre = rng.uniform(min(0.88 * bandwidth + width / 2, bandwidth), bandwidth + 1e-6)
-    gain = np.cos(np.pi / 2 * np.clip((hertz - centre) / width + 0.5, 0, 1)) ** 2
-    filtered = spectrum * gain
-    if rng.random() < 0.5:  # resampling folds what the filter let through around the new Nyquist frequency
-        mirror = np.clip(2 * np.searchsorted(hertz, bandwidth) - np.arange(len(hertz)), 0, len(hertz) - 1)
-        filtered = (filtered + filtered[mirror].conj()) * gain
-    return filtered.astype(np.complex64)
+    return np.array([centre, width, bandwidth * (rng.random() < 0.5)], np.float32)
+
+
+def filtered(spectra: Tensor, hertz: Tensor, filters: Tensor) -> Tensor:
+    """Passes each of (B, bins) through its own `random_filter`."""
+    centre, width, fold = filters[:, :, None].unbind(1)
+    gain = (torch.pi / 2 * ((hertz - centre) / width + 0.5).clamp(0, 1)).cos().square()
+    passed, bins = spectra * gain, torch.arange(len(hertz), device=hertz.device)
+    # Resampling folds what the filter let through around the new Nyquist frequency, and filters it again.
+    mirror = (2 * torch.searchsorted(hertz, fold.contiguous()) - bins).clamp(0, len(hertz) - 1)
+    return torch.where(fold > 0, (passed + passed.gather(1, mirror).conj()) * gain, passed)
+
+
+def low_pass(spectrum: np.ndarray, hertz: np.ndarray, bandwidth: float, rng: np.random.Generator) -> np.ndarray:
+    """One spectrum through a random filter."""
+    spectra, filters = torch.tensor(spectrum)[None], torch.tensor(random_filter(bandwidth, rng))[None]
+    return filtered(spectra, torch.tensor(hertz).float(), filters)[0].numpy().astype(np.complex64)

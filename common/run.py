@@ -159,10 +159,12 @@ class Run:
         stream = sampler.batches(examples, self.args, self.accelerator, 0 if repeat else self.progress.samples)
         stream = itertools.repeat(next(stream)) if repeat else stream
         size, rank = self.args.batch_size, self.accelerator.process_index
+        # Seeding the kinds of device that are absent takes milliseconds.
+        reseed = torch.default_generator.manual_seed if self.accelerator.device.type == "cpu" else torch.manual_seed
         try:
             while not self.done and not self.stopping:
                 batch, first = next(stream), (0 if repeat else self.progress.samples) + rank * size
-                torch.manual_seed(np.random.default_rng([self.args.seed, first, 2]).integers(2**62))
+                reseed(int(np.random.default_rng([self.args.seed, first, 2]).integers(2**62)))
                 self.progress.samples += size * self.accelerator.num_processes
                 yield batch
         except BaseException:  # the loop failed, and a notebook may try again in this process
