@@ -94,8 +94,11 @@ def sung_example(item: Item, rng: np.random.Generator, cached: dict[str, takes.F
 
 def disguised(voices: Any, batch: Batch) -> Tensor:
     """Content that resembles any singer's while the target stays, so that only the singer's id gives the voice."""
-    swaps = zip(batch["content"].float(), batch["donor"].tolist(), batch["swap"].tolist(), strict=True)
-    return torch.stack([voices.blend(*swap) for swap in swaps])
+    content = batch["content"].float()
+    if content.is_cpu:  # where looking at the shares is free, and spares the examples that have none
+        swaps = zip(content, batch["donor"].tolist(), batch["swap"].tolist(), strict=True)
+        return torch.stack([voices.blend(*swap) for swap in swaps])
+    return voices.blend_each(content, batch["donor"], batch["swap"])
 
 
 @cache

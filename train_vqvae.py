@@ -9,7 +9,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,11 @@ def speech_example(item: Item, rng: np.random.Generator | None, samples: int, ar
     }
 
 
+@cache
+def liftered_cosines(bands: int, device: torch.device) -> Tensor:
+    return (torchaudio.functional.create_dct(24, bands, "ortho") * torch.arange(24).clamp(1, 12) / 12).to(device)
+
+
 def fsq_losses(model: Any, network: Any, batch: Batch, args: Args) -> tuple[dict[str, Tensor], Tensor]:
     """Each preset gives its losses, the total first, and its units. Here all are L1 errors of log spectra."""
     predicted, target, ids = model(batch["wave"], batch["speaker"])  # (B, T, F) twice, (B, U)
@@ -66,8 +71,7 @@ def fsq_losses(model: Any, network: Any, batch: Batch, args: Args) -> tuple[dict
     linear = ((predicted - target).abs() * weights).mean() / weights.mean()
     error = network.log_mel(predicted) - network.log_mel(target)
     # Level and tilt dominate those errors. Formants and their movement, which carry the words, need terms of their own.
-    cosines = torchaudio.functional.create_dct(24, error.shape[-1], "ortho") * torch.arange(24).clamp(1, 12) / 12
-    formants = error @ cosines.to(error.device)
+    formants = error @ liftered_cosines(error.shape[-1], error.device)
     losses = {
         "loss_linear": linear,
         "loss_mel": error.abs().mean(),

@@ -28,7 +28,14 @@ def stretch(wave: Tensor, speed: float, samples: int, size: int = 2048) -> Tenso
     now, following = (torch.fft.rfft(padded.unfold(-1, size, 1)[..., starts + lag, :] * window) for lag in (0, hop))
     turns = (following[..., :-1, :] * now[..., 1:, :].conj()).sum(-3, keepdim=True).angle()
     turned = now * torch.exp(1j * F.pad(turns, (0, 0, 1, 0)).cumsum(-2))
-    return torch.istft(turned.flatten(0, -3).mT, size, hop, window=window, length=samples).view(*wave.shape[:-1], -1)
+
+    def overlap_add(pieces: Tensor) -> Tensor:
+        """In place of torch.istft, which waits for the device to check its window."""
+        parts = enumerate(pieces.split(hop, -1))
+        total = torch.stack([F.pad(part, (0, 0, place, 3 - place)) for place, part in parts]).sum(0)
+        return total.flatten(-2)[..., size // 2 : size // 2 + samples]
+
+    return overlap_add(torch.fft.irfft(turned) * window) / overlap_add(window.square().expand(frames, size))
 
 
 def replay(wave: Tensor, speed: float, samples: int, gains: Tensor | None = None, rough: bool = False) -> Tensor:

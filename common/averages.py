@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 
 @contextmanager
@@ -35,8 +36,8 @@ class Average:
         if step % self.every == 0:
             self.count = self.decay * self.count + 1
             current = self.model.state_dict()
-            for name, average in self.weights.items():
-                average.lerp_(current[name].to(average.device), 1 / self.count)
+            latest = [current[name].to(average.device) for name, average in self.weights.items()]
+            get_ema_multi_avg_fn(1 - 1 / self.count)(list(self.weights.values()), latest, 0)  # all tensors at once
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self.count, "weights": self.weights}

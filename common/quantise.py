@@ -15,20 +15,38 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 Method = Literal["lowrank", "power", "exact"]
 
 
+def sketched_direction(matrix: Tensor) -> Tensor:
+    """The top left singular vector within a random subspace, as torch.svd_lowrank finds it with q=100 and niter=4.
+
+    Squaring takes the place of its last SVD, for which a GPU would have to be waited for.
+    """
+    sketch = matrix @ torch.randn(matrix.shape[1], min(100, *matrix.shape), device=matrix.device)
+    for _ in range(4):
+        sketch = matrix @ F.normalize(matrix.T @ sketch, dim=0)
+    basis = torch.linalg.qr(sketch).Q
+    within = basis.T @ matrix
+    gram = within @ within.T
+    for _ in range(12):
+        gram = F.normalize(gram, dim=(0, 1), eps=1e-30)  # type: ignore[arg-type]
+        gram = gram @ gram
+    return basis @ gram @ torch.randn(len(gram), device=matrix.device)
+
+
 def top_singular_value(matrix: Tensor, method: Method) -> Tensor:
     """Finds the top singular vectors without a graph; through them the value has its exact gradient."""
+    matrix = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
     with torch.no_grad():
         if method == "power":
-            right = torch.randn(matrix.shape[1], 1, device=matrix.device)
+            left = torch.randn(len(matrix), device=matrix.device)
             for _ in range(30):
-                left = F.normalize(matrix @ right, dim=0)
-                right = F.normalize(matrix.T @ left, dim=0)
+                left = matrix @ F.normalize(left @ matrix, dim=0)
         elif method == "lowrank":
-            left, _, right = torch.svd_lowrank(matrix, min(100, *matrix.shape), niter=4)
+            left = sketched_direction(matrix)
         else:
-            left, _, transposed = torch.linalg.svd(matrix, full_matrices=False)
-            right = transposed.T
-    return left[:, 0] @ matrix @ right[:, 0]
+            left = torch.linalg.eigh(matrix @ matrix.T).eigenvectors[:, -1]  # several times as fast as an SVD
+        left = F.normalize(left, dim=0)
+        right = F.normalize(left @ matrix, dim=0)
+    return left @ matrix @ right
 
 
 def svd_penalty(model: nn.Module, method: Method, min_mb: float, convolutions_only: bool) -> Tensor:

@@ -71,6 +71,12 @@ class Voices(nn.Module):
             nearest = (self(content) @ F.normalize(self(kept), dim=1).T).topk(NEIGHBOURS).indices
             return content.lerp(kept[nearest].mean(-2), share)
 
+    def blend_each(self, content: Tensor, singers: Tensor, shares: Tensor) -> Tensor:
+        """`blend` for (B, T, content_width), with a singer and a share for each example. It never waits for a GPU."""
+        kept, rows = self.kept[singers].float(), torch.arange(len(content), device=content.device)[:, None, None]
+        nearest = (self(content) @ F.normalize(self(kept), dim=2).mT).topk(NEIGHBOURS).indices
+        return content.lerp(kept[rows, nearest].mean(-2), shares[:, None, None])
+
 
 def oscillator(f0: Tensor, phase: Tensor, rate: int) -> tuple[Tensor, Tensor]:
     """The pitch and the phase in cycles of every sample, (B, T * HOP) each. The pitch glides from frame to frame.
