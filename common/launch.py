@@ -1,6 +1,9 @@
 """Starting Accelerate with the precision and the threads that suit the machine."""
 
+import ctypes
 import os
+import platform
+import re
 
 import psutil
 import torch
@@ -18,13 +21,21 @@ def launcher_precision() -> str | None:
     parent = psutil.Process().parent()
     words = parent.cmdline() if parent else []
     chosen = peek(words, "mixed_precision") or peek(words, "config_file") or os.path.isfile(default_config_file)
-    return None if setting == "no" and "launch" in " ".join(words) and not chosen else setting
+    launched = re.search(r"launch|fivefold\S* train", " ".join(words))
+    return None if setting == "no" and launched and not chosen else setting
 
 
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and any(torch.cpu.get_capabilities().get(key) for key in ("avx512_bf16", "amx_bf16"))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the system, and a step then spends up to a fifth on fresh pages."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX and M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
@@ -41,6 +52,8 @@ def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if args.num_threads or device.type == "cpu":
         torch.set_num_threads(args.num_threads or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    if device.type == "cpu":
+        keep_freed_memory()
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")
     set_seed(args.seed)
