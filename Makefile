@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint benchmark
 
 setup: .venv/installed
 
@@ -18,6 +18,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -n 2
+
+benchmark: setup
+	$(BIN)/pip install -r benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks
 
 lint: setup
 	$(BIN)/ruff check .

@@ -98,7 +98,8 @@ class Down(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """`wide` and `narrow` are summed, so one convolution with the sum of their weights does both."""
         weight = self.wide.weight + F.pad(self.narrow.weight, (1, 1, 1, 1))
-        return self.norm(F.conv2d(self.stride(x), weight, self.wide.bias + self.narrow.bias, padding=2)).relu()
+        bias = self.wide.get_parameter("bias") + self.narrow.get_parameter("bias")
+        return self.norm(F.conv2d(self.stride(x), weight, bias, padding=2)).relu()
 
 
 def on_doubled(conv: Any, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -31,6 +32,18 @@ TINY = {
     "svc": "--width 16 --depth 1 --segment_seconds 0.3 --kept_frames 16 "
     f"--content_model {shlex.quote(str(ENCODER))} --content_layer 1",
 }
+TINY_PAPER = {
+    "enhance": "--width 4 --depth 1 --segment_seconds 0.1 --best_by loss",
+    "separate": "--width 4 --segment_seconds 0.3 --valid_seconds 0.3 --svd_min_mb 0.01",
+    "bwe": f"{TINY['bwe']} --width 2 --fine_depth 1 --attention_blocks 1 --head_width 8 --critic_width 4",
+    "vqvae": f"{TINY['vqvae']} --context_width 4 --sample_width 8 --decoder_width 8 --valid_seconds 0.2",
+    "svc": f"{TINY['svc']} --width 8 --decoder_width 16 --harmonics 4 --critic_width 4",
+}
+
+
+def preset_words(task, preset, folder, flags=""):
+    sizes = {"small": TINY, "paper": TINY_PAPER}[preset][task]
+    return shlex.split(f"{COMMON} --preset {preset} {sizes} --output_dir {shlex.quote(str(folder))} {flags}")
 
 
 def words(task, folder, flags):
@@ -51,6 +64,17 @@ def run_main(task, args):
 
 def train(task, folder, flags=""):
     return run_main(task, arguments(task, folder, flags))
+
+
+def train_preset(task, preset, folder, flags=""):
+    presets = importlib.import_module(f"train_{task}").PRESETS
+    return run_main(task, parse(task, presets, None, preset_words(task, preset, folder, flags)))
+
+
+def copy_of_source(folder):
+    """The checkout without its environment, its tests or anything that was made in it."""
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "tests", "runs", "out", "dist", "data", "venv")
+    return shutil.copytree(ROOT, folder, ignore=ignored)
 
 
 def rendezvous():

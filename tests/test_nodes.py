@@ -9,7 +9,7 @@ import torch
 from support import (
     COMMON,
     ROOT,
-    TINY,
+    TINY_PAPER,
     assert_same,
     hiss,
     launch,
@@ -73,9 +73,9 @@ def test_two_nodes_build_one_cache_and_skip_one_nodes_bad_step_together(tmp_path
 @pytest.mark.parametrize(
     ("task", "flags"),
     [
-        ("enhance", "--width 4 --depth 1 --segment_seconds 0.1 --best_by loss"),
+        ("enhance", TINY_PAPER["enhance"]),
         ("separate", "--width 4 --segment_seconds 0.3 --valid_seconds 0.3 --ema --slow_ema --svd_min_mb 0.01"),
-        ("svc", f"{TINY['svc']} --width 8 --decoder_width 16 --harmonics 4 --critic_width 4"),
+        ("svc", TINY_PAPER["svc"]),
     ],
     ids=["enhance", "separate", "svc"],
 )

@@ -1,0 +1,166 @@
+"""Each shortcut must give the outputs and the gradients of the plain fp32 computation that it replaces."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ROOT, TINY_PAPER, arguments, train_preset
+from torch import nn
+from torch.utils.data import default_collate
+
+import train_bwe
+import train_enhance
+from common import data, mixing, quantise
+from common.bandwidth import filtered, low_pass
+from models import mdctgan, recurrent, vqvae
+from models.voices import VoiceConfig, Voices
+
+
+def results(function, module, x):
+    """The output, and the gradients of a random function of it."""
+    output = function(x.requires_grad_()).float()
+    probe = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    return [output, *torch.autograd.grad((output * probe).sum(), [x, *module.parameters()], materialize_grads=True)]
+
+
+def assert_near(found, expected, share):
+    scale = max(tensor.norm() for tensor in expected)  # a bias before a norm has a gradient of only rounding errors
+    for ours, plain in zip(found, expected, strict=True):
+        assert ours.shape == plain.shape and (ours - plain).norm() <= share * max(plain.norm(), scale / 100)
+
+
+precisions = pytest.mark.parametrize(("low", "share"), [(False, 1e-4), (True, 0.03)], ids=["fp32", "bf16"])
+
+
+@precisions
+@pytest.mark.parametrize("steps", [1, 200])
+def test_the_gru_is_torchs(steps, low, share):
+    gru, x = nn.GRU(5, 12, batch_first=True), torch.randn(3, steps, 5)
+    ours = torch.autocast("cpu", enabled=low)(lambda x: recurrent.states_of(gru, x))
+    assert "Recurrence" in ours(x).grad_fn.next_functions[0][0].name()
+    assert_near(results(ours, gru, x), results(lambda x: gru(x)[0], gru, x), share)
+
+
+@precisions
+def test_the_vqvae_decoder_is_the_one_that_a_gpu_runs(monkeypatch, low, share):
+    model = vqvae.VQVAE(vqvae.VQVAEConfig(width=8, context_width=4, sample_width=8, decoder_width=16))
+    model.head[1] = nn.Tanh()  # rounding flips a ReLU near zero, which is no fault of the GRU
+    conditions, previous = torch.randn(2, 3, 8), torch.randint(256, (2, 480))
+    found = results(torch.autocast("cpu", enabled=low)(lambda x: model.teacher_forced(x, previous)), model, conditions)
+    monkeypatch.setattr(vqvae, "prefers_own", lambda x: False)
+    assert_near(found, results(lambda x: model.teacher_forced(x, previous), model, conditions), share)
+
+
+@precisions
+@pytest.mark.parametrize("shape", [(2, 2), (5, 8)])
+def test_mdctgans_merged_convolutions_are_the_published_ones(shape, low, share):
+    down, up, x = mdctgan.Down(4, 6), mdctgan.Up(4, 3), torch.randn(2, 4, *shape)
+    for block, first in ((down, down.stride), (up, lambda x: F.interpolate(x, scale_factor=2))):
+        block.norm = nn.Softplus()  # smooth, and keeps the ReLU open
+
+        def plain(x, block=block, first=first):
+            return block.norm(block.wide(first(x)) + block.narrow(first(x)))
+
+        assert_near(results(torch.autocast("cpu", enabled=low)(block), block, x), results(plain, block, x), share)
+
+
+@pytest.mark.parametrize("method", ["lowrank", "exact"])
+@pytest.mark.parametrize("shape", [(1, 9), (300, 40), (120, 500)])
+@pytest.mark.parametrize("scale", [1e-4, 1e3])
+def test_the_top_singular_value_and_its_gradient_are_those_of_an_svd(method, shape, scale):
+    matrix = (scale * (torch.randn(shape) + 0.3)).requires_grad_()
+    values = quantise.top_singular_value(matrix, method), torch.linalg.svdvals(matrix)[0]
+    for pair in (values, [torch.autograd.grad(value, matrix)[0] for value in values]):
+        assert (pair[0] - pair[1]).norm() < 1e-3 * pair[1].norm()
+    assert quantise.top_singular_value(torch.zeros(shape), method) == 0
+
+
+def test_blending_a_batch_is_blending_each_example():
+    voices = Voices(VoiceConfig(kept_frames=30, content_width=6, singers=("a", "b", "c")))
+    voices.kept.normal_()
+    voices.fit_scale()
+    content, singers, shares = torch.randn(3, 7, 6), [2, 0, 2], [0.5, 1.0, 0.0]
+    expected = torch.stack(list(map(voices.blend, content, singers, shares)))
+    torch.testing.assert_close(voices.blend_each(content, torch.tensor(singers), torch.tensor(shares)), expected)
+
+
+def test_an_example_does_not_depend_on_the_rest_of_its_batch(tmp_path):
+    noisy, narrow = arguments("enhance", tmp_path, "--noise_dataset demo"), arguments("bwe", tmp_path)
+    (speech, mix), wide = train_enhance.load_data(noisy), data.load(narrow, "speech", 48000)
+    ways = [
+        (speech, lambda *x: mix(*x, 8000, finish=False), lambda drawn: mixing.mixtures(drawn, 8000, 16000)),
+        (wide, lambda *x: train_bwe.draw_example(*x, narrow), lambda drawn: train_bwe.band_pairs(drawn, narrow)),
+    ]
+    for audio, draw, finish in ways:
+        drawn = [draw(audio.train[index], np.random.default_rng(index)) for index in range(12)]
+        alone = default_collate([mixing.alone(finish, example) for example in drawn])
+        torch.testing.assert_close(finish(default_collate(drawn)), alone)
+
+
+def test_the_filter_passes_stops_and_folds_where_it_is_told():
+    hertz, tones = torch.arange(101) * 100.0, torch.zeros(2, 101, dtype=torch.complex64)
+    tones[:, [10, 38, 70]] = 1j
+    plain, folded = filtered(tones, hertz, torch.tensor([[4000, 1200, 0], [4000, 1200, 4000.0]]))
+    torch.testing.assert_close(plain[[10, 38, 42, 70]], torch.tensor([1j, 0.75j, 0, 0]))
+    torch.testing.assert_close(folded[[10, 38, 42, 70]], torch.tensor([1j, 0.75**2 * 1j, -0.75j * 0.25, 0]))
+
+
+def test_the_helpers_for_one_example_serve_copied_scripts():
+    rng, hertz = np.random.default_rng(0), np.fft.rfftfreq(4000, 1 / 16000)
+    spectrum = mixing.unit(mixing.white(4000, rng) * mixing.colour(4000, 16000, rng, 3, (-1, 1)))
+    assert np.square(np.fft.irfft(spectrum, norm="forward")).mean() == pytest.approx(1, abs=0.01)
+    passed = low_pass(spectrum, hertz, 4000, rng)
+    np.testing.assert_allclose(passed[hertz < 3400], spectrum[hertz < 3400], atol=1e-6)
+    assert np.abs(passed[hertz > 4600]).max() < 1e-6
+
+
+class OnDevice(torch.Tensor):
+    """Stands in for a GPU's tensor, as does all that is computed from it, and notes the calls that would wait."""
+
+    WAITING = "item tolist numpy cpu __bool__ __int__ __float__ __index__ nonzero masked_select unique bincount istft"
+    waited = None
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        name = function.__name__
+        masked = name == "__getitem__" and isinstance(args[1], torch.Tensor) and args[1].dtype == torch.bool
+        if masked or name in cls.WAITING.split():
+            cls.waited.add(name)
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+@pytest.mark.parametrize("preset", ["small", "paper"])
+@pytest.mark.parametrize("task", TINY_PAPER)
+def test_a_step_reads_nothing_back_that_came_from_its_batch(task, preset, tmp_path, monkeypatch):
+    class Stepped(Exception):
+        pass
+
+    def second_step(run, *given, **options):
+        stream = batches(run, *given, **options)
+        yield next(stream)  # the first step is logged
+        yield {name: tensor.as_subclass(OnDevice) for name, tensor in next(stream).items()}
+        stream.close()
+        raise Stepped
+
+    batches = train_enhance.Run.batches
+    monkeypatch.setattr(train_enhance.Run, "batches", second_step)
+    monkeypatch.setattr(OnDevice, "waited", set())
+    monkeypatch.setattr(OnDevice, "is_cpu", False)
+    flags = {"enhance": "--noise_dataset demo", "separate": "--repitch_share 1"}.get(task, "")
+    with pytest.raises(Stepped):
+        train_preset(task, preset, tmp_path, flags)
+    # torchaudio's network calls torch.istft. It also shows that this test can see a wait.
+    assert OnDevice.waited == ({"istft"} if (task, preset) == ("separate", "paper") else set())
+
+
+def test_no_script_imports_more_than_its_flags_need():
+    scripts = ", ".join(path.stem for path in ROOT.glob("*.py"))
+    code = f"import sys, {scripts}; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout.split()
+    slow = (
+        "datasets pandas scipy.signal scipy.fft sklearn transformers matplotlib tensorboard onnxruntime torch._dynamo"
+    )
+    assert "torch" in imported and not set(slow.split()) & set(imported)

@@ -1,0 +1,76 @@
+"""Every script and preset on a GPU. One case runs on the CPU, so that the test's own steps are known to work."""
+
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    ROOT,
+    TINY_PAPER,
+    infer,
+    launch_command,
+    launch_environment,
+    load,
+    parts,
+    preset_words,
+    rows,
+    snr,
+    voice_flags,
+    weights,
+)
+
+from common import checkpoint, state
+from models import networks
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+CASES = [
+    pytest.param(task, preset, "cuda", precision, "", marks=needs_gpu)
+    for task in TINY_PAPER
+    for preset in ("small", "paper")
+    for precision in ("bf16", "fp16")
+]
+CASES += [pytest.param(task, "small", "cuda", "bf16", "--compile", marks=needs_gpu) for task in TINY_PAPER]
+CASES += [("enhance", "small", "cpu", "bf16", "")]
+STEPS = 24  # fp16 may spend 16 on finding its loss scale
+
+
+@pytest.mark.parametrize(("task", "preset", "device", "precision", "more"), CASES)
+def test_it_trains_saves_resumes_and_infers(task, preset, device, precision, more, tmp_path):
+    def train(steps):
+        flags = f"--max_steps {steps} --mixed_precision {precision} --log_every 1 {more}"
+        flags += " --noise_dataset demo" * (task == "enhance")
+        command = launch_command(f"train_{task}.py", preset_words(task, preset, run, flags))
+        environment = launch_environment() | {"ACCELERATE_USE_CPU": str(device == "cpu").lower()}
+        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
+        assert result.returncode == 0, result.stdout + result.stderr
+        assert f"device: {device}," in result.stdout and f"mixed precision: {precision}" in result.stdout
+        return result.stdout
+
+    run = tmp_path / "run"
+    train(STEPS)
+    before = weights(run)
+    assert f"at step {STEPS}." in train(STEPS + 4)
+    assert state.newest(run)["progress"]["step"] == STEPS + 4 and ("scaler" in parts(run)) == (precision == "fp16")
+    assert any(row["grad_norm"] for row in rows(run, "loss")[-4:])  # a gradient that is not finite is logged as null
+    assert any(not torch.equal(tensor, before[name]) for name, tensor in weights(run).items())
+
+    # cuDNN's flat RNN weights must have been saved whole: this load is strict.
+    assert checkpoint.load_model(str(run), networks(), "cpu")[1] == task
+    for place in {device, "cpu"}:
+        infer(
+            run,
+            ROOT / "tests/fixtures/input.wav",
+            "--output_dir",
+            tmp_path / place,
+            "--device",
+            place,
+            *voice_flags(task),
+        )
+    paths = list((tmp_path / device).rglob("*.wav"))
+    assert paths
+    for path in paths:
+        found, expected = load(path)[0], load(tmp_path / "cpu" / path.relative_to(tmp_path / device))[0]
+        assert found.shape == expected.shape and np.isfinite(found).all() and found.any()
+        if task in ("enhance", "separate"):  # the others draw samples or phases, which rounding can send another way
+            assert snr(expected, found) > 30
