@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,7 +24,7 @@ from common.checkpoint import build, load_weights, read_weights
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse
 from common.metrics import Scores
-from common.mixing import KNOTS, alone, gains, knots, respeed, scaled, white
+from common.mixing import ROWS, alone, crop_to_play, gains, knots, played_in, scaled, white
 from common.optim import make_optimizer
 from common.run import Run
 from common.sampler import Batch, Example, Examples
@@ -89,28 +88,34 @@ def has_treble(item: Item) -> str | None:
 
 
 def draw_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
-    """The spectrum of a crop at a random speed, and the choices with which `band_pairs` finishes it."""
+    """A crop, and the choices with which `band_pairs` finishes it."""
     clip, samples = item.parts["audio"], args.segment_samples
-    speed = 1 + rng.uniform(-args.speed, args.speed) if args.speed else 1
-    source = scipy.fft.next_fast_len(round(samples * speed)) if args.speed else samples
-    spectrum, gain = respeed(clip.crop(source, rng)[0], samples), 10 ** (rng.normal(0, args.gain_db) / 20)
-    hiss, hiss_eq, hiss_level = np.zeros_like(spectrum), np.zeros(KNOTS, np.float32), 0.0
-    if rng.random() < args.hiss_share:
-        hiss, hiss_eq = white(samples, rng), knots(rng, 1.5, (-6, 0))
-        hiss_level = clip.std * 10 ** rng.uniform(-3, -1.5)
+    (crop, source), gain = crop_to_play(clip, samples, args.speed, rng), 10 ** (rng.normal(0, args.gain_db) / 20)
+    hiss, hiss_eq = rng.integers(ROWS), knots(rng, 1.5, (-6, 0))
+    hiss_level = clip.std * 10 ** rng.uniform(-3, -1.5) * (rng.random() < args.hiss_share)
     eq = knots(rng, args.eq_db, (-args.eq_db / 2, args.eq_db / 2)) + np.float32(math.log(gain))
     bandwidth = (args.model.input_rate or math.exp(rng.uniform(*np.log(args.input_rates)))) / 2
     # Above `top` there is nothing to learn: the recording was slowed down, or made at a lower rate.
     top = min(clip.rate, min(clip.rate, clip.native_rate) * source / samples) / 2
-    drawn = {"spectrum": spectrum, "hiss": hiss, "hiss_eq": hiss_eq, "eq": eq, "filter": random_filter(bandwidth, rng)}
-    return drawn | {"hiss_level": np.float32(hiss_level), "keep": np.float32(KEEP * bandwidth), "top": np.float32(top)}
+    return {
+        "crop": crop,
+        "host_samples": source,
+        "hiss": hiss,
+        "hiss_eq": hiss_eq,
+        "hiss_level": np.float32(hiss_level),
+        "eq": eq,
+        "filter": random_filter(bandwidth, rng),
+        "keep": np.float32(KEEP * bandwidth),
+        "top": np.float32(top),
+    }
 
 
 def band_pairs(drawn: Batch, args: Args) -> Batch:
     """Wide and narrow waveforms, made on the batch's device."""
     samples, rate = args.segment_samples, args.model.sample_rate
-    hiss = scaled(drawn["hiss"] * gains(drawn["hiss_eq"], samples, rate), drawn["hiss_level"][:, None])
-    spectra = (drawn["spectrum"] + hiss) * gains(drawn["eq"], samples, rate)
+    hiss = white(drawn["hiss"], samples) * gains(drawn["hiss_eq"], samples, rate)
+    speech = played_in(samples, drawn["crop"], drawn["host_samples"])
+    spectra = (speech + scaled(hiss, drawn["hiss_level"][:, None])) * gains(drawn["eq"], samples, rate)
     narrowed = filtered(spectra, torch.fft.rfftfreq(samples, 1 / rate, device=spectra.device), drawn["filter"])
     wide, narrow = (torch.fft.irfft(x, samples, norm="forward") for x in (spectra, narrowed))
     return {"wide": wide, "narrow": narrow, "keep": drawn["keep"], "top": drawn["top"]}

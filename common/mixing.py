@@ -1,7 +1,6 @@
 """Noisy speech made on the fly: recorded noise, babble and coloured noise, each at a random speed and colour.
 
-The loader draws an example's ingredients and changes their speed, which takes an FFT of its own size. The rest
-happens to whole batches, on the training device.
+The loader only crops and draws an example's choices. The rest happens to whole batches, on the training device.
 """
 
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import scipy
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -19,6 +19,7 @@ from .audio import fit
 from .cache import Clip
 
 KNOTS = 12  # an octave apart, from 31 Hz up
+ROWS = 2**21  # different stretches of white noise
 
 
 @lru_cache(maxsize=8)
@@ -44,31 +45,35 @@ def gains(levels: Tensor, samples: int, rate: int) -> Tensor:
     return (levels @ octaves_on(samples, rate, levels.device)).exp()
 
 
-def colour(samples: int, rate: int, rng: np.random.Generator, ripple: float, tilt: tuple[float, float]) -> np.ndarray:
-    """The gains of one random equaliser."""
-    return gains(torch.from_numpy(knots(rng, ripple, tilt)), samples, rate).numpy()
+@lru_cache(maxsize=8)
+def normal_rows(count: int, device: torch.device | str = "cpu") -> Tensor:
+    """(ROWS, count) unit normal values: overlapping views of one table. Fresh ones would hold up the loader."""
+    table = np.random.default_rng(0).standard_normal(ROWS + count - 1, np.float32)
+    return torch.from_numpy(table).to(device).unfold(0, count, 1)
 
 
-@lru_cache(maxsize=4)
-def normal_table(doublings: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(2**doublings, np.float32)
+def white(rows: Tensor, samples: int) -> Tensor:
+    """Spectra of white noise, for (B,) random numbers under `ROWS`."""
+    return torch.view_as_complex(normal_rows(2 * (samples // 2 + 1), rows.device)[rows].unflatten(1, (-1, 2)))
 
 
-def normal(count: int, rng: np.random.Generator) -> np.ndarray:
-    """Unit normal values, from a random place in a long table: drawing fresh ones would hold up the loader."""
-    table = normal_table(max(count.bit_length() + 1, 21))
-    return table[rng.integers(len(table) - count) :][:count].copy()
+def played_in(samples: int, waves: Tensor, lengths: Tensor) -> Tensor:
+    """The spectra of the first `lengths` samples of (B, any) played in `samples`, which changes speed and pitch."""
+    pairs = zip(waves, lengths.tolist(), strict=True)
+    spectra = (torch.fft.rfft(wave[:length], norm="forward") for wave, length in pairs)
+    return torch.stack([F.pad(spectrum, (0, samples // 2 + 1 - len(spectrum))) for spectrum in spectra])
 
 
-def white(samples: int, rng: np.random.Generator) -> np.ndarray:
-    """The spectrum of white noise."""
-    return normal(2 * (samples // 2 + 1), rng).view(np.complex64)
+def fast_size(samples: float) -> int:
+    """The next length whose FFT is quick."""
+    return scipy.fft.next_fast_len(round(samples), real=True)
 
 
-def respeed(audio: np.ndarray, samples: int) -> np.ndarray:
-    """The spectrum of `audio` played in `samples` samples, which changes its speed and pitch together."""
-    spectrum = scipy.fft.rfft(audio, norm="forward")[: samples // 2 + 1]
-    return fit(spectrum, samples // 2 + 1)
+def crop_to_play(clip: Clip, samples: int, speed: float, rng: np.random.Generator) -> tuple[np.ndarray, int]:
+    """A crop within `speed` of `samples` long, padded to the longest that it could be, and its own length."""
+    shares = 1 + rng.uniform(-speed, speed), 1 + speed
+    length, longest = (scipy.fft.next_fast_len(round(samples * share)) if speed else samples for share in shares)
+    return fit(clip.crop(length, rng)[0], longest), length
 
 
 def looped(clip: Clip, samples: int, rng: np.random.Generator) -> np.ndarray:
@@ -87,14 +92,6 @@ def scaled(spectra: Tensor, level: Tensor | float = 1.0) -> Tensor:
     return spectra * (level / levels_of(spectra))
 
 
-def rms(spectrum: np.ndarray) -> float:
-    return levels_of(torch.from_numpy(spectrum)).item()
-
-
-def unit(spectrum: np.ndarray) -> np.ndarray:
-    return spectrum / rms(spectrum)
-
-
 def alone(finish: Callable[[dict[str, Tensor]], dict[str, Tensor]], drawn: dict[str, Any]) -> dict[str, Any]:
     """Finishes one example, as a batch would be."""
     return {name: value.numpy()[0] for name, value in finish(default_collate([drawn])).items()}
@@ -102,17 +99,19 @@ def alone(finish: Callable[[dict[str, Tensor]], dict[str, Tensor]], drawn: dict[
 
 def noises(drawn: dict[str, Tensor], samples: int, rate: int) -> Tensor:
     """Spectra of unit RMS, from a batch of `Mixer.draw_noise`."""
-    heard = scaled(drawn["noise"] * gains(drawn["noise_eq"], samples, rate))
+    heard = played_in(samples, drawn["noise"], drawn["host_noise_samples"]) * gains(drawn["noise_eq"], samples, rate)
     # Rooms and vehicles rumble beneath whatever else is heard, which noise collections mostly filter out.
-    rumble = scaled(drawn["rumble"] * gains(drawn["rumble_eq"], samples, rate), drawn["rumble_level"][:, None])
-    return scaled(heard + rumble)
+    rumble = white(drawn["rumble"], samples) * gains(drawn["rumble_eq"], samples, rate)
+    return scaled(scaled(heard) + scaled(rumble, drawn["rumble_level"][:, None]))
 
 
 def mixtures(drawn: dict[str, Tensor], samples: int, rate: int) -> dict[str, Tensor]:
     """Noisy and clean speech from a batch of `Mixer.draw`. The whole noisy utterance would have about unit RMS."""
     gain = drawn["noise_level"][:, None]
     share = (1 + gain.square()).rsqrt()
-    speech = scaled(drawn["speech"] * gains(drawn["speech_eq"], samples, rate), levels_of(drawn["speech"]) * share)
+    plain = played_in(samples, drawn["speech"], drawn["host_speech_samples"])
+    plain[:, 0] = 0
+    speech = scaled(plain * gains(drawn["speech_eq"], samples, rate), levels_of(plain) * share)
     noisy = speech + noises(drawn, samples, rate) * (gain * share)
     waves = {name: torch.fft.irfft(x, samples, norm="forward") for name, x in (("noisy", noisy), ("clean", speech))}
     return waves | {"samples": drawn["samples"]}
@@ -135,20 +134,22 @@ class Mixer:
             audio = np.sum([looped(self.talkers[i], samples, rng) * rng.uniform(0.4, 1) for i in voices], axis=0)
         elif kind < self.babble_share + self.coloured_share:
             swell = np.interp(np.linspace(0, 5, samples), range(6), rng.normal(0, rng.uniform(0, 0.4), 6))
-            audio = normal(samples, rng) * np.exp(swell, dtype=np.float32)
+            audio = normal_rows(samples)[rng.integers(ROWS)].numpy() * np.exp(swell, dtype=np.float32)
         else:
-            source_samples = scipy.fft.next_fast_len(round(samples * rng.uniform(0.6, 1.3)), real=True)
+            source_samples = fast_size(samples * rng.uniform(0.6, 1.3))
             audio = looped(self.noises[rng.integers(len(self.noises))], source_samples, rng)
-        drawn = {"noise": respeed(audio, samples), "noise_eq": knots(rng, 4, (-5, 0))}
-        drawn |= {"rumble": white(samples, rng), "rumble_eq": knots(rng, 4, (-13, -4))}
+        drawn = {"noise": fit(audio, fast_size(samples * 1.3)), "host_noise_samples": len(audio)}
+        drawn |= {
+            "noise_eq": knots(rng, 4, (-5, 0)),
+            "rumble": rng.integers(ROWS),
+            "rumble_eq": knots(rng, 4, (-13, -4)),
+        }
         return drawn | {"rumble_level": np.float32(10 ** rng.uniform(-0.8, 1))}
 
     def draw(self, clip: Clip, samples: int, rng: np.random.Generator) -> dict[str, Any]:
-        speed = 1 + rng.uniform(-self.speed, self.speed)
-        source_samples = scipy.fft.next_fast_len(round(samples * speed)) if self.speed else samples
-        speech = respeed(clip.crop(source_samples, rng)[0] / clip.std, samples)
-        speech[0] = 0
-        drawn = {"speech": speech, "speech_eq": knots(rng, 3, (-1, 1)), "samples": samples}
+        speech, length = crop_to_play(clip, samples, self.speed, rng)
+        drawn = {"speech": speech / clip.std, "host_speech_samples": length}
+        drawn |= {"speech_eq": knots(rng, 3, (-1, 1)), "samples": samples}
         level = 10 ** (-(rng.uniform(*self.snr) + 30 * (rng.random() < self.clean_share)) / 20)
         return drawn | {"noise_level": np.float32(level)} | self.draw_noise(samples, rng)
 
@@ -160,3 +161,23 @@ class Mixer:
         """One pair of noisy and clean speech."""
         pair = alone(lambda drawn: mixtures(drawn, samples, clip.rate), self.draw(clip, samples, rng))
         return pair["noisy"], pair["clean"]
+
+
+# The same steps for one NumPy spectrum, for scripts that augment in the loader.
+
+
+def colour(samples: int, rate: int, rng: np.random.Generator, ripple: float, tilt: tuple[float, float]) -> np.ndarray:
+    """The gains of one random equaliser."""
+    return gains(torch.from_numpy(knots(rng, ripple, tilt)), samples, rate).numpy()
+
+
+def rms(spectrum: np.ndarray) -> float:
+    return levels_of(torch.from_numpy(spectrum)).item()
+
+
+def unit(spectrum: np.ndarray) -> np.ndarray:
+    return spectrum / rms(spectrum)
+
+
+def respeed(audio: np.ndarray, samples: int) -> np.ndarray:
+    return played_in(samples, torch.tensor(audio)[None], torch.tensor([len(audio)]))[0].numpy()

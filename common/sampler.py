@@ -65,7 +65,10 @@ def ignore_signals(_: int) -> None:
 
 
 def batches(examples: Examples, args: TrainArgs, accelerator: Accelerator, first: int) -> Iterator[Batch]:
-    """This process's batches on its device, from sample number `first` on."""
+    """This process's batches on its device, from sample number `first` on.
+
+    Values whose names start with `host_` stay on the CPU, so that the loop can read them without waiting for a GPU.
+    """
     on_gpu = accelerator.device.type == "cuda"
     loader = DataLoader(
         examples,
@@ -76,4 +79,5 @@ def batches(examples: Examples, args: TrainArgs, accelerator: Accelerator, first
         generator=torch.Generator(),  # or the loader would draw from the global one
     )
     for batch in loader:
-        yield send_to_device(batch, accelerator.device, non_blocking=on_gpu)
+        staying = [name for name in batch if name.startswith("host_")] if isinstance(batch, dict) else None
+        yield send_to_device(batch, accelerator.device, non_blocking=on_gpu, skip_keys=staying)

@@ -100,6 +100,14 @@ def test_an_example_does_not_depend_on_the_rest_of_its_batch(tmp_path):
         torch.testing.assert_close(finish(default_collate(drawn)), alone)
 
 
+def test_noise_from_the_table_is_white_and_differs_between_distant_rows():
+    waves = torch.fft.irfft(
+        mixing.scaled(mixing.white(torch.tensor([0, 5000, 1_000_001, mixing.ROWS - 1]), 20000)), norm="forward"
+    )
+    shifted = torch.cat([waves, waves.roll(1, 1)])
+    torch.testing.assert_close(shifted @ shifted.T / 20000, torch.eye(8), atol=0.04, rtol=0)
+
+
 def test_the_filter_passes_stops_and_folds_where_it_is_told():
     hertz, tones = torch.arange(101) * 100.0, torch.zeros(2, 101, dtype=torch.complex64)
     tones[:, [10, 38, 70]] = 1j
@@ -110,7 +118,9 @@ def test_the_filter_passes_stops_and_folds_where_it_is_told():
 
 def test_the_helpers_for_one_example_serve_copied_scripts():
     rng, hertz = np.random.default_rng(0), np.fft.rfftfreq(4000, 1 / 16000)
-    spectrum = mixing.unit(mixing.white(4000, rng) * mixing.colour(4000, 16000, rng, 3, (-1, 1)))
+    spectrum = mixing.unit(
+        mixing.respeed(rng.standard_normal(4400), 4000) * mixing.colour(4000, 16000, rng, 3, (-1, 1))
+    )
     assert np.square(np.fft.irfft(spectrum, norm="forward")).mean() == pytest.approx(1, abs=0.01)
     passed = low_pass(spectrum, hertz, 4000, rng)
     np.testing.assert_allclose(passed[hertz < 3400], spectrum[hertz < 3400], atol=1e-6)
@@ -141,7 +151,7 @@ def test_a_step_reads_nothing_back_that_came_from_its_batch(task, preset, tmp_pa
     def second_step(run, *given, **options):
         stream = batches(run, *given, **options)
         yield next(stream)  # the first step is logged
-        yield {name: tensor.as_subclass(OnDevice) for name, tensor in next(stream).items()}
+        yield {name: x if name.startswith("host_") else x.as_subclass(OnDevice) for name, x in next(stream).items()}
         stream.close()
         raise Stepped
 
