@@ -61,9 +61,7 @@ class Args(TrainArgs):
         rates = f"between {2 * LOWEST} and the model's {self.model.sample_rate} Hz"
         require(2 * LOWEST <= low <= high < self.model.sample_rate, f"--input_rate and --input_rates must lie {rates}")
         require(self.critics or self.lsd_weight or self.mdct_l1_weight, "every loss has a weight of zero")
-        require(
-            self.critic_width >= 4 and self.critic_width.bit_count() == 1, "--critic_width is 4, 8, 16, 32 and so on"
-        )
+        gan.check_width(self.critic_width)
         require(not self.fine_only_steps or hasattr(self.model, "fine_depth"), "--fine_only_steps needs --preset paper")
         require(self.speed < 0.5, "--speed must be under 0.5")
 

@@ -64,9 +64,7 @@ class Args(TrainArgs):
         require(2 <= self.judged_frames <= self.frames, f"--judged_frames must lie between 2 and {self.frames}")
         require(all(0.5 <= speed <= 2 for speed in self.speeds), "--speeds must lie between 0.5 and 2")
         require(self.swap_share <= 1 and 0 < self.epoch_decay <= 1, "--swap_share and --epoch_decay are shares of 1")
-        require(
-            self.critic_width >= 4 and self.critic_width.bit_count() == 1, "--critic_width is 4, 8, 16, 32 and so on"
-        )
+        gan.check_width(self.critic_width)
 
 
 def sung_example(item: Item, rng: np.random.Generator, cached: dict[str, takes.Frames], args: Args) -> Example:
@@ -210,17 +208,14 @@ def prepare(args: Args, accelerator: Any) -> tuple[Any, Ears, data.Data, dict[st
         require(stored == args.model.content_layer, f"{args.init_from} has learned from --content_layer {stored}")
     ears = Ears.load(features, encoder, args.model.content_layer, accelerator.device)
     phrases = data.load(args, "speech", args.model.sample_rate, new_groups=False, cut=takes.phrases)
-    known, present = args.model.singers if args.init_from else (), {item.group for item in phrases.train}
-    singers = (*known, *sorted(present - set(known)))
-    strangers = sorted({item.group for item in phrases.valid} - set(singers))
-    require(not strangers, f"the model knows only training singers, so it cannot validate on {', '.join(strangers)}")
+    singers = data.voices_of(phrases, args.model.singers if args.init_from else (), "singers")
     args.model = replace(args.model, singers=singers, content_model=encoder, content_width=ears.content.width)
     network = checkpoint.build(args.network, args.model)
     if args.init_from:
         accelerator.print(checkpoint.transfer(network, args.init_from, "singers", network.singer_axes()))
 
     cached = takes.extract(phrases.train, ears, args.model, HOP, args.speeds)
-    for name in present:
+    for name in {item.group for item in phrases.train}:
         own = [cached[takes.key(item)] for item in phrases.train if item.group == name]
         pitch = singing.median_f0({key: np.concatenate([x.tracks[key] for x in own]) for key in ("f0", "voicing")})
         content = torch.from_numpy(takes.spread_sample(own, args.model.kept_frames))

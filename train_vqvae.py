@@ -164,9 +164,7 @@ def main(args: Args) -> None:
     accelerator = launch.start(args)
     speech = data.load(args, "speech", args.model.sample_rate, new_groups=False)
     known = args.model.speakers if args.init_from else ()
-    args.model = replace(args.model, speakers=(*known, *sorted({item.group for item in speech.train} - set(known))))
-    strangers = sorted({item.group for item in speech.valid} - set(args.model.speakers))
-    require(not strangers, f"the decoder knows only training speakers, so it cannot validate on {', '.join(strangers)}")
+    args.model = replace(args.model, speakers=data.voices_of(speech, known, "speakers"))
     network = checkpoint.build(args.network, args.model)
     if args.init_from:
         accelerator.print(checkpoint.transfer(network, args.init_from, "speakers", network.speaker_axes()))

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,6 +31,14 @@ class Data:
             content = repr([(clip.digest, clip.offset, clip.samples) for clip in clips(items)])
             identity[name] = f"{len(items)} items, digest {hashlib.sha256(content.encode()).hexdigest()[:8]}"
         return identity
+
+
+def voices_of(audio: Data, known: Sequence[str], kind: str) -> tuple[str, ...]:
+    """The `known` speakers or singers, and then those that the training audio adds."""
+    names = (*known, *sorted({item.group for item in audio.train} - set(known)))
+    strangers = sorted({item.group for item in audio.valid} - set(names))
+    require(not strangers, f"the model knows only training {kind}, so it cannot validate on {', '.join(strangers)}")
+    return names
 
 
 def clips(items: Iterable[Item]) -> list[Clip]:

@@ -7,7 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .errors import require
+
 Verdicts = list[list[Tensor]]
+
+
+def check_width(width: int) -> None:
+    require(width >= 4 and width.bit_count() == 1, "--critic_width is 4, 8, 16, 32 and so on")
 
 
 def halves(verdicts: Verdicts) -> tuple[Verdicts, Verdicts]:
