@@ -22,9 +22,9 @@ from common.audio import Sound
 from common.bandwidth import KEEP, LOWEST, filtered, find_bandwidth, random_filter
 from common.checkpoint import build, load_weights, read_weights
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse
+from common.flags import TrainArgs, parse, require_positive
 from common.metrics import Scores
-from common.mixing import ROWS, alone, crop_to_play, gains, knots, played_in, scaled, white
+from common.mixing import ROWS, alone, crop_to_play, gains, knots, played_in, scaled, waves_of, white
 from common.optim import make_optimizer
 from common.run import Run
 from common.sampler import Batch, Example, Examples
@@ -54,9 +54,11 @@ class Args(TrainArgs):
     stft_critic: float = 0.0  # weight of the multi-resolution STFT discriminators
     critic_width: int = 64
     fine_only_steps: int = 0  # mdctGAN: leave the coarse path as it is for this many steps
+    valid_seconds: float = VALID_SECONDS  # validate on the start of each file
 
     def check(self) -> None:
         super().check()
+        require_positive(self, "valid_seconds")
         low, high = (self.model.input_rate,) * 2 if self.model.input_rate else self.input_rates
         rates = f"between {2 * LOWEST} and the model's {self.model.sample_rate} Hz"
         require(2 * LOWEST <= low <= high < self.model.sample_rate, f"--input_rate and --input_rates must lie {rates}")
@@ -115,7 +117,7 @@ def band_pairs(drawn: Batch, args: Args) -> Batch:
     speech = played_in(samples, drawn["crop"], drawn["host_samples"])
     spectra = (speech + scaled(hiss, drawn["hiss_level"][:, None])) * gains(drawn["eq"], samples, rate)
     narrowed = filtered(spectra, torch.fft.rfftfreq(samples, 1 / rate, device=spectra.device), drawn["filter"])
-    wide, narrow = (torch.fft.irfft(x, samples, norm="forward") for x in (spectra, narrowed))
+    wide, narrow = waves_of(spectra, samples), waves_of(narrowed, samples)
     return {"wide": wide, "narrow": narrow, "keep": drawn["keep"], "top": drawn["top"]}
 
 
@@ -229,7 +231,7 @@ def main(args: Args) -> None:
     examples = Examples(speech.train, partial(draw_example, args=args), args)
     low, high = args.input_rates
     rates = [args.model.input_rate or min(max(rate, low), high) for rate in (16000, 8000, 24000)]
-    valid = [(item, rates[index % 3]) for index, item in enumerate(data.heads(speech.valid, VALID_SECONDS))]
+    valid = [(item, rates[index % 3]) for index, item in enumerate(data.heads(speech.valid, args.valid_seconds))]
     needs = {
         "level": args.lsd_weight,
         "image": args.mdct_l1_weight or args.critics,

@@ -22,7 +22,7 @@ from common import data, inference, launch, layouts, metrics
 from common.audio import Sound
 from common.checkpoint import build, load_weights, read_weights
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse
+from common.flags import TrainArgs, parse, require_positive
 from common.metrics import Scores
 from common.mixing import Mixer, mixtures
 from common.optim import make_optimizer
@@ -50,9 +50,11 @@ class Args(TrainArgs):
     best_by: Literal["pesq", "loss"] = "pesq"  # what validation judges by
     halve_after: int = 0  # validations without a new best before the rate halves; 0 never
     stop_after: int = 0  # validations without a new best before the run ends; 0 never
+    valid_seconds: float = VALID_SECONDS  # validate on the start of each file
 
     def check(self) -> None:
         super().check()
+        require_positive(self, "valid_seconds")
         require(self.snr[0] <= self.snr[1], "--snr takes the lowest value first")
         require(self.speed < 0.5, "--speed must be under 0.5")
         require(self.babble_share + self.coloured_share <= 1, "--babble_share and --coloured_share add up to over 1")
@@ -206,7 +208,7 @@ def main(args: Args) -> None:
     examples = Examples(audio.train, partial(draw, samples=segment), args)
     valid = [
         make_example(item, np.random.default_rng(index), data.length(item))
-        for index, item in enumerate(data.heads(audio.valid, VALID_SECONDS))
+        for index, item in enumerate(data.heads(audio.valid, args.valid_seconds))
     ]
     baseline = metrics.score_all(
         valid, lambda pair: metrics.speech_scores(pair["clean"], pair["noisy"], rate, full=False)

@@ -24,7 +24,7 @@ from common.files import write_text
 from common.flags import Parser, require_positive
 
 from . import peers
-from .scripts import Case, Figures, measure
+from .scripts import Case, Figures, measure, on_gpu
 
 CASES = {
     "enhance/small": Case("enhance", "small", 60, "--noise_dataset demo"),
@@ -77,7 +77,7 @@ def apart(work: Callable[..., Figures], *arguments: Any) -> Figures:
 def machine(threads: int) -> str:
     about = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", about.read_text()) if about.exists() else None
-    gpu = f"{torch.cuda.get_device_name()}, " if torch.cuda.is_available() else ""
+    gpu = f"{torch.cuda.get_device_name()}, " if on_gpu() else ""
     return f"{gpu}{named[1] if named else platform.processor()}, threads: {threads}, torch {torch.__version__}"
 
 

@@ -8,7 +8,6 @@ from . import clocks
 from .scripts import Figures, clip
 
 SOURCES = ["drums", "bass", "other", "vocals"]
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def rnnoise(ours: Figures, seconds: float) -> Figures:
@@ -32,8 +31,9 @@ def htdemucs(ours: Figures, seconds: float) -> Figures:
     """In whole 7.8 s segments without overlap or shifts, which is the fastest that it can run."""
     from demucs.htdemucs import HTDemucs
 
-    model = HTDemucs(SOURCES, bottom_channels=512, dconv_mode=3, segment=7.8).to(DEVICE).eval()  # as released
-    mixture = torch.from_numpy(clip("separate", 7.8).read())[None].to(DEVICE)
+    device = torch.device(ours["device"])
+    model = HTDemucs(SOURCES, bottom_channels=512, dconv_mode=3, segment=7.8).to(device).eval()  # as released
+    mixture = torch.from_numpy(clip("separate", 7.8).read())[None].to(device)
     with torch.no_grad():
         return {"inferred": 7.8 / clocks.mean_seconds(lambda: model(mixture), seconds, fewest=1)}
 
@@ -42,9 +42,10 @@ def hdemucs(ours: Figures, seconds: float) -> Figures:
     """A bare fp32 step on our batch's shape: L1 and Adam, with no data, augmentation, penalty or averages."""
     from demucs.hdemucs import HDemucs
 
-    model = HDemucs(SOURCES).to(DEVICE)
+    device = torch.device(ours["device"])
+    model = HDemucs(SOURCES).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 3e-4)
-    stems = torch.randn(ours["batch_size"], len(SOURCES), 2, round(44100 * ours["example_seconds"]), device=DEVICE)
+    stems = torch.randn(ours["batch_size"], len(SOURCES), 2, round(44100 * ours["example_seconds"]), device=device)
 
     def step() -> None:
         F.l1_loss(model(stems.sum(1)), stems).backward()
@@ -52,4 +53,4 @@ def hdemucs(ours: Figures, seconds: float) -> Figures:
         optimizer.zero_grad()
 
     taken = clocks.mean_seconds(step, seconds)
-    return {"trained": ours["batch_size"] * ours["example_seconds"] / taken, "peak_gib": clocks.peak_gib(DEVICE)}
+    return {"trained": ours["batch_size"] * ours["example_seconds"] / taken, "peak_gib": clocks.peak_gib(device)}

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import os
 import shlex
 import tempfile
 import time
@@ -42,6 +43,10 @@ class Case:
 
 class Measured(Exception):
     """Leaves the script's loop before it validates or saves."""
+
+
+def on_gpu() -> bool:
+    return torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("true", "1")
 
 
 def clip(task: str, seconds: float) -> Sound:
@@ -103,7 +108,8 @@ def inference(task: str, network: Any, clip_seconds: float, seconds: float) -> f
 
 def measure(case: Case, flags: str, seconds: float) -> Figures:
     """Needs a process of its own, for its peak memory and for Accelerate's state."""
-    shape = "" if torch.cuda.is_available() else case.cpu_flags
+    os.environ["ACCELERATE_USE_CPU"] = str(not on_gpu()).lower()  # Apple's GPUs are not measured
+    shape = "" if on_gpu() else case.cpu_flags
     with contextlib.redirect_stdout(io.StringIO()):
         figures, network = training(case.task, f"--preset {case.preset} {case.flags} {shape} {flags}", seconds)
         inferred = inference(case.task, network, case.clip_seconds, seconds / 2)

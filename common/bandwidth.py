@@ -66,5 +66,5 @@ def filtered(spectra: Tensor, hertz: Tensor, filters: Tensor) -> Tensor:
 
 def low_pass(spectrum: np.ndarray, hertz: np.ndarray, bandwidth: float, rng: np.random.Generator) -> np.ndarray:
     """One spectrum through a random filter."""
-    spectra, filters = torch.tensor(spectrum)[None], torch.tensor(random_filter(bandwidth, rng))[None]
+    spectra, filters = torch.tensor(spectrum.copy())[None], torch.tensor(random_filter(bandwidth, rng))[None]
     return filtered(spectra, torch.tensor(hertz).float(), filters)[0].numpy().astype(np.complex64)

@@ -53,7 +53,9 @@ def normal_rows(count: int, device: torch.device | str = "cpu") -> Tensor:
 
 
 def white(rows: Tensor, samples: int) -> Tensor:
-    """Spectra of white noise, for (B,) random numbers under `ROWS`."""
+    """Spectra of white noise, for (B,) random numbers under `ROWS`. Ready-made spectra pass through."""
+    if rows.is_complex():
+        return rows
     return torch.view_as_complex(normal_rows(2 * (samples // 2 + 1), rows.device)[rows].unflatten(1, (-1, 2)))
 
 
@@ -92,6 +94,14 @@ def scaled(spectra: Tensor, level: Tensor | float = 1.0) -> Tensor:
     return spectra * (level / levels_of(spectra))
 
 
+def waves_of(spectra: Tensor, samples: int) -> Tensor:
+    """The first and the last bin of a real signal are real. A CPU ignores any more, but cuFFT does not promise to."""
+    parts = torch.view_as_real(spectra).clone()
+    parts[..., 0, 1] = 0
+    parts[..., -1, 1] *= samples % 2
+    return torch.fft.irfft(torch.view_as_complex(parts), samples, norm="forward")
+
+
 def alone(finish: Callable[[dict[str, Tensor]], dict[str, Tensor]], drawn: dict[str, Any]) -> dict[str, Any]:
     """Finishes one example, as a batch would be."""
     return {name: value.numpy()[0] for name, value in finish(default_collate([drawn])).items()}
@@ -105,16 +115,15 @@ def noises(drawn: dict[str, Tensor], samples: int, rate: int) -> Tensor:
     return scaled(scaled(heard) + scaled(rumble, drawn["rumble_level"][:, None]))
 
 
-def mixtures(drawn: dict[str, Tensor], samples: int, rate: int) -> dict[str, Tensor]:
+def mixtures(drawn: dict[str, Tensor], samples: int, rate: int, noise: Tensor | None = None) -> dict[str, Tensor]:
     """Noisy and clean speech from a batch of `Mixer.draw`. The whole noisy utterance would have about unit RMS."""
     gain = drawn["noise_level"][:, None]
     share = (1 + gain.square()).rsqrt()
     plain = played_in(samples, drawn["speech"], drawn["host_speech_samples"])
     plain[:, 0] = 0
     speech = scaled(plain * gains(drawn["speech_eq"], samples, rate), levels_of(plain) * share)
-    noisy = speech + noises(drawn, samples, rate) * (gain * share)
-    waves = {name: torch.fft.irfft(x, samples, norm="forward") for name, x in (("noisy", noisy), ("clean", speech))}
-    return waves | {"samples": drawn["samples"]}
+    noisy = speech + (noises(drawn, samples, rate) if noise is None else noise) * (gain * share)
+    return {"noisy": waves_of(noisy, samples), "clean": waves_of(speech, samples), "samples": drawn["samples"]}
 
 
 @dataclass
@@ -127,39 +136,44 @@ class Mixer:
     coloured_share: float
     clean_share: float  # left nearly clean, so that the model learns to do no harm
 
-    def draw_noise(self, samples: int, rng: np.random.Generator) -> dict[str, Any]:
+    def draw_noise(self, samples: int, rng: np.random.Generator, fresh: bool = False) -> dict[str, Any]:
+        """`fresh` draws white noise sample by sample. Validation does, and a resumed run needs that audio unchanged."""
         kind = rng.random()
         if kind < self.babble_share:
             voices = rng.integers(len(self.talkers), size=rng.integers(4, 11))
             audio = np.sum([looped(self.talkers[i], samples, rng) * rng.uniform(0.4, 1) for i in voices], axis=0)
         elif kind < self.babble_share + self.coloured_share:
             swell = np.interp(np.linspace(0, 5, samples), range(6), rng.normal(0, rng.uniform(0, 0.4), 6))
-            audio = normal_rows(samples)[rng.integers(ROWS)].numpy() * np.exp(swell, dtype=np.float32)
+            normal = rng.standard_normal(samples) if fresh else normal_rows(samples)[rng.integers(ROWS)].numpy()
+            audio = np.multiply(normal, np.exp(swell), dtype=np.float32)
         else:
             source_samples = fast_size(samples * rng.uniform(0.6, 1.3))
             audio = looped(self.noises[rng.integers(len(self.noises))], source_samples, rng)
         drawn = {"noise": fit(audio, fast_size(samples * 1.3)), "host_noise_samples": len(audio)}
-        drawn |= {
-            "noise_eq": knots(rng, 4, (-5, 0)),
-            "rumble": rng.integers(ROWS),
-            "rumble_eq": knots(rng, 4, (-13, -4)),
-        }
+        drawn["noise_eq"] = knots(rng, 4, (-5, 0))
+        rumble = rng.standard_normal(samples // 2 * 2 + 2, np.float32).view(np.complex64) if fresh else None
+        drawn |= {"rumble": rumble if fresh else rng.integers(ROWS), "rumble_eq": knots(rng, 4, (-13, -4))}
         return drawn | {"rumble_level": np.float32(10 ** rng.uniform(-0.8, 1))}
 
-    def draw(self, clip: Clip, samples: int, rng: np.random.Generator) -> dict[str, Any]:
+    def draw_speech(self, clip: Clip, samples: int, rng: np.random.Generator) -> dict[str, Any]:
         speech, length = crop_to_play(clip, samples, self.speed, rng)
         drawn = {"speech": speech / clip.std, "host_speech_samples": length}
         drawn |= {"speech_eq": knots(rng, 3, (-1, 1)), "samples": samples}
         level = 10 ** (-(rng.uniform(*self.snr) + 30 * (rng.random() < self.clean_share)) / 20)
-        return drawn | {"noise_level": np.float32(level)} | self.draw_noise(samples, rng)
+        return drawn | {"noise_level": np.float32(level)}
+
+    def draw(self, clip: Clip, samples: int, rng: np.random.Generator) -> dict[str, Any]:
+        """The ingredients of one of `mixtures`."""
+        return self.draw_speech(clip, samples, rng) | self.draw_noise(samples, rng)
 
     def noise(self, samples: int, rate: int, rng: np.random.Generator) -> np.ndarray:
         """One spectrum of unit RMS."""
-        return noises(default_collate([self.draw_noise(samples, rng)]), samples, rate).numpy()[0]
+        return noises(default_collate([self.draw_noise(samples, rng, fresh=True)]), samples, rate).numpy()[0]
 
     def mix(self, clip: Clip, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """One pair of noisy and clean speech."""
-        pair = alone(lambda drawn: mixtures(drawn, samples, clip.rate), self.draw(clip, samples, rng))
+        speech, noise = self.draw_speech(clip, samples, rng), torch.tensor(self.noise(samples, clip.rate, rng))
+        pair = alone(lambda drawn: mixtures(drawn, samples, clip.rate, noise), speech)
         return pair["noisy"], pair["clean"]
 
 
@@ -172,7 +186,7 @@ def colour(samples: int, rate: int, rng: np.random.Generator, ripple: float, til
 
 
 def rms(spectrum: np.ndarray) -> float:
-    return levels_of(torch.from_numpy(spectrum)).item()
+    return levels_of(torch.from_numpy(spectrum + 0j)).item()
 
 
 def unit(spectrum: np.ndarray) -> np.ndarray:
@@ -180,4 +194,4 @@ def unit(spectrum: np.ndarray) -> np.ndarray:
 
 
 def respeed(audio: np.ndarray, samples: int) -> np.ndarray:
-    return played_in(samples, torch.tensor(audio)[None], torch.tensor([len(audio)]))[0].numpy()
+    return played_in(samples, torch.from_numpy(audio + np.float32(0))[None], torch.tensor([len(audio)]))[0].numpy()

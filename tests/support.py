@@ -18,7 +18,9 @@ from safetensors.torch import load_file
 
 import infer as infer_script
 import score as score_script
-from common import state
+import train_bwe
+import train_enhance
+from common import data, mixing, state
 from common.flags import parse
 
 ROOT = Path(__file__).parents[1]
@@ -71,6 +73,18 @@ def train_preset(task, preset, folder, flags=""):
     return run_main(task, parse(task, presets, None, preset_words(task, preset, folder, flags)))
 
 
+def drawn_examples(tmp_path):
+    """For enhancement and for extension: what the loader gives, and the function that finishes a batch of it."""
+    noisy, narrow = arguments("enhance", tmp_path, "--noise_dataset demo"), arguments("bwe", tmp_path)
+    (speech, mix), wide = train_enhance.load_data(noisy), data.load(narrow, "speech", 48000)
+    ways = [
+        (speech, lambda *x: mix(*x, 8000, finish=False), lambda drawn: mixing.mixtures(drawn, 8000, 16000)),
+        (wide, lambda *x: train_bwe.draw_example(*x, narrow), lambda drawn: train_bwe.band_pairs(drawn, narrow)),
+    ]
+    for audio, draw, finish in ways:
+        yield [draw(audio.train[index], np.random.default_rng(index)) for index in range(12)], finish
+
+
 def copy_of_source(folder):
     """The checkout without its environment, its tests or anything that was made in it."""
     ignored = shutil.ignore_patterns(".*", "__pycache__", "tests", "runs", "out", "dist", "data", "venv")
@@ -84,7 +98,7 @@ def rendezvous():
 
 
 def launch_command(script, flags, processes=1, options=()):
-    many = options or (rendezvous() if processes > 1 else [])
+    many = options or (rendezvous() if processes > 1 else ["--cpu"])
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", str(processes), *many]
     return [*launcher, str(script), *flags]
 

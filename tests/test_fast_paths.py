@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, TINY_PAPER, arguments, train_preset
+from support import ROOT, TINY_PAPER, drawn_examples, train_preset
 from torch import nn
 from torch.utils.data import default_collate
 
-import train_bwe
 import train_enhance
-from common import data, mixing, quantise
+from common import mixing, quantise
 from common.bandwidth import filtered, low_pass
 from models import mdctgan, recurrent, vqvae
 from models.voices import VoiceConfig, Voices
@@ -88,14 +87,7 @@ def test_blending_a_batch_is_blending_each_example():
 
 
 def test_an_example_does_not_depend_on_the_rest_of_its_batch(tmp_path):
-    noisy, narrow = arguments("enhance", tmp_path, "--noise_dataset demo"), arguments("bwe", tmp_path)
-    (speech, mix), wide = train_enhance.load_data(noisy), data.load(narrow, "speech", 48000)
-    ways = [
-        (speech, lambda *x: mix(*x, 8000, finish=False), lambda drawn: mixing.mixtures(drawn, 8000, 16000)),
-        (wide, lambda *x: train_bwe.draw_example(*x, narrow), lambda drawn: train_bwe.band_pairs(drawn, narrow)),
-    ]
-    for audio, draw, finish in ways:
-        drawn = [draw(audio.train[index], np.random.default_rng(index)) for index in range(12)]
+    for drawn, finish in drawn_examples(tmp_path):
         alone = default_collate([mixing.alone(finish, example) for example in drawn])
         torch.testing.assert_close(finish(default_collate(drawn)), alone)
 

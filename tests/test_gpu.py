@@ -8,6 +8,7 @@ import torch
 from support import (
     ROOT,
     TINY_PAPER,
+    drawn_examples,
     infer,
     launch_command,
     launch_environment,
@@ -19,6 +20,7 @@ from support import (
     voice_flags,
     weights,
 )
+from torch.utils.data import default_collate
 
 from common import checkpoint, state
 from models import networks
@@ -40,14 +42,14 @@ def test_it_trains_saves_resumes_and_infers(task, preset, device, precision, mor
     def train(steps):
         flags = f"--max_steps {steps} --mixed_precision {precision} --log_every 1 {more}"
         flags += " --noise_dataset demo" * (task == "enhance")
-        command = launch_command(f"train_{task}.py", preset_words(task, preset, run, flags))
+        command = launch_command(f"train_{task}.py", preset_words(task, preset, run, flags), options=options)
         environment = launch_environment() | {"ACCELERATE_USE_CPU": str(device == "cpu").lower()}
         result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
         assert result.returncode == 0, result.stdout + result.stderr
         assert f"device: {device}," in result.stdout and f"mixed precision: {precision}" in result.stdout
         return result.stdout
 
-    run = tmp_path / "run"
+    run, options = tmp_path / "run", ["--cpu"] if device == "cpu" else ["--num_machines", "1"]
     train(STEPS)
     before = weights(run)
     assert f"at step {STEPS}." in train(STEPS + 4)
@@ -74,3 +76,11 @@ def test_it_trains_saves_resumes_and_infers(task, preset, device, precision, mor
         assert found.shape == expected.shape and np.isfinite(found).all() and found.any()
         if task in ("enhance", "separate"):  # the others draw samples or phases, which rounding can send another way
             assert snr(expected, found) > 30
+
+
+@needs_gpu
+def test_a_gpu_finishes_the_examples_that_a_cpu_does(tmp_path):
+    for examples, finish in drawn_examples(tmp_path):
+        drawn = default_collate(examples)
+        moved = {name: x if name.startswith("host_") else x.cuda() for name, x in drawn.items()}
+        torch.testing.assert_close(finish(moved), finish(drawn), check_device=False, atol=1e-3, rtol=1e-3)
