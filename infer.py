@@ -1,18 +1,18 @@
 """Runs a trained model on audio. The checkpoint alone decides the task.
 
-    python infer.py RUN recording.m4a --output_dir out
+    python infer.py pretrained/enhance recording.m4a --output_dir out
     python infer.py user/model a_folder --output_dir out --format flac
     python infer.py RUN song.mp3 --output_dir out --two_stems vocals
     python infer.py RUN speech.wav --output_dir out --speaker NAME
     python infer.py RUN vocal.wav --output_dir out --speaker NAME --transpose auto
 
-CHECKPOINT is a run folder, a model folder or a Hub id.
+CHECKPOINT is a run folder, a model folder, a Hub id, or a starter model: pretrained/enhance or pretrained/bwe.
 """
 
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,6 +52,7 @@ class Args:
     auto_f0: bool = False  # singing, paper: let the model choose the pitch; for speech, since it detunes a song
     noise_scale: float | None = None  # singing, paper: deviation of the prior's sample (default: 0.4)
     content_model: str | None = None  # singing: where the encoder that the model was trained with is now
+    quiet: bool = False  # do not report the bandwidth or the transposition that was found
 
 
 def plan(args: Args, reads_units: bool) -> dict[Path, Path]:
@@ -144,7 +145,8 @@ def bwe_job(model: Any, args: Args) -> Job:
         bandwidth = min(args.input_rate, sound.rate) / 2 if args.input_rate else find_bandwidth(sound)
         require(bandwidth >= LOWEST, f"its rate is under the {2 * LOWEST} Hz that extension needs")
         full, trained = inference.is_full_band(model, bandwidth), model.config.input_rate
-        tqdm.write(f"Bandwidth {bandwidth / 1000:.1f} kHz: {'full band, left as it is' if full else 'extending'}.")
+        if not args.quiet:
+            tqdm.write(f"Bandwidth {bandwidth / 1000:.1f} kHz: {'full band, left as it is' if full else 'extending'}.")
         if trained and not full and abs(2 * bandwidth / trained - 1) > 0.1:
             warn(f"this model was trained only for a bandwidth of {trained / 2000:.1f} kHz")
         return inference.extend(model, sound, bandwidth)
@@ -164,6 +166,12 @@ def vqvae_job(model: Any, args: Args) -> Job:
     )
 
 
+@lru_cache(maxsize=1)
+def ears_of(model: Any, content_model: str | None) -> singing.Ears:
+    """Kept, for programs that make a job for each singer or key."""
+    return singing.Ears.of(features, model, content_model)
+
+
 def svc_job(model: Any, args: Args) -> Job:
     config, semitones = model.config, singing.check_flags(args.transpose, args.blend)
     singer = units.speaker_index(config.singers, args.speaker)
@@ -171,12 +179,12 @@ def svc_job(model: Any, args: Args) -> Job:
     require(hasattr(model, "own_f0") or not (args.auto_f0 or options), "--auto_f0 and --noise_scale need a paper model")
     require(0 <= (args.noise_scale or 0) <= 2, "--noise_scale must be between 0 and 2")
     require(not (args.auto_f0 and semitones is None), "--auto_f0 already moves into the singer's range: drop auto")
-    ears = singing.Ears.of(features, model, args.content_model)
+    ears = ears_of(model, args.content_model)
 
     def process(sound: Sound) -> Sound:
         vocal = singing.Vocal(model, ears, sound)
         shift = vocal.octaves_to(singer) if semitones is None else semitones
-        if semitones is None:
+        if semitones is None and not args.quiet:
             found, usual = singing.median_f0(vocal.tracks), model.voices.median_f0[singer]
             tqdm.write(f"Median pitch {found:.0f} Hz, and {usual:.0f} Hz in the singer: transposing by {shift:+}.")
         return vocal.convert(singer, shift, args.blend, args.auto_f0, False, **options)
@@ -193,12 +201,16 @@ TASK_FLAGS = {
 }
 
 
-def main(args: Args) -> None:
-    model, task = load_model(args.checkpoint, models.networks(), args.device)
+def make_job(model: Any, task: str, args: Args) -> Job:
     require(task in JOBS, f"{args.checkpoint} is a model for {task}, which infer.py does not know")
     for name in (name for names in TASK_FLAGS.values() for name in names if name not in TASK_FLAGS.get(task, ())):
         require(getattr(args, name) == getattr(Args, name), f"--{name} does not apply to a model for {task}")
-    job = JOBS[task](model, args)
+    return JOBS[task](model, args)
+
+
+def main(args: Args) -> None:
+    model, task = load_model(args.checkpoint, models.networks(), args.device)
+    job = make_job(model, task, args)
     outputs = {file: job.paths(base, args.format) for file, base in plan(args, bool(job.from_units)).items()}
     inputs = {file.resolve() for file in outputs}
     for path in (path for paths in outputs.values() for path in paths):

@@ -23,15 +23,23 @@ FORMAT_VERSION = 1
 MOST_PARAMETERS = 2_000_000_000
 WEIGHTS, CONFIG, CARD, TRAINED_ON = "model.safetensors", "config.json", "README.md", "trained_on.txt"
 FILES = [WEIGHTS, CONFIG, CARD, TRAINED_ON]
+ROOT = Path(__file__).parents[1]
 
 
 @cache
+def downloaded(model_id: str) -> Path:
+    """Once a process, so that its config and weights are of one revision."""
+    return hub.download(model_id, FILES)
+
+
 def locate(checkpoint: str) -> Path:
-    """The model folder that a run folder, a model folder or a Hub id stands for."""
+    """The model folder that a run folder, a model folder, a starter model's name or a Hub id stands for."""
     path = Path(checkpoint).expanduser()
+    if not path.exists() and path.parent == Path("pretrained") and (ROOT / path).is_dir():
+        return ROOT / path
     # "runs/typo" has the form of a Hub id, but not the meaning when "runs" is a folder here.
     if not path.exists() and len(path.parts) == 2 and not path.parent.exists():
-        path = hub.download(checkpoint, FILES)
+        path = downloaded(checkpoint)
     for folder in (path / "best", path, path / "last"):
         if (folder / CONFIG).is_file() and (folder / WEIGHTS).is_file():
             return folder

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .audio import Sound, write
+from .checkpoint import ROOT
 from .files import write_text
 from .flags import TrainArgs, as_flags
 
@@ -20,14 +21,22 @@ LIBRARIES = ("torch", "torchaudio", "accelerate", "datasets", "huggingface_hub",
 SAMPLE_SECONDS = 8
 
 
+def is_installed() -> bool:
+    return (ROOT / "__main__.py").exists()
+
+
 def command() -> str:
-    return shlex.join(["accelerate", "launch", Path(sys.argv[0]).name, *sys.argv[1:]])
+    script = Path(sys.argv[0])
+    if is_installed() and script.resolve().parent == ROOT.resolve():
+        return shlex.join(["fivefold", "train", script.stem.removeprefix("train_"), *sys.argv[1:]])
+    return shlex.join(["accelerate", "launch", script.name, *sys.argv[1:]])
 
 
 def git_commit() -> str | None:
     try:
-        words = ["git", "describe", "--always", "--dirty", "--abbrev=40"]
-        return subprocess.check_output(words, cwd=Path(__file__).parent, stderr=subprocess.DEVNULL, text=True).strip()
+        # Without --git-dir, a copy installed inside another project would report that project's commit.
+        words = ["git", "--git-dir=.git", "describe", "--always", "--dirty", "--abbrev=40"]
+        return subprocess.check_output(words, cwd=ROOT, stderr=subprocess.DEVNULL, text=True).strip()
     except (OSError, subprocess.CalledProcessError):
         return None
 
@@ -49,6 +58,7 @@ class Journal:
         self.rows: list[dict[str, Any]] = [row for row in rows if row["step"] <= step]
         write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
         versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
+        versions |= {"fivefold": version("fivefold")} if is_installed() else {}
         about = {"command": command(), "flags": as_flags(args), "versions": versions, "git_commit": git_commit()}
         write_text(self.folder / "run.json", json.dumps(about, indent=2, default=str) + "\n")
         self.board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=step + 1)

@@ -77,6 +77,7 @@ def model_card(about: About) -> str:
         "## Use\n\nIn a checkout of fivefold:",
         indented(f"python infer.py {checkpoint} input.wav --output_dir out{flags}"),
         indented(f"python score.py {checkpoint} --dataset TEST_SET"),
+        "With the package installed, `fivefold infer` and `fivefold score` take the same words.",
         *(["## Scores", "\n".join([header, "|---|---|---|---|", *rows])] if rows else []),
         f"## Data\n\n{plain(about.data)}",
         f"## Training\n\n{indented(about.command)}",

@@ -1,0 +1,25 @@
+"""`load` gives an audio model as a function, and the `fivefold` command runs the scripts that train and score one."""
+
+from typing import TYPE_CHECKING, Any
+
+from .common.errors import UserError
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from .api import Model
+
+__all__ = ["UserError", "load"]
+
+
+def load(checkpoint: "str | PathLike[str]", device: str | None = None, **options: Any) -> "Model":
+    """Loads a run folder, a model folder, a Hub id, or "pretrained/enhance" or "pretrained/bwe".
+
+    `options` are infer.py's task flags, such as `speaker` or `two_stems`. A call may override them.
+
+        denoise = fivefold.load("pretrained/enhance")
+        clean, rate = denoise(noisy, 16000)
+    """
+    from .api import Model  # imports torch, which `fivefold --help` need not wait for
+
+    return Model(checkpoint, device, **options)

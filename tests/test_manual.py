@@ -1,0 +1,94 @@
+"""The manual's worked example is carried out, and its links and flags must exist."""
+
+import importlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, copy_of_source, rows
+
+import infer
+import score
+from common import checkpoint
+from common.flags import parse
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("pretrained/*/README.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def edited(text, diff):
+    for hunk in diff.split("@@\n"):
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != other) for other in "+-")
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    return text
+
+
+def test_the_copied_and_changed_script_trains_resumes_and_scores(tmp_path):
+    tree, said = copy_of_source(tmp_path / "tree"), ""
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for kind, text in blocks(ROOT / "docs/modify.md"):
+        if kind == "python":
+            (tree / "models/gru_masker.py").write_text(text)
+        elif kind == "diff":
+            (tree / "train_mine.py").write_text(edited((tree / "train_mine.py").read_text(), text))
+        else:
+            text = text.replace(
+                "train_mine.py --dataset", "train_mine.py --num_threads 1 --dataset"
+            )  # tests share cores
+            result = subprocess.run(["bash", "-ec", text], cwd=tree, env=environment, capture_output=True, text=True)
+            assert result.returncode == 0, result.stdout + result.stderr
+            said += result.stdout
+    run = tree / "runs/gru"
+    assert "Resuming runs/gru at step 30" in said
+    assert checkpoint.read_config(str(run))["model"] == "GruMasker"
+    assert (
+        rows(run, "loss")[-1]["step"] == 60 and rows(run, "loss")[-1]["loss"] < 0
+    )  # only the new loss can be negative
+    scores = json.loads((run / "scores.json").read_text())
+    assert scores["model"]["si_sdr"] > scores["baseline"]["si_sdr"] + 1
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"]\((?!http)(.*?)\)", page.read_text("utf-8"))
+    ):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def commands():
+    lines = (line for page in PAGES for kind, text in blocks(page) if kind == "bash" for line in joined(text))
+    training = r"(?:train_|fivefold train )(enhance|separate|bwe|vqvae|svc)(?:\.py)? (-.*)"
+    pattern = rf"{training}|(?:python|fivefold) (infer|score)\S* (.*)"
+    return [(match[1] or match[3], match[2] or match[4]) for line in lines if (match := re.search(pattern, line))]
+
+
+def joined(text):
+    return text.replace("\\\n", " ").splitlines()
+
+
+def test_every_command_has_flags_that_its_script_accepts():
+    found = commands()
+    assert len(found) > 40
+    for name, flags in found:
+        # Runs and bundles that the reader would have are not here, and the launcher's options are not the script's.
+        flags = re.sub(r"--init_from (?!pretrained/)\S+|--multi_gpu|--num_processes \d+|'$", "", flags)
+        words = shlex.split(flags, comments=True)
+        if name in ("infer", "score"):
+            {"infer": infer, "score": score}[name].parse_args(words)
+        else:
+            parse(name, importlib.import_module(f"train_{name}").PRESETS, None, words)

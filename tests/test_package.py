@@ -1,0 +1,205 @@
+"""The package as users get it: built, installed into an environment of its own, and used from another folder."""
+
+import importlib.util
+import json
+import site
+import subprocess
+import sys
+import venv
+from importlib.metadata import Distribution
+
+import numpy as np
+import pytest
+import torch
+from packaging.requirements import Requirement
+from support import ENCODER, ROOT, copy_of_source, hiss, infer, load, rendezvous, rows, save, voice_flags
+
+from common import checkpoint
+
+FIXTURES = ROOT / "tests/fixtures"
+SOURCE = FIXTURES / "input.wav"
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
+
+
+def run(*words, cwd, status=0):
+    result = subprocess.run(list(map(str, words)), cwd=cwd, capture_output=True, text=True, timeout=400)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def install(source, folder):
+    """Into a new environment that borrows this one's libraries. Returns its site-packages."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    run(
+        folder / "bin/python",
+        "-m",
+        "pip",
+        "install",
+        *OFFLINE,
+        "--ignore-installed",
+        "--no-compile",
+        source,
+        cwd=folder,
+    )
+    return packages
+
+
+def files_in(packages):
+    return {str(path.relative_to(packages)): path.read_bytes() for path in packages.glob("fivefold/**/*.*")}
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    """A user's repository, with the package in its .venv, and a `common` and a `models` of the user's own."""
+    folder = tmp_path_factory.mktemp("home")
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, ROOT, cwd=folder)
+    install(next(folder.glob("*.whl")), folder / ".venv")
+    for name in ("common", "models"):
+        (folder / f"{name}.py").write_text(f"raise SystemExit('the wrong {name} was imported')")
+    commit(folder, "common.py")
+    return folder
+
+
+def commit(folder, what):
+    run("git", "init", cwd=folder)
+    run("git", "add", what, cwd=folder)
+    settings = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    run("git", *settings, "commit", "-m", "All", cwd=folder)
+
+
+@pytest.fixture(scope="session")
+def fivefold(home):
+    (path,) = home.glob(".venv/lib/*/site-packages/fivefold/__init__.py")
+    spec = importlib.util.spec_from_file_location("fivefold", path)
+    sys.modules["fivefold"] = importlib.util.module_from_spec(spec)
+    sys.dont_write_bytecode, before = True, sys.dont_write_bytecode
+    spec.loader.exec_module(sys.modules["fivefold"])
+    yield sys.modules["fivefold"]
+    sys.dont_write_bytecode = before
+
+
+def test_a_wheel_and_a_git_url_install_the_same_and_only_fivefold(home, tmp_path):
+    tree = copy_of_source(tmp_path / "tree")
+    commit(tree, ".")
+    from_git, (from_wheel,) = install(f"git+{tree.as_uri()}", tmp_path / "env"), home.glob(".venv/lib/*/site-packages")
+    for packages in (from_git, from_wheel):
+        assert {path.name.split("-")[0] for path in packages.iterdir()} == {"borrowed.pth", "fivefold"}
+    found = files_in(from_git)
+    assert found == {name: content for name, content in files_in(from_wheel).items() if "__pycache__" not in name}
+    wanted = [*ROOT.glob("*.py"), *ROOT.glob("common/*.py"), *ROOT.glob("models/*.py"), *ROOT.glob("pretrained/*/*")]
+    entry_points = {f"fivefold/{path.name}" for path in ROOT.glob("package/*.py")}
+    assert found.keys() == {f"fivefold/{path.relative_to(ROOT)}" for path in wanted} | entry_points
+    required = map(Requirement, Distribution.at(next(from_git.glob("*.dist-info"))).requires)
+    listed = map(Requirement, (ROOT / "requirements.txt").read_text().replace("_", "-").split())
+    assert {str(item) for item in required if not item.marker} == set(map(str, listed))
+
+
+def test_the_commands_work_from_another_folder(home, tmp_path):
+    command, out = home / ".venv/bin/fivefold", tmp_path / "out"
+    run(command, "infer", "pretrained/enhance", SOURCE, "--output_dir", out, cwd=home)
+    infer(ROOT / "pretrained/enhance", SOURCE, "--output_dir", tmp_path)
+    np.testing.assert_allclose(load(out / "input.wav")[0], load(tmp_path / "input.wav")[0], atol=1e-6)
+
+    flags = "--dataset demo --init_from pretrained/enhance --snr -5 5 --max_steps 2 --batch_size 1 --max_eval_files 1"
+    launcher = [*rendezvous(), "--num-processes=2"]
+    said = run(
+        command, "train", "enhance", *flags.split(), *launcher, "--output_dir", out, "--num_threads", 1, cwd=home
+    )
+    assert "Processes: 2," in said.stdout and rows(out, "loss")[-1]["step"] == 2
+    about = json.loads((out / "run.json").read_text())
+    assert about["command"].startswith(f"fivefold train enhance {flags}") and "fivefold" in about["versions"]
+    assert about["git_commit"] is None  # not that of the user's repository
+
+    save(tmp_path / "speech/a.wav", hiss(24000), 48000)
+    assert "lsd" in run(command, "score", "pretrained/bwe", "--dataset", tmp_path / "speech", cwd=home).stdout
+
+
+def test_the_command_explains_itself_and_its_errors(home):
+    command = home / ".venv/bin/fivefold"
+    assert all("fivefold train TASK" in run(command, *words, cwd=home).stdout for words in ([], ["train", "--help"]))
+    assert "train, infer and score" in run(command, "denoise", cwd=home, status=1).stderr
+    assert "bwe, enhance, separate" in run(command, "train", "--dataset", "demo", cwd=home, status=1).stderr
+    said = run(command, "train", "bwe", "--dataset", "demo", cwd=home, status=1).stderr
+    assert "--output_dir is required" in said and "Traceback" not in said
+
+
+def test_launcher_options_may_stand_anywhere(fivefold):
+    from fivefold.__main__ import share_out
+
+    words = "--snr -3 5 --num_processes 2 --dataset a b -q --mixed_precision bf16 --gpu-ids=0,1 --seed 1".split()  # noqa: SIM905
+    launcher, script = share_out(words, {"--num_processes", "-q", "--mixed_precision", "--gpu_ids"})
+    assert " ".join(launcher) == "--num_processes 2 -q --gpu-ids=0,1"
+    assert " ".join(script) == "--snr -3 5 --dataset a b --mixed_precision bf16 --seed 1"
+
+
+def test_load_leaves_the_users_own_modules_alone(home):
+    code = (
+        "import fivefold, numpy, sys; print(fivefold.load('pretrained/bwe')(numpy.ones(800), 8000)[1]); import models"
+    )
+    result = run(home / ".venv/bin/python", "-c", code, cwd=home, status=1)
+    assert result.stdout == "48000\n" and "the wrong models was imported" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["band_split", "hybrid_demucs", "extender", "fsq_units", "source_filter"])
+def test_load_gives_the_samples_of_infer(fivefold, name, tmp_path):
+    task = checkpoint.read_config(str(FIXTURES / name))["task"]
+    flags = voice_flags(task) + ["--content_model", ENCODER, "--transpose", -2] * (task == "svc")
+    infer(FIXTURES / name, SOURCE, "--output_dir", tmp_path, *flags)
+    options = {flag[2:]: value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
+    model = fivefold.load(FIXTURES / name, **options)
+    result, rate = model(*load(SOURCE))
+    results = result if task == "separate" else {"input": result}
+    written = {path.stem: load(path) for path in tmp_path.rglob("*.wav")}
+    assert model.task == task and results.keys() == written.keys()
+    for key, (samples, written_rate) in written.items():
+        assert rate == written_rate
+        np.testing.assert_allclose(results[key], samples, atol=1e-6, strict=True)
+
+
+def test_arrays_and_tensors_come_back_as_they_went_in(fivefold):
+    model, pcm = fivefold.load("pretrained/enhance"), (hiss(2, 4000) * 2**15).astype(np.int16)
+    audio = pcm / 2**15
+    expected, rate = model(audio.astype(np.float32), 22050)
+    assert rate == 22050 and expected.shape == (2, 4000)
+    for given, wanted in [(audio, expected), (audio.T, expected.T), (pcm.T, expected.T), (audio[0], expected[0])]:
+        np.testing.assert_allclose(model(given, 22050.0)[0], wanted, atol=1e-5, strict=True)
+    tensor = torch.tensor(audio, dtype=torch.float32, requires_grad=True)
+    torch.testing.assert_close(model(tensor, 22050)[0], torch.from_numpy(expected))
+    assert model(tensor.bfloat16(), 22050)[0].dtype == torch.float32
+    np.testing.assert_array_equal(tensor.detach(), audio)
+
+
+def test_units_go_out_and_come_back_and_a_call_overrides_options(fivefold, tmp_path):
+    model, (audio, rate) = fivefold.load(FIXTURES / "fsq_units"), load(SOURCE)
+    ids, per_second = model(audio, rate, units=True)
+    infer(FIXTURES / "fsq_units", SOURCE, "--output_dir", tmp_path, "--units")
+    infer(FIXTURES / "fsq_units", tmp_path / "input.txt", "--output_dir", tmp_path, "--speaker", "alto")
+    assert per_second == 50 and ids.tolist() == list(map(int, (tmp_path / "input.txt").read_text().split()))
+    np.testing.assert_allclose(model.decode(ids, "alto")[0], load(tmp_path / "input.wav")[0][0], atol=1e-6)
+    alto = fivefold.load(FIXTURES / "fsq_units", speaker="alto")
+    np.testing.assert_array_equal(alto(audio, rate, speaker="bass")[0], model(audio, rate, speaker="bass")[0])
+    np.testing.assert_array_equal(alto.decode(alto(audio, rate, units=True)[0])[0], model.decode(ids, "alto")[0])
+    assert not np.array_equal(alto(audio, rate)[0], model(audio, rate, speaker="bass")[0])
+    with pytest.raises(fivefold.UserError, match="from 0 to"):
+        model.decode([3, -1], "alto")
+
+
+@pytest.mark.parametrize(
+    ("audio", "rate", "options", "message"),
+    [
+        (np.zeros((2, 2, 99)), 16000, {}, "one or two axes"),
+        (np.zeros(0), 16000, {}, "one or two axes"),
+        (np.zeros((99, 999)), 16000, {}, "99 channels"),
+        (np.full(99, np.nan), 16000, {}, "NaN"),
+        (np.zeros(99, np.int64), 16000, {}, "not int64"),
+        (np.zeros(99), 44.1, {}, "sample rate"),
+        ("noisy.wav", 16000, {}, "one or two axes"),
+        (np.zeros(99), 16000, {"speaker": "alto"}, "speaker does not apply"),
+        (np.zeros(99), 16000, {"spekaer": "alto"}, "spekaer: the options are"),
+    ],
+)
+def test_bad_input_is_named(fivefold, audio, rate, options, message):
+    with pytest.raises(fivefold.UserError, match=message):
+        fivefold.load("pretrained/enhance")(audio, rate, **options)
