@@ -39,11 +39,24 @@ def mean_seconds(work: Callable[[], object], seconds: float, fewest: int = FEWES
     return (now() - start) / count
 
 
-def ceiling(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
-    """GFLOP/s of a large square matrix product."""
-    size = 1024 if device.type == "cpu" else 8192
-    matrix = torch.randn(size, size, device=device, dtype=dtype)
-    return 2 * size**3 / mean_seconds(lambda: matrix @ matrix, seconds) / 1e9
+class Ceiling:
+    """The rate of a large square matrix product. It is probed between steps, since a shared machine's speed drifts."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        size = 1024 if device.type == "cpu" else 4096
+        self.matrix, self.products, self.seconds = torch.randn(size, size, device=device, dtype=dtype), 0, 0.0
+        self.matrix @ self.matrix  # warms up
+
+    def probe(self, seconds: float) -> None:
+        start = now()
+        while (taken := now() - start) < seconds or not self.products:
+            self.matrix @ self.matrix
+            self.products += 1
+        self.seconds += taken
+
+    @property
+    def gflops(self) -> float:
+        return 2 * len(self.matrix) ** 3 * self.products / self.seconds / 1e9
 
 
 def peak_gib(device: torch.device) -> float:
@@ -60,13 +73,20 @@ def convolution_gradient_flops(output: torch.Size, given: torch.Size, weight: to
     return 2 * places[0] * math.prod(places[2:]) * math.prod(weight) * sum(wanted[:2])
 
 
+def lstm_flops(given: torch.Size, for_input: torch.Size, for_state: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * given[0] * given[1] * (math.prod(for_input) + math.prod(for_state))
+
+
 @contextmanager
 def counting() -> Iterator[FlopCounterMode]:
-    """Counts the operations of matrix products and convolutions. Fused RNNs and attention would hide theirs."""
-    formulas = {torch.ops.aten.convolution_backward: convolution_gradient_flops}
+    """Counts the operations of matrix products and convolutions. cuDNN and fused attention would hide theirs."""
+    formulas = {
+        torch.ops.aten.convolution_backward: convolution_gradient_flops,
+        torch.ops.aten.mkldnn_rnn_layer: lstm_flops,
+        torch.ops.aten.mkldnn_rnn_layer_backward: lambda *shapes, **_: 2 * lstm_flops(*shapes),
+    }
     with (
         torch.compiler.set_stance("force_eager"),
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         torch.backends.cudnn.flags(enabled=False),
         sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False, custom_mapping=formulas) as counter,

@@ -7,7 +7,7 @@ import os
 import shlex
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,38 +65,57 @@ def example_seconds(args: Any) -> float:
     return min(getattr(args, "decoded_frames", 0) / 100 or args.segment_seconds, args.segment_seconds)
 
 
+def timed(run: Run, stream: Iterator[Batch], seconds: float) -> Generator[Batch, None, Figures]:
+    """Hands batches to the script's loop, which takes a step between one `yield` and the next."""
+    device, precision = run.accelerator.device, run.accelerator.mixed_precision
+    for _ in clocks.repeats(seconds / 4, fewest=1):
+        yield next(stream)
+    ceilings = {name: clocks.Ceiling(device, DTYPES[name]) for name in (precision, "no")}
+    steps, waited, taken = 0, 0.0, 0.0
+    for _ in clocks.repeats(seconds):
+        start = clocks.now()
+        for _ in clocks.repeats(seconds / 10, fewest=1):
+            asked, batch = time.perf_counter(), next(stream)
+            steps, waited = steps + 1, waited + time.perf_counter() - asked
+            yield batch
+        stretch = clocks.now() - start
+        taken += stretch
+        for ceiling in ceilings.values():
+            ceiling.probe(stretch / 4)
+    peak_gib = clocks.peak_gib(device)
+    with clocks.counting() as counter:
+        yield next(stream)
+    gflop, step = counter.get_total_flops() / 1e9, taken / steps
+    return {
+        "device": str(device),
+        "precision": precision,
+        "batch_size": run.args.batch_size,
+        "example_seconds": example_seconds(run.args),
+        "steps": steps,
+        "step_seconds": step,
+        "step_gflop": gflop,
+        "trained": run.args.batch_size * example_seconds(run.args) / step,
+        "waiting": waited / taken,
+        "peak_gib": peak_gib,
+        "ceiling": ceilings[precision].gflops,
+        "ceiling_fp32": ceilings["no"].gflops,
+        "of_ceiling": gflop / step / ceilings[precision].gflops,
+    }
+
+
 def training(task: str, flags: str, seconds: float) -> tuple[Figures, Any]:
-    """The figures of whole steps, from the request for a batch to the next, and the network that they left."""
-    script, batches = importlib.import_module(f"train_{task}"), Run.batches
-    figures: Figures = {}
-    networks = []
+    """The figures of the script's steps, and the network that they left."""
+    script, batches, found = importlib.import_module(f"train_{task}"), Run.batches, []
 
     def watched(run: Run, *arguments: Any, **options: Any) -> Iterator[Batch]:
         with contextlib.closing(batches(run, *arguments, **options)) as stream:  # type: ignore[type-var]
-            for _ in clocks.repeats(seconds / 4, fewest=1):
-                yield next(stream)
-            start, waits = clocks.now(), []
-            for _ in clocks.repeats(seconds):
-                asked, batch = time.perf_counter(), next(stream)
-                waits.append(time.perf_counter() - asked)
-                yield batch
-            step, device = (clocks.now() - start) / len(waits), run.accelerator.device
-            figures.update(device=str(device), precision=run.accelerator.mixed_precision, steps=len(waits))
-            figures.update(batch_size=run.args.batch_size, example_seconds=example_seconds(run.args), step_seconds=step)
-            figures.update(trained=figures["batch_size"] * figures["example_seconds"] / step)
-            figures.update(waiting=sum(waits) / len(waits) / step, peak_gib=clocks.peak_gib(device))
-            figures.update(ceiling=clocks.ceiling(device, DTYPES[figures["precision"]], seconds / 10))
-            figures.update(ceiling_fp32=clocks.ceiling(device, torch.float32, seconds / 10))
-            with clocks.counting() as counter:
-                yield next(stream)
-            figures.update(step_gflop=counter.get_total_flops() / 1e9)
-        figures.update(of_ceiling=figures["step_gflop"] / step / figures["ceiling"])
-        networks.append(run.accelerator.unwrap_model(run.model, keep_fp32_wrapper=False))  # no autocast, as if loaded
+            figures = yield from timed(run, stream, seconds)
+        found.append((figures, run.accelerator.unwrap_model(run.model, keep_fp32_wrapper=False)))  # without autocast
         raise Measured
 
     with tempfile.TemporaryDirectory() as folder, patch.object(Run, "batches", watched), contextlib.suppress(Measured):
         script.main(parse(task, script.PRESETS, None, [*shlex.split(f"{ENDLESS} {flags}"), "--output_dir", folder]))
-    return figures, networks[0]
+    return found[0]
 
 
 def inference(task: str, network: Any, clip_seconds: float, seconds: float) -> float:
