@@ -35,7 +35,7 @@ CASES = {
     "enhance/paper": Case("enhance", "paper", 4, cpu_flags="--batch_size 1"),
     "separate/paper": Case("separate", "paper", 10, cpu_flags="--batch_size 1 --segment_seconds 7.8"),
     "bwe/paper": Case("bwe", "paper", 3, cpu_flags="--batch_size 2"),
-    "vqvae/paper": Case("vqvae", "paper", 6, cpu_flags="--segment_seconds 0.04 --decoded_frames 2"),
+    "vqvae/paper": Case("vqvae", "paper", 12, cpu_flags="--segment_seconds 0.04 --decoded_frames 2"),
     "svc/paper": Case("svc", "paper", 6, cpu_flags="--batch_size 2 --segment_seconds 4.644"),
 }
 PEERS = {

@@ -189,11 +189,15 @@ class VQVAE(nn.Module):
         """Samples classes (N, 160 T) one by one."""
         gru, width = dict(self.decoder.named_parameters()), self.config.decoder_width
         projected, table = self.projections(conditions)
+        recall = gru["weight_hh_l0"].T.contiguous()  # for few rows, a third faster than F.linear's layout
         state = conditions.new_zeros(len(conditions), width)
         drawn = [torch.full((len(conditions),), SILENCE, device=conditions.device)]
         for frame in projected.unbind(1):
             for noise in self.gumbel(len(conditions), generator).to(conditions.device):
-                given, recurrent = frame + table[drawn[-1]], F.linear(state, gru["weight_hh_l0"], gru["bias_hh_l0"])
+                given, recurrent = (
+                    F.embedding(drawn[-1], table).add_(frame),
+                    torch.addmm(gru["bias_hh_l0"], state, recall),
+                )
                 reset, keep = (given[:, : 2 * width] + recurrent[:, : 2 * width]).sigmoid().chunk(2, 1)
                 state = given[:, 2 * width :].addcmul(reset, recurrent[:, 2 * width :]).tanh().lerp(state, keep)
                 drawn.append((self.head(state) + noise).argmax(1))
