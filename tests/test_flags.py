@@ -2,6 +2,7 @@ import pytest
 
 from common.errors import UserError
 from common.flags import parse
+from common.launch import launcher_precision
 from train_enhance import PRESETS
 
 
@@ -55,3 +56,18 @@ def test_an_unknown_key_is_named(tmp_path):
 def test_a_preset_that_contradicts_the_checkpoint_is_refused(enhancer):
     with pytest.raises(UserError, match="BandSplit, for which use --preset small"):
         flags(f"--init_from {enhancer} --preset paper")
+
+
+@pytest.mark.parametrize(
+    ("parent", "chosen"),
+    [
+        ("python bin/accelerate launch train_bwe.py", None),
+        ("python bin/fivefold train bwe", None),
+        ("python bin/accelerate launch --mixed_precision no train_bwe.py", "no"),
+        ("bash", "no"),
+    ],
+)
+def test_a_launchers_default_precision_is_not_the_users_choice(parent, chosen, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setattr("psutil.Process.cmdline", lambda _: parent.split())
+    assert launcher_precision() == chosen

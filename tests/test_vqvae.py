@@ -52,8 +52,8 @@ def test_published_size_and_shapes():
 
 def test_the_decoder_is_taught_each_sample_from_the_one_before():
     model, wave = VQVAE(TINY).eval(), torch.from_numpy(hiss(1, 640 + 960))
-    previous = []
-    model.samples.register_forward_hook(lambda _, inputs, __: previous.append(inputs[0]))
+    previous, teach = [], model.teacher_forced
+    model.teacher_forced = lambda conditions, before: previous.append(before) or teach(conditions, before)
     logits, classes, _, _ = model(wave, torch.tensor([0]), slice(1, 3))
     assert logits.shape == (1, 320, 256)
     assert_same((previous[0], classes), (mu_law(wave[:, 639:959]), mu_law(wave[:, 640:960])))
