@@ -190,11 +190,11 @@ def import_bundle(name: str) -> str:
     return checkpoint.imported(name, TASK, HybridDemucs, HybridDemucsConfig(), lambda: fetch().state_dict())
 
 
-def penalty(network: Any, args: Args, step: int) -> Tensor | float:
+def penalty(network: Any, args: Args, step: int, bf16: bool = False) -> Tensor | float:
     """The draw depends on the step alone, so that all processes pay in the same steps."""
     if random.Random(f"{args.seed} {step}").random() >= args.svd_share:
         return 0.0
-    return svd_penalty(network, args.svd_method, args.svd_min_mb, args.svd_convolutions_only) / args.svd_share
+    return svd_penalty(network, args.svd_method, args.svd_min_mb, args.svd_convolutions_only, bf16) / args.svd_share
 
 
 def separated(network: Any, item: Item, overlap: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -284,7 +284,8 @@ def main(args: Args) -> None:
             loss = errors @ weights
             run.log(loss=loss, **{f"loss_{name}": error for name, error in zip(names, errors, strict=True)})
             if args.svd_penalty:
-                spectral = torch.as_tensor(penalty(network, args, run.step), device=loss.device)
+                paid = penalty(network, args, run.step, bf16=accelerator.mixed_precision == "bf16")
+                spectral = torch.as_tensor(paid, device=loss.device)
                 loss = loss + args.svd_penalty * spectral
                 run.log(svd_penalty=spectral)
             if quantiser:

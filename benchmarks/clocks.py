@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 FEWEST_REPEATS = 3
+WARM_UP_STEPS = 2  # the first makes the optimiser's state, so the second is the first to need all its memory
 
 
 def now() -> float:

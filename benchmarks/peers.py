@@ -52,5 +52,7 @@ def hdemucs(ours: Figures, seconds: float) -> Figures:
         optimizer.step()
         optimizer.zero_grad()
 
+    for _ in range(clocks.WARM_UP_STEPS - 1):
+        step()
     taken = clocks.mean_seconds(step, seconds)
     return {"trained": ours["batch_size"] * ours["example_seconds"] / taken, "peak_gib": clocks.peak_gib(device)}

@@ -68,7 +68,7 @@ def example_seconds(args: Any) -> float:
 def timed(run: Run, stream: Iterator[Batch], seconds: float) -> Generator[Batch, None, Figures]:
     """Hands batches to the script's loop, which takes a step between one `yield` and the next."""
     device, precision = run.accelerator.device, run.accelerator.mixed_precision
-    for _ in clocks.repeats(seconds / 4, fewest=1):
+    for _ in clocks.repeats(seconds / 4, fewest=clocks.WARM_UP_STEPS):
         yield next(stream)
     ceilings = {name: clocks.Ceiling(device, DTYPES[name]) for name in (precision, "no")}
     steps, waited, taken = 0, 0.0, 0.0

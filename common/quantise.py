@@ -15,16 +15,18 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 Method = Literal["lowrank", "power", "exact"]
 
 
-def sketched_direction(matrix: Tensor) -> Tensor:
+def sketched_direction(matrix: Tensor, bf16: bool) -> Tensor:
     """The top left singular vector within a random subspace, as torch.svd_lowrank finds it with q=100 and niter=4.
 
-    Squaring takes the place of its last SVD, for which a GPU would have to be waited for.
+    Squaring takes the place of its last SVD, for which a GPU would have to be waited for. `bf16` applies to the
+    large products: an error in the direction reaches the singular value only as its square.
     """
-    sketch = matrix @ torch.randn(matrix.shape[1], min(100, *matrix.shape), device=matrix.device)
+    rough = matrix.bfloat16() if bf16 else matrix
+    sketch = rough @ torch.randn(matrix.shape[1], min(100, *matrix.shape), device=matrix.device).to(rough.dtype)
     for _ in range(4):
-        sketch = matrix @ F.normalize(matrix.T @ sketch, dim=0)
-    basis = torch.linalg.qr(sketch).Q
-    within = basis.T @ matrix
+        sketch = rough @ F.normalize(rough.T @ sketch, dim=0)
+    basis = torch.linalg.qr(sketch.to(matrix.dtype)).Q
+    within = (basis.T.to(rough.dtype) @ rough).to(matrix.dtype)
     gram = within @ within.T
     for _ in range(12):
         gram = F.normalize(gram, dim=(0, 1), eps=1e-30)  # type: ignore[arg-type]
@@ -32,31 +34,31 @@ def sketched_direction(matrix: Tensor) -> Tensor:
     return basis @ gram @ torch.randn(len(gram), device=matrix.device)
 
 
-def top_singular_value(matrix: Tensor, method: Method) -> Tensor:
+def top_singular_value(matrix: Tensor, method: Method, bf16: bool = False) -> Tensor:
     """Finds the top singular vectors without a graph; through them the value has its exact gradient."""
-    matrix = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-    with torch.no_grad():
-        if method == "power":
-            left = torch.randn(len(matrix), device=matrix.device)
-            for _ in range(30):
-                left = matrix @ F.normalize(left @ matrix, dim=0)
-        elif method == "lowrank":
-            left = sketched_direction(matrix)
-        else:
-            left = torch.linalg.eigh(matrix @ matrix.T).eigenvectors[:, -1]  # several times as fast as an SVD
-        left = F.normalize(left, dim=0)
-        right = F.normalize(left @ matrix, dim=0)
-    return left @ matrix @ right
+    tall = matrix.shape[0] > matrix.shape[1]
+    wide = matrix.detach().T if tall else matrix.detach()
+    if method == "power":
+        left = torch.randn(len(wide), device=wide.device)
+        for _ in range(30):
+            left = wide @ F.normalize(left @ wide, dim=0)
+    elif method == "lowrank":
+        left = sketched_direction(wide, bf16)
+    else:
+        left = torch.linalg.eigh(wide @ wide.T).eigenvectors[:, -1]  # several times as fast as an SVD
+    left = F.normalize(left, dim=0)
+    right = F.normalize(left @ wide, dim=0)
+    return right @ matrix @ left if tall else left @ matrix @ right  # so the gradient has the weight's layout
 
 
-def svd_penalty(model: nn.Module, method: Method, min_mb: float, convolutions_only: bool) -> Tensor:
+def svd_penalty(model: nn.Module, method: Method, min_mb: float, convolutions_only: bool, bf16: bool = False) -> Tensor:
     """The sum of the squared top singular values of the large weights, each flattened to a matrix."""
     total = torch.zeros((), device=next(model.parameters()).device)
     for module in model.modules():
         if isinstance(module, CONVOLUTIONS) or not convolutions_only:
             for weight in module.parameters(recurse=False):
                 if weight.ndim > 1 and 4 * weight.numel() >= min_mb * MEGABYTE:
-                    total = total + top_singular_value(weight.flatten(1), method) ** 2
+                    total = total + top_singular_value(weight.flatten(1), method, bf16) ** 2
     return total
 
 

@@ -47,6 +47,17 @@ class ImageCritics(nn.Module):
         return [member(x) for member, x in zip(self.members, images, strict=True)]
 
 
+class PeriodConv(nn.Conv2d):
+    """Convolves (B, C, T, period) over T, which it keeps innermost in memory: CPUs are slow on rows of 2 or 3."""
+
+    def __init__(self, inputs: int, outputs: int, size: int, stride: int) -> None:
+        super().__init__(inputs, outputs, (size, 1), (stride, 1), (size // 2, 0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.squeeze(3).unsqueeze(2)
+        return F.conv2d(x.mT.contiguous(), weight, self.bias, (1, self.stride[0]), (0, weight.shape[3] // 2)).mT
+
+
 class WaveCritics(nn.Module):
     """One waveform and five period discriminators, on (B, samples). `width` 64 is the published size."""
 
@@ -65,7 +76,7 @@ class WaveCritics(nn.Module):
         def period() -> Stack:
             widths = itertools.pairwise([1, width // 2, 2 * width, 8 * width, top, top, 1])
             return Stack(
-                normed(nn.Conv2d(a, b, (size, 1), (stride, 1), (size // 2, 0)))
+                normed(PeriodConv(a, b, size, stride))
                 for (a, b), size, stride in zip(widths, (5, 5, 5, 5, 5, 3), (3, 3, 3, 3, 1, 1), strict=True)
             )
 

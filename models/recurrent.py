@@ -11,6 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+def tanh_(x: Tensor) -> Tensor:
+    """In place, by way of the sigmoid, whose CPU kernel is several times as fast."""
+    return x.mul_(2).sigmoid_().mul_(2).sub_(1)
+
+
 class Recurrence(torch.autograd.Function):
     """From projected inputs (T, N, 3 W) to states (T, N, W). States stay in fp32 when `weight` is bf16."""
 
@@ -20,11 +25,10 @@ class Recurrence(torch.autograd.Function):
         gates, states = weight.new_empty(steps, count, 4 * width), bias.new_zeros(steps + 1, count, width)
         now = bias.new_empty(count, 4 * width)
         reset, keep, recalled, new = now.chunk(4, -1)
-        transposed = weight.T.contiguous()
         for t in range(steps):
-            torch.add(states[t].to(weight.dtype) @ transposed, bias, out=now[:, : 3 * width])
+            torch.add(states[t].to(weight.dtype) @ weight.T, bias, out=now[:, : 3 * width])
             now[:, : 2 * width].add_(given[t, :, : 2 * width]).sigmoid_()
-            torch.addcmul(given[t, :, 2 * width :], reset, recalled, out=new).tanh_()
+            tanh_(torch.addcmul(given[t, :, 2 * width :], reset, recalled, out=new))
             torch.lerp(new, states[t], keep, out=states[t + 1])
             gates[t] = now
         ctx.save_for_backward(gates, states, weight)
@@ -36,6 +40,7 @@ class Recurrence(torch.autograd.Function):
         gates, states, weight = ctx.saved_tensors
         of_gates = weight.new_empty(*gates.shape[:2], len(weight))  # before their activations
         of_new, carried = weight.new_empty(of_states.shape), torch.zeros_like(states[0])
+        by_columns = weight.T.contiguous().T  # as the forward product reads it, which packs faster
         for t in reversed(range(len(gates))):
             reset, keep, recalled, new = gates[t].to(states.dtype).chunk(4, -1)
             of_reset, of_keep, of_recalled = of_gates[t].chunk(3, -1)
@@ -46,9 +51,9 @@ class Recurrence(torch.autograd.Function):
             torch.mul(of_new[t], reset, out=of_recalled)
             torch.mul(of_recalled * recalled, 1 - reset, out=of_reset)
             torch.mul(taken * keep, states[t] - new, out=of_keep)
-            carried = kept + of_gates[t] @ weight
+            carried = kept + of_gates[t] @ by_columns
         of_weight = of_gates.flatten(0, 1).T @ states[:-1].flatten(0, 1).to(weight.dtype)
-        of_bias = of_gates.sum((0, 1), dtype=states.dtype)
+        of_bias = of_gates.sum(1).sum(0, dtype=states.dtype)
         of_gates[..., 2 * weight.shape[1] :] = of_new  # the input reaches that gate without passing the reset
         return of_gates, of_weight, of_bias
 

@@ -20,6 +20,16 @@ def zero_conv(inputs: int, outputs: int) -> nn.Conv1d:
     return layer
 
 
+class Dropout(nn.Dropout):
+    """On a CPU, where drawing is the slow part, each 64 random bits decide four values."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p and x.is_cpu):
+            return super().forward(x)
+        draws = torch.randint(-(2**63), 2**63 - 1, (x.numel() // 4 + 1,)).view(torch.int16)[: x.numel()]
+        return x * (draws.view(x.shape) >= int((self.p - 0.5) * 2**16)).to(x.dtype) / (1 - self.p)
+
+
 class ChannelNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.mT).mT
@@ -30,7 +40,7 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, causal: bool, dropout: float) -> None:
         super().__init__()
-        self.causal, self.dropout, depth = causal, dropout, width // HEADS
+        self.causal, self.drop, depth = causal, Dropout(dropout), width // HEADS
         self.inputs, self.output = nn.Linear(width, 3 * width), nn.Linear(width, width)
         if not causal:
             self.near_keys, self.near_values = (
@@ -39,14 +49,18 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         query, key, value = self.inputs(x.mT).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        if self.causal:  # padding comes last, so no real frame sees it
-            mixed = F.scaled_dot_product_attention(query, key, value, None, self.dropout * self.training, True)
+        frames, dropout = x.shape[-1], self.drop.p * self.training
+        if self.causal and dropout and x.is_cpu:  # where torch has no fused kernel, and would leave bf16
+            future = query.new_full((frames, frames), -torch.inf).triu(1)
+            mixed = self.drop((query * query.shape[-1] ** -0.5 @ key.mT + future).softmax(-1)) @ value
+        elif self.causal:  # padding comes last, so no real frame sees it
+            mixed = F.scaled_dot_product_attention(query, key, value, None, dropout, True)
         else:
-            query, frames = query * query.shape[-1] ** -0.5, x.shape[-1]
+            query = query * query.shape[-1] ** -0.5
             near = torch.arange(frames, device=x.device)[:, None] + torch.arange(-REACH, REACH + 1, device=x.device)
             inside, near = (near >= 0) & (near < frames), near.clamp(0, frames - 1).expand(len(x), HEADS, -1, -1)
             logits = (query @ key.mT).scatter_add(-1, near, query @ self.near_keys.T * inside)
-            weights = F.dropout(logits.masked_fill(mask[:, None] == 0, -1e4).softmax(-1), self.dropout, self.training)
+            weights = self.drop(logits.masked_fill(mask[:, None] == 0, -1e4).softmax(-1))
             mixed = weights @ value + (weights.gather(-1, near) * inside) @ self.near_values
         return self.output(mixed.transpose(1, 2).flatten(2)).mT
 
@@ -54,7 +68,7 @@ class Attention(nn.Module):
 class TransformerLayer(nn.Module):
     def __init__(self, width: int, causal: bool, dropout: float) -> None:
         super().__init__()
-        self.attention, self.drop = Attention(width, causal, dropout), nn.Dropout(dropout)
+        self.attention, self.drop = Attention(width, causal, dropout), Dropout(dropout)
         self.first_norm, self.second_norm = ChannelNorm(width), ChannelNorm(width)
         self.expand, self.shrink = nn.Conv1d(width, 4 * width, 3), nn.Conv1d(4 * width, width, 3)
         self.padding = (2, 0) if causal else (1, 1)
@@ -126,8 +140,7 @@ class Synthesiser(nn.Module):
         super().__init__()
         self.start, self.end, self.head = conv(width, width, 3), zero_conv(width, width), head
         self.layers = nn.ModuleList(
-            nn.Sequential(conv(width, width, 3), ChannelNorm(width), nn.ReLU(), nn.Dropout(dropout))
-            for _ in range(depth)
+            nn.Sequential(conv(width, width, 3), ChannelNorm(width), nn.ReLU(), Dropout(dropout)) for _ in range(depth)
         )
 
     def forward(self, z: Tensor, mask: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 import train_enhance
 from common import mixing, quantise
 from common.bandwidth import filtered, low_pass
-from models import mdctgan, recurrent, vqvae
+from models import discriminators, mdctgan, recurrent, sovits_parts, vqvae
 from models.voices import VoiceConfig, Voices
 
 
@@ -64,6 +64,46 @@ def test_mdctgans_merged_convolutions_are_the_published_ones(shape, low, share):
             return block.norm(block.wide(first(x)) + block.narrow(first(x)))
 
         assert_near(results(torch.autocast("cpu", enabled=low)(block), block, x), results(plain, block, x), share)
+
+
+@precisions
+@pytest.mark.parametrize(("stride", "period"), [(1, 2), (3, 5)])
+def test_the_period_convolution_is_torchs(stride, period, low, share):
+    ours, plain = discriminators.PeriodConv(4, 6, 5, stride), nn.Conv2d(4, 6, (5, 1), (stride, 1), (2, 0))
+    plain.load_state_dict(ours.state_dict())
+    x = torch.randn(2, 4, 17, period)
+    assert_near(results(torch.autocast("cpu", enabled=low)(ours), ours, x), results(plain, plain, x), share)
+
+
+@precisions
+def test_causal_attention_with_dropout_is_the_fused_one(low, share):
+    attention, x, mask = sovits_parts.Attention(8, True, 0.1), torch.randn(2, 8, 30), torch.ones(2, 1, 30)
+    dropped = []
+    attention.drop.register_forward_hook(lambda _, given, result: dropped.append(result) or given[0])  # undoes it
+    found = results(torch.autocast("cpu", enabled=low)(lambda x: attention(x, mask)), attention, x)
+    assert_near(found, results(lambda x: attention.eval()(x, mask), attention, x), share)
+    assert len(dropped) == 1
+
+
+@pytest.mark.parametrize("share", [0.1, 0.45])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(share):
+    dropout, x = sovits_parts.Dropout(share), torch.ones(100_001, 7, requires_grad=True)
+    result = dropout(x)
+    assert result.unique().tolist() == pytest.approx([0, 1 / (1 - share)])
+    assert result.mean(0).tolist() == pytest.approx([1] * 7, abs=0.015)
+    torch.testing.assert_close(result.T.corrcoef(), torch.eye(7), atol=0.015, rtol=0)
+    assert torch.equal(torch.autograd.grad(result.sum(), x)[0], result)
+    assert not torch.equal(dropout(x), result) and torch.equal(dropout.eval()(x), x)
+
+
+@pytest.mark.parametrize("shape", [(1, 9), (300, 40), (400, 900)])
+@pytest.mark.parametrize("scale", [1e-4, 1e3])
+def test_a_sketch_in_bf16_finds_the_top_singular_value_and_its_gradient(shape, scale):
+    matrix = (scale * (torch.randn(shape) + 0.3)).requires_grad_()
+    values = quantise.top_singular_value(matrix, "lowrank", bf16=True), torch.linalg.svdvals(matrix)[0]
+    assert values[0].item() == pytest.approx(values[1].item(), rel=1e-4)
+    found, expected = (torch.autograd.grad(value, matrix)[0] for value in values)
+    assert (found - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("method", ["lowrank", "exact"])
