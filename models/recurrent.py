@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 
 def tanh_(x: Tensor) -> Tensor:
-    """In place, by way of the sigmoid, whose CPU kernel is several times as fast."""
-    return x.mul_(2).sigmoid_().mul_(2).sub_(1)
+    """In place. A CPU takes it from the sigmoid, whose kernel is several times as fast."""
+    return x.mul_(2).sigmoid_().mul_(2).sub_(1) if x.is_cpu else x.tanh_()
 
 
 class Recurrence(torch.autograd.Function):

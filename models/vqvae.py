@@ -13,7 +13,7 @@ import torchaudio
 from torch import Tensor, nn
 
 from .layers import check_sizes, fp32, power, stft
-from .recurrent import prefers_own, recur
+from .recurrent import prefers_own, recur, tanh_
 
 HOP, MELS, CLASSES, SILENCE = 160, 80, 256, 128
 FOLD, WARM_UP, FADE = 24, 2, 1  # in frames: the step between folds, what each discards, and their cross-fade
@@ -194,19 +194,17 @@ class VQVAE(nn.Module):
         drawn = [torch.full((len(conditions),), SILENCE, device=conditions.device)]
         for frame in projected.unbind(1):
             for noise in self.gumbel(len(conditions), generator).to(conditions.device):
-                given, recurrent = (
-                    F.embedding(drawn[-1], table).add_(frame),
-                    torch.addmm(gru["bias_hh_l0"], state, recall),
-                )
-                reset, keep = (given[:, : 2 * width] + recurrent[:, : 2 * width]).sigmoid().chunk(2, 1)
-                state = given[:, 2 * width :].addcmul(reset, recurrent[:, 2 * width :]).tanh().lerp(state, keep)
+                given = F.embedding(drawn[-1], table).add_(frame)
+                recurrent = torch.addmm(gru["bias_hh_l0"], state, recall)
+                reset, keep = recurrent[:, : 2 * width].add_(given[:, : 2 * width]).sigmoid_().chunk(2, 1)
+                state = tanh_(given[:, 2 * width :].addcmul(reset, recurrent[:, 2 * width :])).lerp_(state, keep)
                 drawn.append((self.head(state) + noise).argmax(1))
         return torch.stack(drawn[1:], 1)
 
     @staticmethod
     def gumbel(folds: int, generator: torch.Generator) -> Tensor:
         """A frame's noise. The largest of the logits plus this noise is a draw from their softmax."""
-        return -(-torch.rand(HOP, folds, CLASSES, generator=generator).log()).log()
+        return torch.rand(HOP, folds, CLASSES, generator=generator).log_().neg_().log_().neg_()
 
     def encode(self, wave: Tensor) -> Tensor:
         """(B, 320 U) to (B, U)."""
