@@ -12,8 +12,13 @@ from torch import Tensor, nn
 
 
 def tanh_(x: Tensor) -> Tensor:
-    """In place. A CPU takes it from the sigmoid, whose kernel is several times as fast."""
+    """In place. A CPU takes it from the sigmoid, whose kernel is three times as fast on AMD's."""
     return x.mul_(2).sigmoid_().mul_(2).sub_(1) if x.is_cpu else x.tanh_()
+
+
+def laid_out(matrix: Tensor) -> Tensor:
+    """As a product with few rows reads it fastest: column by column in bf16, and row by row in fp32."""
+    return matrix.T.contiguous().T if matrix.dtype == torch.bfloat16 else matrix.contiguous()
 
 
 class Recurrence(torch.autograd.Function):
@@ -25,8 +30,9 @@ class Recurrence(torch.autograd.Function):
         gates, states = weight.new_empty(steps, count, 4 * width), bias.new_zeros(steps + 1, count, width)
         now = bias.new_empty(count, 4 * width)
         reset, keep, recalled, new = now.chunk(4, -1)
+        transposed = laid_out(weight.T)
         for t in range(steps):
-            torch.add(states[t].to(weight.dtype) @ weight.T, bias, out=now[:, : 3 * width])
+            torch.add(states[t].to(weight.dtype) @ transposed, bias, out=now[:, : 3 * width])
             now[:, : 2 * width].add_(given[t, :, : 2 * width]).sigmoid_()
             tanh_(torch.addcmul(given[t, :, 2 * width :], reset, recalled, out=new))
             torch.lerp(new, states[t], keep, out=states[t + 1])
@@ -40,7 +46,7 @@ class Recurrence(torch.autograd.Function):
         gates, states, weight = ctx.saved_tensors
         of_gates = weight.new_empty(*gates.shape[:2], len(weight))  # before their activations
         of_new, carried = weight.new_empty(of_states.shape), torch.zeros_like(states[0])
-        by_columns = weight.T.contiguous().T  # as the forward product reads it, which packs faster
+        weight = laid_out(weight)
         for t in reversed(range(len(gates))):
             reset, keep, recalled, new = gates[t].to(states.dtype).chunk(4, -1)
             of_reset, of_keep, of_recalled = of_gates[t].chunk(3, -1)
@@ -51,7 +57,7 @@ class Recurrence(torch.autograd.Function):
             torch.mul(of_new[t], reset, out=of_recalled)
             torch.mul(of_recalled * recalled, 1 - reset, out=of_reset)
             torch.mul(taken * keep, states[t] - new, out=of_keep)
-            carried = kept + of_gates[t] @ by_columns
+            carried = kept + of_gates[t] @ weight
         of_weight = of_gates.flatten(0, 1).T @ states[:-1].flatten(0, 1).to(weight.dtype)
         of_bias = of_gates.sum(1).sum(0, dtype=states.dtype)
         of_gates[..., 2 * weight.shape[1] :] = of_new  # the input reaches that gate without passing the reset
