@@ -1,7 +1,8 @@
 """Judges a singing model with listeners that it was not built with: python docs/check_singing.py RUN DATA.
 
 DATA is the corpus of results.md, whose tools/measure.py gives pYIN agreement, mel distance and the cepstral judge.
-Needs `pip install librosa resemblyzer`. The control only equalises each source to the singer's average spectrum.
+Needs `pip install librosa resemblyzer "setuptools<81"`, the last because Resemblyzer's webrtcvad uses pkg_resources.
+The control only equalises each source to the singer's average spectrum.
 """
 
 import sys
