@@ -1,4 +1,15 @@
-"""The networks. Importing a class here makes it known to infer.py and score.py."""
+"""The networks. Importing a class here lets infer.py and score.py load checkpoints that name it.
+
+Task                        Preset `small`   Preset `paper`
+speech enhancement          BandSplit        DBAIAT
+music source separation     BandSplit        HybridDemucs
+bandwidth extension         Extender         MdctGAN
+discrete speech units       FsqUnits         VQVAE
+singing voice conversion    SourceFilter     SoVits
+
+Each is built as `Class(config)` from a dataclass. The fields of that dataclass are command-line flags, unless marked
+`"cmd": False`, and their comments are the text of --help.
+"""
 
 from torch import nn
 
@@ -14,4 +25,5 @@ from .vqvae import VQVAE
 
 
 def networks() -> dict[str, type[nn.Module]]:
-    return {name: kind for name, kind in globals().items() if isinstance(kind, type) and issubclass(kind, nn.Module)}
+    """Returns every network class in this module's namespace, by the name that a checkpoint's config.json stores."""
+    return {name: cls for name, cls in globals().items() if isinstance(cls, type) and issubclass(cls, nn.Module)}

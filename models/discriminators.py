@@ -1,116 +1,181 @@
-"""Discriminators. Each family returns, for each member, all its feature maps with the scores last."""
+"""GAN discriminators for waveforms and spectrograms.
 
-import itertools
-from collections.abc import Callable, Iterable
+Each one is an ensemble of sub-discriminators. For each of them it returns a list of feature maps, with the logits last.
+"""
+
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
-from .layers import fp32, power, stft
-from .mdctgan import initialise, norm, pool
+from .layers import downsample_image, fp32, init_gan_weights, instance_norm, power, stft
 
-Verdicts = list[list[Tensor]]
+DiscriminatorOutputs = list[list[Tensor]]  # indexed by sub-discriminator and then by layer, with the logits last
 
 
 class Stack(nn.Module):
+    """One sub-discriminator: layers with LeakyReLU between them. It returns every layer's output, logits last."""
+
     def __init__(self, layers: Iterable[nn.Module], slope: float = 0.1) -> None:
         super().__init__()
-        self.layers, self.slope = nn.ModuleList(layers), slope
+        self.layers = nn.ModuleList(layers)
+        self.slope = slope
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        maps = []
+        feature_maps = []
         for layer in self.layers[:-1]:
             x = F.leaky_relu(layer(x), self.slope)
-            maps.append(x)
-        return [*maps, self.layers[-1](x)]
+            feature_maps.append(x)
+        logits = self.layers[-1](x)
+        return [*feature_maps, logits]
 
 
-class ImageCritics(nn.Module):
-    """mdctGAN's three patch discriminators, on (B, 3, frames, bins) pooled zero, one and two times."""
+def _patch_discriminator(width: int) -> Stack:
+    """Builds a PatchGAN discriminator for (B, 3, frames, bins)."""
+    layers: list[nn.Module] = [nn.Conv2d(3, width, 4, stride=2, padding=2)]
+    for channels, stride in ((width, 2), (2 * width, 2), (4 * width, 1)):
+        conv = nn.Conv2d(channels, 2 * channels, 4, stride=stride, padding=2)
+        layers.append(nn.Sequential(conv, instance_norm(2 * channels)))
+    layers.append(nn.Conv2d(8 * width, 1, 4, stride=1, padding=2))
+    return Stack(layers, slope=0.2)
+
+
+class MultiScalePatchDiscriminator(nn.Module):
+    """mdctGAN's three PatchGAN discriminators, on MDCT images (B, 3, frames, bins) at full, half and quarter size."""
 
     def __init__(self, width: int = 64) -> None:
         super().__init__()
+        self.members = nn.ModuleList(_patch_discriminator(width) for _ in range(3))
+        self.apply(init_gan_weights)
 
-        def member() -> Stack:
-            layers: list[nn.Module] = [nn.Conv2d(3, width, 4, 2, 2)]
-            for inputs, stride in ((width, 2), (2 * width, 2), (4 * width, 1)):
-                layers.append(nn.Sequential(nn.Conv2d(inputs, 2 * inputs, 4, stride, 2), norm(2 * inputs)))
-            return Stack([*layers, nn.Conv2d(8 * width, 1, 4, 1, 2)], slope=0.2)
-
-        self.members = nn.ModuleList(member() for _ in range(3))
-        self.apply(initialise)
-
-    def forward(self, image: Tensor) -> Verdicts:
-        images = [image, pool(image), pool(pool(image))]
-        return [member(x) for member, x in zip(self.members, images, strict=True)]
+    def forward(self, image: Tensor) -> DiscriminatorOutputs:
+        half_size = downsample_image(image)
+        quarter_size = downsample_image(downsample_image(image))
+        scales = [image, half_size, quarter_size]
+        return [member(x) for member, x in zip(self.members, scales, strict=True)]
 
 
 class PeriodConv(nn.Conv2d):
-    """Convolves (B, C, T, period) over T, which it keeps innermost in memory: CPUs are slow on rows of 2 or 3."""
+    """A convolution with kernel (size, 1) over the rows of a folded waveform (B, channels, rows, period).
+
+    It works on the transpose, with the long axis innermost in memory, because CPUs are slow on rows of 2 or 3 values.
+    """
 
     def __init__(self, inputs: int, outputs: int, size: int, stride: int) -> None:
-        super().__init__(inputs, outputs, (size, 1), (stride, 1), (size // 2, 0))
+        super().__init__(inputs, outputs, kernel_size=(size, 1), stride=(stride, 1), padding=(size // 2, 0))
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.squeeze(3).unsqueeze(2)
-        return F.conv2d(x.mT.contiguous(), weight, self.bias, (1, self.stride[0]), (0, weight.shape[3] // 2)).mT
+        weight = self.weight.squeeze(3).unsqueeze(2)  # (outputs, inputs, 1, size)
+        padding = weight.shape[3] // 2
+        return F.conv2d(x.mT.contiguous(), weight, self.bias, stride=(1, self.stride[0]), padding=(0, padding)).mT
 
 
-class WaveCritics(nn.Module):
-    """One waveform and five period discriminators, on (B, samples). `width` 64 is the published size."""
+def _normalised(layer: nn.Module, spectral: bool) -> nn.Module:
+    """Applies spectral normalisation to a layer's weight if `spectral` is set, and otherwise weight normalisation."""
+    return spectral_norm(layer) if spectral else weight_norm(layer)
+
+
+def _scale_discriminator(width: int, spectral: bool) -> Stack:
+    """Builds a discriminator of grouped, strided convolutions on the raw waveform (B, 1, samples)."""
+    layers = []
+    in_channels = 1
+    for out_channels, kernel_size, stride in (
+        (width // 4, 15, 1),
+        (width, 41, 4),
+        (4 * width, 41, 4),
+        (16 * width, 41, 4),
+        (16 * width, 41, 4),
+        (16 * width, 5, 1),
+        (1, 3, 1),
+    ):
+        groups = max(in_channels // 4, 1) if stride > 1 else 1
+        conv = nn.Conv1d(in_channels, out_channels, kernel_size, stride, padding=kernel_size // 2, groups=groups)
+        layers.append(_normalised(conv, spectral))
+        in_channels = out_channels
+    return Stack(layers)
+
+
+def _period_discriminator(width: int, spectral: bool) -> Stack:
+    """Builds a discriminator for a waveform folded by one period, (B, 1, samples / period, period)."""
+    layers = []
+    in_channels = 1
+    for out_channels, kernel_size, stride in (
+        (width // 2, 5, 3),
+        (2 * width, 5, 3),
+        (8 * width, 5, 3),
+        (16 * width, 5, 3),
+        (16 * width, 5, 1),
+        (1, 3, 1),
+    ):
+        conv = PeriodConv(in_channels, out_channels, kernel_size, stride)
+        layers.append(_normalised(conv, spectral))
+        in_channels = out_channels
+    return Stack(layers)
+
+
+class MultiPeriodDiscriminator(nn.Module):
+    """HiFi-GAN's five period discriminators on (B, samples), after one on the raw waveform, as in VITS.
+
+    A `width` of 64 is the published size. `spectral` uses spectral normalisation in place of weight normalisation.
+    """
 
     PERIODS = (2, 3, 5, 7, 11)
 
     def __init__(self, width: int = 64, spectral: bool = False) -> None:
         super().__init__()
-        normed: Callable[[nn.Module], nn.Module] = spectral_norm if spectral else weight_norm  # type: ignore[assignment]
-        top = 16 * width
-        widths = itertools.pairwise([1, width // 4, width, 4 * width, top, top, top, 1])
-        self.waveform = Stack(
-            normed(nn.Conv1d(a, b, size, stride, size // 2, groups=max(a // 4, 1) if stride > 1 else 1))
-            for (a, b), size, stride in zip(widths, (15, 41, 41, 41, 41, 5, 3), (1, 4, 4, 4, 4, 1, 1), strict=True)
-        )
+        self.waveform = _scale_discriminator(width, spectral)
+        self.periods = nn.ModuleList(_period_discriminator(width, spectral) for _ in self.PERIODS)
 
-        def period() -> Stack:
-            widths = itertools.pairwise([1, width // 2, 2 * width, 8 * width, top, top, 1])
-            return Stack(
-                normed(PeriodConv(a, b, size, stride))
-                for (a, b), size, stride in zip(widths, (5, 5, 5, 5, 5, 3), (3, 3, 3, 3, 1, 1), strict=True)
-            )
-
-        self.periods = nn.ModuleList(period() for _ in self.PERIODS)
-
-    def forward(self, wave: Tensor) -> Verdicts:
+    def forward(self, wave: Tensor) -> DiscriminatorOutputs:
         wave = wave[:, None]
-        folded = (F.pad(wave, (0, -wave.shape[-1] % p), "reflect").unflatten(-1, (-1, p)) for p in self.PERIODS)
-        return [self.waveform(wave), *(member(x) for member, x in zip(self.periods, folded, strict=True))]
+        outputs = [self.waveform(wave)]
+        for period, discriminator in zip(self.PERIODS, self.periods, strict=True):
+            padded = F.pad(wave, (0, -wave.shape[-1] % period), "reflect")
+            folded = padded.unflatten(-1, (-1, period))  # (B, 1, samples / period, period)
+            outputs.append(discriminator(folded))
+        return outputs
 
 
-class SpectrumCritics(nn.Module):
-    """Discriminators on the compressed STFT magnitude of (B, samples), at three resolutions."""
+def _spectrogram_discriminator(width: int) -> Stack:
+    """Builds a discriminator for one spectrogram (B, 1, frames, bins), which strides over frequency only."""
+    channels = width // 2
+    layers = []
+    for in_channels in (1, channels, channels, channels):
+        layers.append(weight_norm(nn.Conv2d(in_channels, channels, (3, 9), stride=(1, 2), padding=(1, 4))))
+    layers.append(weight_norm(nn.Conv2d(channels, 1, 3, padding=1)))
+    return Stack(layers)
 
-    SIZES = (512, 1024, 2048)
+
+class MultiResolutionDiscriminator(nn.Module):
+    """Three discriminators on the compressed STFT magnitude of (B, samples), each at its own resolution."""
+
+    SIZES = (512, 1024, 2048)  # n_fft of each resolution
 
     def __init__(self, width: int = 64) -> None:
         super().__init__()
+        self.members = nn.ModuleList(_spectrogram_discriminator(width) for _ in self.SIZES)
 
-        def member() -> Stack:
-            layers = [nn.Conv2d(a, width // 2, (3, 9), (1, 2), (1, 4)) for a in (1, *[width // 2] * 3)]
-            return Stack(map(weight_norm, [*layers, nn.Conv2d(width // 2, 1, 3, padding=1)]))
-
-        self.members = nn.ModuleList(member() for _ in self.SIZES)
-
-    def forward(self, wave: Tensor) -> Verdicts:
+    def forward(self, wave: Tensor) -> DiscriminatorOutputs:
+        spectrograms = []
         with fp32(wave):
-            spectra = (stft(wave, torch.hann_window(size, device=wave.device), size // 4) for size in self.SIZES)
-            images = [(power(spectrum)[:, None] + 1e-8) ** 0.15 for spectrum in spectra]
-        return [member(image) for member, image in zip(self.members, images, strict=True)]
+            for n_fft in self.SIZES:
+                spectrum = stft(wave, torch.hann_window(n_fft, device=wave.device), hop=n_fft // 4)
+                spectrograms.append((power(spectrum)[:, None] + 1e-8) ** 0.15)  # the magnitude to the power 0.3
+        return [member(x) for member, x in zip(self.members, spectrograms, strict=True)]
 
 
-class Panel(nn.ModuleDict):
-    """Several families as one network, each given its own input by name."""
+class DiscriminatorDict(nn.ModuleDict):
+    """Several named discriminators as one module. Each reads the input of its name, and answers under that name."""
 
-    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Verdicts]:
-        return {name: family(inputs[name]) for name, family in self.items()}
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, DiscriminatorOutputs]:
+        return {name: discriminator(inputs[name]) for name, discriminator in self.items()}
+
+
+# Names from release 0.1.0.
+ImageCritics = MultiScalePatchDiscriminator
+Panel = DiscriminatorDict
+SpectrumCritics = MultiResolutionDiscriminator
+Verdicts = DiscriminatorOutputs
+WaveCritics = MultiPeriodDiscriminator

@@ -1,6 +1,9 @@
-"""The small bandwidth extender: ConvNeXt blocks at the frame rate predict the envelope of the missing band.
+"""A small bandwidth extender: ConvNeXt blocks on STFT frames predict the spectral envelope of the missing band.
 
-Axes: B batch, T frames, F bins. `keep` is (B,), the frequency in Hz below which the input passes untouched.
+The phase of that band is copied up from lower frequencies, as in spectral band replication, and refined by Griffin-Lim.
+
+Axes: B batch, T frames, F bins. `narrow` is band-limited audio that is already at the output sample rate.
+`keep` (B,) is the cut-off frequency in Hz, below which the input passes unchanged.
 """
 
 from dataclasses import dataclass
@@ -9,86 +12,121 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import ConvNeXt, check_sizes, fp32, griffin_lim, istft, power, stft
+from .layers import ConvNeXt, check_sizes, fp32, griffin_lim, istft, power, stft, triangular_weights
 
-FFT, HOP, POINTS = 2048, 512, 96
-CHIRP = 200  # samples of delay between the lowest and the highest bin
-FLOOR = 1e-8  # of the power, as in LSD
+FFT = 2048  # n_fft and window length, in samples
+HOP = 512  # STFT hop length, in samples
+POINTS = 96  # number of frequency points in the input features, and in the predicted envelope
+CHIRP = 200  # difference in group delay between the lowest and the highest bin, in samples
+FLOOR = 1e-8  # smallest STFT power, the same as in the log-spectral distance (LSD) metric
 
 
 @dataclass
 class ExtenderConfig:
-    """The small bandwidth extender."""
+    """Settings of the small bandwidth extender."""
 
-    sample_rate: int = 48000
-    input_rate: int = 0  # train for this rate alone; 0 trains for all of --input_rates
-    width: int = 128
-    depth: int = 4
-    phase_iterations: int = 6  # of Griffin-Lim on the new band, at inference
+    sample_rate: int = 48000  # sample rate of the output in Hz
+    input_rate: int = 0  # train for this one input sample rate in Hz; 0 trains for the range of --input_rates
+    width: int = 128  # number of channels in the ConvNeXt blocks
+    depth: int = 4  # number of ConvNeXt blocks
+    phase_iterations: int = 6  # Griffin-Lim iterations that refine the phase of the new band at inference
 
 
 def triangles(places: Tensor, points: int) -> Tensor:
-    """(points, F) weights that interpolate between points spaced evenly over the bins' rising `places`."""
-    return (1 - (places / places[-1] * (points - 1) - torch.arange(points)[:, None]).abs()).relu()
+    """Returns weights (points, F) that interpolate from evenly spaced points on a frequency scale to STFT bins.
+
+    `places` (F,) holds each bin's position on that scale, rising from 0.
+    """
+    return triangular_weights(places / places[-1] * (points - 1), points)
 
 
 class Extender(nn.Module):
-    audio_channels, chunk_seconds, hop = 1, 8.0, HOP
-    window: Tensor
-    pool: Tensor
-    spread: Tensor
-    hertz: Tensor
+    """Extends the bandwidth of mono audio. `forward` predicts a log power spectrogram, and `render` its waveform."""
+
+    audio_channels = 1
+    chunk_seconds = 8.0  # length of the chunks that inference feeds the model
+    hop = HOP
+
+    window: Tensor  # the STFT window, (FFT,)
+    pool: Tensor  # averages bins into points on a mel-like scale, (F, POINTS)
+    spread: Tensor  # interpolates from linearly spaced points to bins, (POINTS, F)
+    hertz: Tensor  # the frequency of each bin, (F,)
 
     def __init__(self, config: ExtenderConfig) -> None:
         super().__init__()
         check_sizes(config, sample_rate=(16000, 96000), width=(1, 4096), depth=(1, 128), phase_iterations=(0, 1000))
         self.config = config
+
         hertz = torch.fft.rfftfreq(FFT, 1 / config.sample_rate)
-        pool = triangles((hertz / 2000).log1p(), POINTS)
+        filterbank = triangles((hertz / 2000).log1p(), POINTS)
+        filterbank = filterbank / filterbank.sum(1, keepdim=True)
         self.register_buffer("window", torch.hann_window(FFT), persistent=False)
         self.register_buffer("hertz", hertz, persistent=False)
-        self.register_buffer("pool", (pool / pool.sum(1, keepdim=True)).T.contiguous(), persistent=False)
+        self.register_buffer("pool", filterbank.T.contiguous(), persistent=False)
         self.register_buffer("spread", triangles(hertz, POINTS), persistent=False)
-        self.read = nn.Linear(2 * POINTS + 1, config.width)
-        self.blocks = nn.Sequential(*(ConvNeXt(config.width, 2 ** (i % 3)) for i in range(config.depth)))
+
+        self.read = nn.Linear(2 * POINTS + 1, config.width)  # the input projection
+        blocks = [ConvNeXt(config.width, spacing=2 ** (i % 3)) for i in range(config.depth)]
+        self.blocks = nn.Sequential(*blocks)
         self.head = nn.Sequential(nn.LayerNorm(config.width), nn.Linear(config.width, POINTS))
 
     def log_power(self, spectrum: Tensor) -> Tensor:
+        """Returns log10 of a complex spectrum's power, floored at `FLOOR`."""
         return power(spectrum).clamp(min=FLOOR).log10()
 
     def forward(self, narrow: Tensor, keep: Tensor) -> Tensor:
-        """(B, samples) to log10 power (B, T, F): the input's own below `keep`, and predicted above.
+        """Maps (B, samples) to log10 power (B, T, F), which is the input's below the cut-off and predicted above it.
 
-        Nothing above `keep` is read, so the shape of the filter that removed the treble cannot matter.
+        No bin above the cut-off is read, so the roll-off of the filter that band-limited the input does not matter.
         """
         with fp32(narrow):
-            level = self.log_power(stft(narrow, self.window, HOP))
-            known = (self.hertz < keep[:, None])[:, None].float()  # (B, 1, F)
-            top = known * (self.hertz > 0.75 * keep[:, None, None])
-            anchor = level @ (top / top.sum(-1, keepdim=True)).mT  # the level just below the edge, (B, T, 1)
-            shape = ((level - anchor) * known) @ self.pool
-            x = torch.cat([shape / 2, (known @ self.pool).expand_as(shape), anchor / 2 + 1], -1)
-        offsets = self.head(self.blocks(self.read(x)))
+            log_power = self.log_power(stft(narrow, self.window, HOP))
+            low_band = (self.hertz < keep[:, None])[:, None].float()  # (B, 1, F)
+
+            # The input and the prediction are both relative to the mean level just below the cut-off.
+            edge_band = torch.where(self.hertz > 0.75 * keep[:, None, None], low_band, 0.0)
+            edge_level = log_power @ (edge_band / edge_band.sum(-1, keepdim=True)).mT  # (B, T, 1)
+            envelope = ((log_power - edge_level) * low_band) @ self.pool  # (B, T, POINTS)
+            coverage = (low_band @ self.pool).expand_as(envelope)  # how much of each point lies below the cut-off
+            features = torch.cat([envelope / 2, coverage, edge_level / 2 + 1], -1)
+
+        offsets = self.head(self.blocks(self.read(features)))  # (B, T, POINTS)
         with fp32(narrow):
-            return torch.where(known > 0, level, anchor - 1 + offsets.float() @ self.spread)
+            predicted = edge_level - 1 + offsets.float() @ self.spread
+            return torch.where(low_band > 0, log_power, predicted)
 
     def render(self, narrow: Tensor, keep: Tensor, level: Tensor, iterations: int = 0) -> Tensor:
-        """The waveform for `forward`'s result. The new band borrows its phase, and so its timing, from below."""
-        spectrum, bins = stft(narrow, self.window, HOP), torch.arange(len(self.hertz), device=narrow.device)
-        new = (self.hertz >= keep[:, None])[:, None]  # (B, 1, F)
-        edge = (~new).sum(-1, keepdim=True)
-        span = edge // 8 * 4  # a shift by a multiple of FFT / HOP bins keeps successive frames in phase
-        donors = spectrum.gather(-1, (edge - span + (bins - edge) % span).expand(spectrum.shape))
-        # A gentle chirp, or the copies' peaks would coincide and crackle.
-        donors = donors * torch.exp(-2j * torch.pi * CHIRP * (bins / FFT - 0.3) ** 2)
+        """Synthesises the waveform (B, samples) for the log10 power `level` (B, T, F) that `forward` returned.
+
+        The new band takes its phase, and so its timing, from the bins below the cut-off. Then `iterations` of
+        Griffin-Lim refine it.
+        """
+        samples = narrow.shape[-1]
+        spectrum = stft(narrow, self.window, HOP)
+        bins = torch.arange(len(self.hertz), device=narrow.device)
+        high_band = (self.hertz >= keep[:, None])[:, None]  # (B, 1, F)
+
+        # Tile the upper half of the low band over the high band. The shift is a multiple of FFT / HOP = 4 bins,
+        # which keeps successive frames in phase.
+        cutoff_bin = (~high_band).sum(-1, keepdim=True)
+        patch_bins = cutoff_bin // 8 * 4
+        source_bins = cutoff_bin - patch_bins + (bins - cutoff_bin) % patch_bins
+        copied = spectrum.gather(-1, source_bins.expand(spectrum.shape))
+        # Without a gentle chirp, the peaks of the copies would coincide in time and crackle.
+        copied = copied * torch.exp(-2j * torch.pi * CHIRP * (bins / FFT - 0.3) ** 2)
+
         magnitude = 10 ** (level / 2)
-        start = torch.where(new, magnitude * torch.sgn(donors), spectrum)  # silence stays silence
+        extended = torch.where(high_band, magnitude * torch.sgn(copied), spectrum)  # sgn(0) is 0, so silence is kept
         if not iterations:
-            return istft(start, self.window, HOP, narrow.shape[-1])
-        fading = F.threshold(power(spectrum).sum(-1, keepdim=True), FLOOR, 0).sign()
-        return griffin_lim(magnitude * fading, start, self.window, HOP, narrow.shape[-1], iterations, new)
+            return istft(extended, self.window, HOP, samples)
+
+        frame_power = power(spectrum).sum(-1, keepdim=True)
+        silence_gate = F.threshold(frame_power, FLOOR, 0).sign()  # 0 for silent frames, and 1 for the others
+        return griffin_lim(magnitude * silence_gate, extended, self.window, HOP, samples, iterations, free=high_band)
 
     def infer(self, wave: Tensor, keep: float) -> Tensor:
-        """(B, 1, samples) to the same with treble."""
-        narrow, edges = wave[:, 0], wave.new_full((len(wave),), keep)
-        return self.render(narrow, edges, self(narrow, edges), self.config.phase_iterations)[:, None]
+        """Fills in the frequencies above `keep` Hz. The input and the output are (B, 1, samples)."""
+        narrow = wave[:, 0]
+        cutoffs = wave.new_full((len(wave),), keep)
+        log_power = self(narrow, cutoffs)
+        return self.render(narrow, cutoffs, log_power, self.config.phase_iterations)[:, None]

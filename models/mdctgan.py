@@ -1,131 +1,153 @@
-"""mdctGAN (Shuai et al., Interspeech 2023): maps one compressed MDCT image to another.
+"""The generator of mdctGAN (Shuai et al., Interspeech 2023), for speech bandwidth extension.
 
-Axes: B batch, C channels, T frames, F bins. `keep` is (B,), the frequency in Hz below which the input passes.
+It treats the compressed MDCT as an image, and maps the band-limited image to the full-band one. As in pix2pixHD, a
+coarse (global) path works at half resolution, inside a fine (local) path at full resolution.
+
+Axes: B batch, C feature channels, T frames, F bins. `narrow` is band-limited audio that is already at the output
+sample rate. `keep` (B,) is the cut-off frequency in Hz, below which the input passes almost unchanged.
 """
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import check_sizes, fp32
+from .layers import check_sizes, downsample_image, fp32, init_gan_weights, instance_norm
 
-BINS, HEADS, LEVELS = 256, 6, 3
-STRIDE = 2 ** (LEVELS + 1)  # from the image down to the attention blocks
-GAIN, SCALE = 1000, 5 * math.log(10)
+BINS = 256  # number of MDCT bins, which is also the hop length and half the window length
+HEADS = 6  # number of attention heads
+LEVELS = 3  # number of downsampling blocks in the coarse path
+STRIDE = 2 ** (LEVELS + 1)  # the total downsampling from the image to the attention blocks
+# An MDCT coefficient x is compressed to asinh(GAIN * x) / SCALE.
+GAIN = 1000
+SCALE = 5 * math.log(10)
 
 
 @dataclass
 class MdctGANConfig:
-    """mdctGAN's generator."""
+    """Settings of mdctGAN's generator."""
 
-    sample_rate: int = 48000
-    input_rate: int = 16000  # train for this rate alone; 0 trains for all of --input_rates
-    width: int = 56  # of the fine path; the coarse path starts at twice this
-    depth: int = 4  # residual blocks of the coarse path
-    fine_depth: int = 3
-    attention_blocks: int = 3
-    head_width: int = 128
-    # Of a training example, and so of an inference chunk: instance norm holds only at the length that it learned.
+    sample_rate: int = 48000  # sample rate of the output in Hz
+    input_rate: int = 16000  # train for this one input sample rate in Hz; 0 trains for the range of --input_rates
+    width: int = 56  # channels of the generator's fine path; the coarse path starts at twice as many
+    depth: int = 4  # number of residual blocks in the coarse path
+    fine_depth: int = 3  # number of residual blocks in the fine path
+    attention_blocks: int = 3  # number of self-attention blocks in the middle of the coarse path
+    head_width: int = 128  # size of each of the six attention heads
+    # Samples in a training example, and so in an inference chunk: instance norm needs the length that it trained at.
     chunk_samples: int = field(default=127 * BINS, metadata={"cmd": False})
 
 
 class Mdct(nn.Module):
-    """The MDCT with a Kaiser-Bessel-derived window, and asinh compression."""
+    """The modified discrete cosine transform (MDCT) with a Kaiser-Bessel-derived window, and asinh compression."""
 
-    basis: Tensor
+    basis: Tensor  # the windowed cosines, (2 * BINS, BINS)
 
     def __init__(self) -> None:
         super().__init__()
         kaiser = torch.kaiser_window(BINS + 1, periodic=False, beta=12 * math.pi, dtype=torch.float64)
-        rising = (kaiser.cumsum(0)[:-1] / kaiser.sum()).sqrt()
-        n, k = torch.arange(2 * BINS, dtype=torch.float64)[:, None], torch.arange(BINS, dtype=torch.float64)
-        cosines = torch.cos(math.pi / BINS * (n + (BINS + 1) / 2) * (k + 0.5))
-        self.register_buffer(
-            "basis", (torch.cat([rising, rising.flip(0)])[:, None] * cosines).float(), persistent=False
-        )
+        rising_half = (kaiser.cumsum(0)[:-1] / kaiser.sum()).sqrt()
+        window = torch.cat([rising_half, rising_half.flip(0)])
+
+        sample_index = torch.arange(2 * BINS, dtype=torch.float64)[:, None]
+        bin_index = torch.arange(BINS, dtype=torch.float64)
+        cosines = torch.cos(math.pi / BINS * (sample_index + (BINS + 1) / 2) * (bin_index + 0.5))
+        self.register_buffer("basis", (window[:, None] * cosines).float(), persistent=False)
 
     def forward(self, wave: Tensor) -> Tensor:
-        """(B, samples) to (B, T, F)."""
+        """Transforms waveforms (B, samples) to compressed MDCT images (B, T, F)."""
         with fp32(wave):
-            frames = F.pad(wave, (BINS, BINS + -wave.shape[-1] % BINS)).unfold(-1, 2 * BINS, BINS)
+            to_whole_hop = -wave.shape[-1] % BINS
+            frames = F.pad(wave, (BINS, BINS + to_whole_hop)).unfold(-1, 2 * BINS, BINS)
             return (GAIN * frames @ self.basis).asinh() / SCALE
 
     def inverse(self, image: Tensor, samples: int) -> Tensor:
+        """Transforms compressed MDCT images (B, T, F) back to waveforms (B, samples)."""
         with fp32(image):
-            first, second = ((image * SCALE).sinh() / GAIN @ self.basis.T * (2 / BINS)).chunk(2, -1)
-            return (second[:, :-1] + first[:, 1:]).flatten(1)[:, :samples]
+            coefficients = (image * SCALE).sinh() / GAIN
+            frames = coefficients @ self.basis.T * (2 / BINS)
+            # Overlap-add, which cancels the time-domain aliasing.
+            first_halves, second_halves = frames.chunk(2, -1)
+            return (second_halves[:, :-1] + first_halves[:, 1:]).flatten(1)[:, :samples]
 
 
 def with_magnitude(image: Tensor) -> Tensor:
-    """(B, T, F) to (B, 2, T, F)."""
+    """Adds a signed MDCT image's rescaled magnitude as a second channel, from (B, T, F) to (B, 2, T, F)."""
     return torch.stack([image, 2 * image.abs() - 1], 1)
 
 
-def pool(x: Tensor) -> Tensor:
-    return F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)
-
-
-def norm(width: int) -> nn.Module:
-    """Instance normalisation, as one group a channel: the same result from a faster kernel."""
-    return nn.GroupNorm(width, width, affine=False)
-
-
 def mirrored(inputs: int, outputs: int, size: int) -> nn.Conv2d:
+    """Builds a convolution that keeps the image's size by reflection padding."""
     return nn.Conv2d(inputs, outputs, size, padding=size // 2, padding_mode="reflect")
 
 
 def stem(width: int) -> nn.Sequential:
-    return nn.Sequential(mirrored(2, width, 7), norm(width), nn.ReLU())
-
-
-def initialise(module: nn.Module) -> None:
-    if isinstance(module, nn.Conv2d):
-        nn.init.normal_(module.weight, 0, 0.02)
-    elif isinstance(module, nn.BatchNorm2d) and module.weight.any():  # a scale set to zero stays there
-        nn.init.normal_(module.weight, 1, 0.02)
+    """Builds the first layer of either path, from (B, 2, T, F) to (B, width, T, F)."""
+    return nn.Sequential(mirrored(2, width, 7), instance_norm(width), nn.ReLU())
 
 
 class Down(nn.Module):
+    """Downsamples to (B, outputs, T / 2, F / 2): a strided convolution, then the sum of a 5x5 and a 3x3 one."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.stride, self.norm = nn.Conv2d(inputs, inputs, 3, 2, 1), norm(outputs)
-        self.wide, self.narrow = nn.Conv2d(inputs, outputs, 5, padding=2), nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.stride = nn.Conv2d(inputs, inputs, 3, stride=2, padding=1)
+        self.norm = instance_norm(outputs)
+        self.wide = nn.Conv2d(inputs, outputs, 5, padding=2)
+        self.narrow = nn.Conv2d(inputs, outputs, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        """`wide` and `narrow` are summed, so one convolution with the sum of their weights does both."""
+        # One convolution with the sum of the two kernels gives `wide(x) + narrow(x)`.
         weight = self.wide.weight + F.pad(self.narrow.weight, (1, 1, 1, 1))
         bias = self.wide.get_parameter("bias") + self.narrow.get_parameter("bias")
-        return self.norm(F.conv2d(self.stride(x), weight, bias, padding=2)).relu()
+        x = F.conv2d(self.stride(x), weight, bias, padding=2)
+        return self.norm(x).relu()
 
 
-def on_doubled(conv: Any, x: Tensor) -> Tensor:
-    """`conv` of `x` with every pixel repeated 2 by 2, in under half the work: taps on one pixel are summed first."""
+def on_doubled(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    """Computes `conv(F.interpolate(x, scale_factor=2))` for an image (B, C, T, F), with under half the work.
+
+    Nearest-neighbour upsampling repeats each pixel, so the kernel taps that fall on one pixel can be summed first.
+    What remains is a transposed convolution with stride 2.
+    """
     size = conv.kernel_size[0]
-    mirror = torch.eye(size, device=x.device).flip(0)
-    pairs = F.pad(mirror, (0, 1)) + F.pad(mirror, (1, 0))  # (size, size + 1): the taps that each new tap sums
-    taps = conv.weight.transpose(0, 1).flatten(2).contiguous() @ torch.kron(pairs, pairs)
-    return F.conv_transpose2d(x, taps.unflatten(2, (size + 1, -1)), conv.bias, 2, size - 1 - conv.padding[0])
+    flip = torch.eye(size, device=x.device).flip(0)  # a transposed convolution applies its kernel mirrored
+    sum_pairs = F.pad(flip, (0, 1)) + F.pad(flip, (1, 0))  # (size, size + 1): the old taps that make each new one
+    weight = conv.weight.transpose(0, 1).flatten(2).contiguous() @ torch.kron(sum_pairs, sum_pairs)
+    weight = weight.unflatten(2, (size + 1, -1))  # (in_channels, out_channels, size + 1, size + 1)
+    return F.conv_transpose2d(x, weight, conv.bias, stride=2, padding=size - 1 - int(conv.padding[0]))
 
 
 class Up(nn.Module):
+    """Upsamples to (B, outputs, 2 * T, 2 * F): nearest-neighbour, then the sum of two convolutional branches."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.wide = nn.Sequential(nn.Conv2d(inputs, outputs, 5, padding=1), nn.Conv2d(outputs, outputs, 3, padding=2))
-        self.narrow, self.norm = nn.Conv2d(inputs, outputs, 3, padding=1), norm(outputs)
+        self.narrow = nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.norm = instance_norm(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.wide[1](on_doubled(self.wide[0], x)) + on_doubled(self.narrow, x)).relu()
+        first_conv, second_conv = self.wide
+        wide = second_conv(on_doubled(cast(nn.Conv2d, first_conv), x))
+        narrow = on_doubled(self.narrow, x)
+        return self.norm(wide + narrow).relu()
 
 
 class Residual(nn.Module):
+    """A ResNet block on (B, C, T, F): two 3x3 convolutions with instance norm, added to the input."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.body = nn.Sequential(
-            mirrored(width, width, 3), norm(width), nn.ReLU(), mirrored(width, width, 3), norm(width)
+            mirrored(width, width, 3),
+            instance_norm(width),
+            nn.ReLU(),
+            mirrored(width, width, 3),
+            instance_norm(width),
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -133,64 +155,107 @@ class Residual(nn.Module):
 
 
 class Attention(nn.Module):
+    """A bottleneck transformer block on (B, C, T, F): self-attention over all positions, added to the input."""
+
     def __init__(self, width: int, head_width: int) -> None:
         super().__init__()
-        narrow, heads = width // 4, HEADS * head_width
+        bottleneck = width // 4
+        attention_width = HEADS * head_width
         self.qkv = nn.Sequential(
-            nn.Conv2d(width, narrow, 1, bias=False),
-            nn.BatchNorm2d(narrow),
+            nn.Conv2d(width, bottleneck, 1, bias=False),
+            nn.BatchNorm2d(bottleneck),
             nn.ReLU(),
-            nn.Conv2d(narrow, 3 * heads, 1, bias=False),
+            nn.Conv2d(bottleneck, 3 * attention_width, 1, bias=False),
         )
+        # Position embeddings for time (rows) and frequency (columns), sized for the paper's images of 128 frames.
         self.rows = nn.Parameter(torch.randn(128 // STRIDE, head_width) * head_width**-0.5)
         self.columns = nn.Parameter(torch.randn(BINS // STRIDE, head_width) * head_width**-0.5)
-        last = nn.BatchNorm2d(width)
-        nn.init.zeros_(last.weight)
-        self.out = nn.Sequential(nn.BatchNorm2d(heads), nn.ReLU(), nn.Conv2d(heads, width, 1, bias=False), last)
+
+        last_norm = nn.BatchNorm2d(width)
+        nn.init.zeros_(last_norm.weight)  # so that the attention branch adds nothing at first
+        self.out = nn.Sequential(
+            nn.BatchNorm2d(attention_width),
+            nn.ReLU(),
+            nn.Conv2d(attention_width, width, 1, bias=False),
+            last_norm,
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         batch, _, frames, bins = x.shape
-        q, k, v = self.qkv(x).flatten(2).unflatten(1, (3, HEADS, -1)).mT.contiguous().unbind(1)
-        rows = F.interpolate(self.rows.T[None], frames, mode="linear")[0].T  # stretched, so that any length works
-        heard = F.scaled_dot_product_attention(q, k + (rows[:, None] + self.columns).flatten(0, 1).to(k.dtype), v)
-        return (x + self.out(heard.mT.reshape(batch, -1, frames, bins))).relu()
+        qkv = self.qkv(x).flatten(2).unflatten(1, (3, HEADS, -1))
+        query, key, value = qkv.mT.contiguous().unbind(1)  # (B, HEADS, T * F, head_width) each
+
+        # The time embeddings are interpolated, so that any number of frames works.
+        rows = F.interpolate(self.rows.T[None], frames, mode="linear")[0].T
+        positions = (rows[:, None] + self.columns).flatten(0, 1)  # (T * F, head_width)
+        attended = F.scaled_dot_product_attention(query, key + positions.to(key.dtype), value)
+        return (x + self.out(attended.mT.reshape(batch, -1, frames, bins))).relu()
 
 
 class MdctGAN(nn.Module):
-    audio_channels, hop = 1, BINS
+    """mdctGAN's generator, which predicts a residual to the compressed MDCT of band-limited mono audio."""
+
+    audio_channels = 1
+    hop = BINS
 
     def __init__(self, config: MdctGANConfig) -> None:
         super().__init__()
-        check_sizes(config, sample_rate=(16000, 96000), width=(1, 256), depth=(0, 64), fine_depth=(0, 64))
-        check_sizes(config, attention_blocks=(0, 64), head_width=(1, 1024), chunk_samples=(1, 2**22))
-        self.config, self.mdct = config, Mdct()
-        self.chunk_seconds = max(config.chunk_samples, (2 * STRIDE - 1) * BINS) / config.sample_rate
-        fine, widths = config.width, [2 * config.width * 2**level for level in range(LEVELS + 1)]
-        self.coarse = nn.Sequential(
-            stem(widths[0]),
-            *(Down(width, 2 * width) for width in widths[:-1]),
-            *(Residual(widths[-1]) for _ in range(config.depth // 2)),
-            *(Attention(widths[-1], config.head_width) for _ in range(config.attention_blocks)),
-            *(Residual(widths[-1]) for _ in range(config.depth - config.depth // 2)),
-            *(Up(2 * width, width) for width in reversed(widths[:-1])),
+        check_sizes(
+            config,
+            sample_rate=(16000, 96000),
+            width=(1, 256),
+            depth=(0, 64),
+            fine_depth=(0, 64),
+            attention_blocks=(0, 64),
+            head_width=(1, 1024),
+            chunk_samples=(1, 2**22),
         )
-        self.fine_in = nn.Sequential(stem(fine), Down(fine, 2 * fine))
-        blocks = (Residual(2 * fine) for _ in range(config.fine_depth))
-        self.fine_out = nn.Sequential(*blocks, Up(2 * fine, fine), mirrored(fine, 1, 7))
-        self.apply(initialise)
+        self.config = config
+        self.mdct = Mdct()
+        shortest_chunk = (2 * STRIDE - 1) * BINS  # in samples; it leaves two frames at the lowest resolution
+        self.chunk_seconds = max(config.chunk_samples, shortest_chunk) / config.sample_rate
+
+        # The coarse path goes down, through attention blocks between two runs of residual blocks, and up again.
+        *level_widths, inner_width = [2 * config.width * 2**level for level in range(LEVELS + 1)]
+        blocks_before = config.depth // 2
+        blocks_after = config.depth - blocks_before
+        self.coarse = nn.Sequential(stem(level_widths[0]))
+        self.coarse.extend(Down(width, 2 * width) for width in level_widths)
+        self.coarse.extend(Residual(inner_width) for _ in range(blocks_before))
+        self.coarse.extend(Attention(inner_width, config.head_width) for _ in range(config.attention_blocks))
+        self.coarse.extend(Residual(inner_width) for _ in range(blocks_after))
+        self.coarse.extend(Up(2 * width, width) for width in reversed(level_widths))
+
+        # The fine path has two halves, and the coarse path's output is added between them.
+        fine_width = config.width
+        self.fine_in = nn.Sequential(stem(fine_width), Down(fine_width, 2 * fine_width))
+        fine_blocks = [Residual(2 * fine_width) for _ in range(config.fine_depth)]
+        self.fine_out = nn.Sequential(*fine_blocks, Up(2 * fine_width, fine_width), mirrored(fine_width, 1, 7))
+        self.apply(init_gan_weights)
 
     def forward(self, narrow: Tensor, keep: Tensor) -> Tensor:
-        """(B, samples) to the compressed MDCT of the wide signal, (B, T, F)."""
+        """Predicts the compressed MDCT (B, T, F) of the full-band signal from band-limited audio (B, samples)."""
         image = self.mdct(narrow)
         frames = image.shape[1]
-        x = with_magnitude(F.pad(image, (0, 0, 0, max(2 * STRIDE - frames, -frames % STRIDE))))
-        residual = self.fine_out(self.fine_in(x) + self.coarse(pool(x)))[:, 0, :frames].float().tanh()
-        # The original shields the low band only at inference, where its network had never met the shield.
-        low = (
-            torch.arange(1, BINS + 1, device=narrow.device) <= keep[:, None, None] * 2 * BINS / self.config.sample_rate
-        )
-        return image + residual * torch.where(low, 0.001, 1.0)
+        padding = max(2 * STRIDE - frames, -frames % STRIDE)  # to a multiple of STRIDE, and at least two of them
+        x = with_magnitude(F.pad(image, (0, 0, 0, padding)))
+        x = self.fine_in(x) + self.coarse(downsample_image(x))
+        residual = self.fine_out(x)[:, 0, :frames].float().tanh()
+
+        # The residual is suppressed below the cut-off. The authors' code does so only at inference; here training
+        # does too, so that the two match.
+        cutoff_bin = keep[:, None, None] * 2 * BINS / self.config.sample_rate
+        low_band = torch.arange(1, BINS + 1, device=narrow.device) <= cutoff_bin  # (B, 1, F)
+        return image + residual * torch.where(low_band, 0.001, 1.0)
 
     def infer(self, wave: Tensor, keep: float) -> Tensor:
-        """(B, 1, samples) to the same with treble."""
-        return self.mdct.inverse(self(wave[:, 0], wave.new_full((len(wave),), keep)), wave.shape[-1])[:, None]
+        """Fills in the frequencies above `keep` Hz. The input and the output are (B, 1, samples)."""
+        cutoffs = wave.new_full((len(wave),), keep)
+        image = self(wave[:, 0], cutoffs)
+        return self.mdct.inverse(image, wave.shape[-1])[:, None]
+
+
+# Names from release 0.1.0.
+initialise = init_gan_weights
+norm = instance_norm
+pool = downsample_image
