@@ -1,6 +1,10 @@
-"""The band-split masker: one small network for any sample rate, channel count and set of sources.
+"""A small band-split masking network for enhancement and separation, at any sample rate and channel count.
 
-Axes: B batch, S sources, C channels, T frames, F bins, K bands, P points a band, W width.
+The STFT's power is pooled to roughly log-spaced frequency points, which are split into bands. Blocks mix the bands'
+embeddings over time and across bands. A head predicts a real mask for each source at each point, and the masks are
+interpolated back to the STFT's bins.
+
+Axes: B batch, S sources, C audio channels, T frames, F bins, K bands, P frequency points per band, W width.
 """
 
 from dataclasses import dataclass, field
@@ -15,40 +19,57 @@ from .layers import TimeConv, check_sizes, fp32, istft, power, stft
 
 @dataclass
 class BandSplitConfig:
-    """The band-split masker."""
+    """Settings of the band-split masking network."""
 
-    sample_rate: int = 16000
-    audio_channels: int = 1
-    frame_ms: float = 32.0  # the FFT size is the power of two nearest to this
-    hops_per_frame: int = 2
-    bands: int = 4
-    points: int = 32  # frequencies in a band at which the network reads levels and sets gains
-    width: int = 128
-    depth: int = 4
-    local_width: int = 0  # of the convolutions that refine the gains from nearby points and frames; 0 is none
+    sample_rate: int = 16000  # sample rate of the model in Hz; audio is resampled to it
+    audio_channels: int = 1  # number of audio channels that the model reads and writes
+    frame_ms: float = 32.0  # STFT window length in milliseconds; n_fft is the nearest power of two
+    hops_per_frame: int = 2  # n_fft divided by the STFT hop length; a power of two
+    bands: int = 4  # number of frequency bands, each with its own input and output projection
+    points: int = 32  # number of frequency points per band at which power is read and the mask is predicted
+    width: int = 128  # size of each band's embedding
+    depth: int = 4  # number of blocks, each mixing over time and then across bands
+    local_width: int = 0  # channels of the 2-D convolutions that refine the mask; 0 leaves them out
+    # Names of the sources that the model outputs, in order.
     sources: tuple[str, ...] = field(default=("speech",), metadata={"cmd": False})
 
 
 def interpolation(bins: int, points: int) -> Tensor:
-    """(points, bins) triangular weights. The points lie one a bin at first, and then a constant ratio apart."""
+    """Returns triangular weights (points, bins) that interpolate from frequency points to STFT bins.
 
-    def centres(ratio: float) -> list[float]:
-        found = [0.0]
+    The lowest points lie one bin apart. The rest lie a constant ratio apart, and the last is on the highest bin.
+    """
+
+    def centres_for(ratio: float) -> list[float]:
+        centres = [0.0]
         for _ in range(points - 1):
-            found.append(min(max(found[-1] + 1, found[-1] * ratio), 1e9))
-        return found
+            following = max(centres[-1] + 1, centres[-1] * ratio)
+            centres.append(min(following, 1e9))  # the cap prevents overflow while the solver tries large ratios
+        return centres
 
-    ratio = scipy.optimize.brentq(lambda ratio: centres(ratio)[-1] - (bins - 1), 1, bins)
-    places, every_bin = torch.tensor(centres(ratio)), torch.arange(bins)
-    left = (torch.searchsorted(places, every_bin.float(), right=True) - 1).clamp(max=points - 2)
-    share = ((every_bin - places[left]) / (places[left + 1] - places[left])).clamp(0, 1)
+    def overshoot(ratio: float) -> float:
+        return centres_for(ratio)[-1] - (bins - 1)
+
+    ratio = scipy.optimize.brentq(overshoot, 1, bins)
+    centres = torch.tensor(centres_for(ratio))
+
+    # Each bin is shared between the points on its left and on its right.
+    bin_index = torch.arange(bins)
+    left = torch.searchsorted(centres, bin_index.float(), right=True) - 1
+    left = left.clamp(max=points - 2)
+    right = left + 1
+    fraction = ((bin_index - centres[left]) / (centres[right] - centres[left])).clamp(0, 1)
     weights = torch.zeros(points, bins)
-    weights[left, every_bin], weights[left + 1, every_bin] = 1 - share, share
+    weights[left, bin_index] = 1 - fraction
+    weights[right, bin_index] = fraction
     return weights
 
 
 class BandLinear(nn.Module):
-    """A linear layer of its own for each band: (K, N, inputs) to (K, N, outputs)."""
+    """A separate linear layer for each band, from (K, N, inputs) to (K, N, outputs).
+
+    `gain` scales the initial weights.
+    """
 
     def __init__(self, bands: int, inputs: int, outputs: int, gain: float = 1.0) -> None:
         super().__init__()
@@ -60,44 +81,64 @@ class BandLinear(nn.Module):
 
 
 class Block(nn.Module):
-    """Mixes over time, then across bands. In the layout (K, B, T, W) neither needs a copy."""
+    """A residual block on (K, B, T, W): a depthwise convolution over time, then gated mixing across bands.
+
+    With the bands on the first axis, neither step needs a copy.
+    """
 
     def __init__(self, bands: int, width: int, dilation: int) -> None:
         super().__init__()
-        self.time_norm, self.band_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.time_norm = nn.LayerNorm(width)
+        self.band_norm = nn.LayerNorm(width)
         self.time = TimeConv(width, dilation)
-        self.gate, self.value, self.out = (nn.Linear(width, width) for _ in range(3))
-        self.across = nn.Parameter(torch.randn(bands, bands) * bands**-0.5)
+        self.gate = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.out = nn.Linear(width, width)
+        self.across = nn.Parameter(torch.randn(bands, bands) * bands**-0.5)  # the matrix that mixes the bands
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.time(self.time_norm(x).flatten(0, 1)).unflatten(0, x.shape[:2])
+        sequences = self.time_norm(x).flatten(0, 1)  # (K * B, T, W)
+        x = x + self.time(sequences).unflatten(0, x.shape[:2])
+
         normed = self.band_norm(x)
-        value = (self.across @ self.value(normed).flatten(1)).view(x.shape)
-        return x + self.out(F.silu(self.gate(normed)) * value)
+        mixed = self.across @ self.value(normed).flatten(1)  # (K, B * T * W)
+        return x + self.out(F.silu(self.gate(normed)) * mixed.view(x.shape))
 
 
 class Local(nn.Module):
-    """Convolutions that all pitches share, so little data teaches them what a held note, a vibrato or a hit is."""
+    """2-D convolutions over time and frequency that refine the mask, conditioned on the band embeddings by FiLM.
+
+    All frequencies share their weights, so they need little data to learn held notes, vibrato and onsets.
+    """
 
     def __init__(self, config: BandSplitConfig) -> None:
         super().__init__()
-        width, channels = config.local_width, config.audio_channels
+        width = config.local_width
+        channels = config.audio_channels
         self.first = nn.Conv2d(2 * channels, width, (3, 5), padding=(1, 2))
         self.second = nn.Conv2d(width, width, (5, 3), padding=(2, 1))
         self.context = BandLinear(config.bands, config.width, 2 * width, gain=0.3)
         self.out = nn.Linear(width, len(config.sources) * channels, bias=False)
 
     def forward(self, levels: Tensor, bands: Tensor) -> Tensor:
-        """(B, 2 C, T, K * P) and the bands' states (K, B, T, W) to logits (B, S * C, T, K * P)."""
+        """Maps features (B, 2 * C, T, K * P) and band embeddings (K, B, T, W) to mask logits (B, S * C, T, K * P)."""
+        num_bands, batch, frames, _ = bands.shape
         x = F.silu(self.first(levels.contiguous(memory_format=torch.channels_last)))
-        x = (x + self.second(x)).permute(0, 2, 3, 1).unflatten(2, (len(bands), -1))
-        context = self.context(bands.flatten(1, 2)).unflatten(1, bands.shape[1:3]).permute(1, 2, 0, 3)
-        shift, gain = context[:, :, :, None].chunk(2, -1)
-        return self.out(F.silu(x + shift) * (1 + gain)).flatten(2, 3).permute(0, 3, 1, 2)
+        x = x + self.second(x)
+        x = x.permute(0, 2, 3, 1).unflatten(2, (num_bands, -1))  # (B, T, K, P, local_width)
+
+        film = self.context(bands.flatten(1, 2)).unflatten(1, (batch, frames))
+        film = film.permute(1, 2, 0, 3)[:, :, :, None]  # (B, T, K, 1, 2 * local_width)
+        shift, scale = film.chunk(2, -1)
+        logits = self.out(F.silu(x + shift) * (1 + scale))  # (B, T, K, P, S * C)
+        return logits.flatten(2, 3).permute(0, 3, 1, 2)
 
 
 def mid_side(wave: Tensor) -> Tensor:
-    """Its own inverse. Gains on the mid and the side can part a centred source from a wide one at the same pitch."""
+    """Converts stereo (..., 2, samples) from left/right to mid/side, or back. Other channel counts pass unchanged.
+
+    Masks on mid and side can separate a centred source from a wide one at the same frequency.
+    """
     if wave.shape[-2] != 2:
         return wave
     left, right = (wave * 0.5**0.5).unbind(-2)
@@ -105,63 +146,103 @@ def mid_side(wave: Tensor) -> Tensor:
 
 
 class BandSplit(nn.Module):
-    """The result does not depend on the input's level. Two or more sources sum to the input."""
+    """Estimates each source by masking the mixture's STFT.
 
-    chunk_seconds = 6.0
-    window: Tensor
-    spread: Tensor
-    pool: Tensor
+    The masks do not depend on the input's level. With two or more sources, the estimates sum to the input.
+    """
+
+    chunk_seconds = 6.0  # length of the chunks that inference feeds the model
+
+    window: Tensor  # the STFT window, (n_fft,)
+    spread: Tensor  # interpolates from frequency points to bins, (K * P, F)
+    pool: Tensor  # averages bins into frequency points, (F, K * P)
 
     def __init__(self, config: BandSplitConfig) -> None:
         super().__init__()
-        check_sizes(config, sample_rate=(4000, 192_000), audio_channels=(1, 8), frame_ms=(2, 400))
-        check_sizes(config, hops_per_frame=(2, 16), bands=(1, 256), points=(4, 1024), width=(1, 4096), depth=(1, 128))
-        check_sizes(config, local_width=(0, 512))
-        self.config, self.audio_channels = config, config.audio_channels
-        size = 2 ** int(torch.tensor(config.frame_ms * config.sample_rate / 1000).log2().round())
-        if config.bands * config.points > size // 2:
-            raise ValueError(f"--bands times --points must be at most {size // 2}, or --frame_ms longer")
-        if size % config.hops_per_frame:
+        check_sizes(
+            config,
+            sample_rate=(4000, 192_000),
+            audio_channels=(1, 8),
+            frame_ms=(2, 400),
+            hops_per_frame=(2, 16),
+            bands=(1, 256),
+            points=(4, 1024),
+            width=(1, 4096),
+            depth=(1, 128),
+            local_width=(0, 512),
+        )
+        self.config = config
+        self.audio_channels = config.audio_channels
+
+        frame_samples = config.frame_ms * config.sample_rate / 1000
+        n_fft = 2 ** int(torch.tensor(frame_samples).log2().round())
+        if config.bands * config.points > n_fft // 2:
+            raise ValueError(f"--bands times --points must be at most {n_fft // 2}, or --frame_ms longer")
+        if n_fft % config.hops_per_frame:
             raise ValueError("--hops_per_frame must be a power of two")
-        self.hop = size // config.hops_per_frame
-        spread = interpolation(size // 2 + 1, config.bands * config.points)
-        self.register_buffer("window", torch.hann_window(size).sqrt(), persistent=False)
+        self.hop = n_fft // config.hops_per_frame
+
+        spread = interpolation(n_fft // 2 + 1, config.bands * config.points)
+        pool = spread / spread.sum(1, keepdim=True)
+        self.register_buffer("window", torch.hann_window(n_fft).sqrt(), persistent=False)
         self.register_buffer("spread", spread, persistent=False)
-        self.register_buffer("pool", (spread / spread.sum(1, keepdim=True)).T.contiguous(), persistent=False)
-        features = 2 * self.audio_channels * config.points
-        self.split = BandLinear(config.bands, features, config.width)
-        self.blocks = nn.Sequential(*(Block(config.bands, config.width, 2 ** (i % 4)) for i in range(config.depth)))
+        self.register_buffer("pool", pool.T.contiguous(), persistent=False)
+
+        # Each point of each channel has two inputs (absolute and relative level) and two outputs (offset and slope).
+        band_features = 2 * config.audio_channels * config.points
+        self.split = BandLinear(config.bands, band_features, config.width)
+        blocks = [Block(config.bands, config.width, dilation=2 ** (i % 4)) for i in range(config.depth)]
+        self.blocks = nn.Sequential(*blocks)
         self.norm = nn.LayerNorm(config.width)
-        self.head = BandLinear(config.bands, config.width, len(config.sources) * features, gain=0.01)
+        self.head = BandLinear(config.bands, config.width, len(config.sources) * band_features, gain=0.01)
         self.local = Local(config) if config.local_width else None
 
     def masks(self, spectrum: Tensor) -> Tensor:
-        """Complex (B, C, T, F) to real gains (B, S, C, T, F)."""
+        """Predicts real masks (B, S, C, T, F) from the mixture's complex STFT (B, C, T, F)."""
         batch, channels, frames, _ = spectrum.shape
-        bands, sources = self.config.bands, len(self.config.sources)
+        bands = self.config.bands
+        sources = len(self.config.sources)
+
         with fp32(spectrum):
-            energy = power(spectrum)
-            level = (energy @ self.pool / (energy.mean((1, 2, 3), keepdim=True) + 1e-20) + 1e-8).log()
-            relative = level - level.mean(2, keepdim=True)  # free of the microphone's colour
-            heard = torch.cat([(0.15 * level).exp() * 1.8 - 0.7, 0.3 * relative], 1)  # both near unit scale
-        x = heard.unflatten(-1, (bands, -1)).permute(3, 0, 2, 1, 4).reshape(bands, batch * frames, -1)
-        states = self.norm(self.blocks(self.split(x).unflatten(1, (batch, frames))))
-        x = self.head(states.flatten(1, 2)).view(bands, batch, frames, sources, 2, channels, -1)
+            bin_power = power(spectrum)
+            mean_power = bin_power.mean((1, 2, 3), keepdim=True) + 1e-20
+            log_power = (bin_power @ self.pool / mean_power + 1e-8).log()  # (B, C, T, K * P)
+            # Subtracting the mean over time removes the microphone's frequency response.
+            relative = log_power - log_power.mean(2, keepdim=True)
+            # The constants bring both features near unit scale.
+            compressed = (0.15 * log_power).exp() * 1.8 - 0.7
+            features = torch.cat([compressed, 0.3 * relative], 1)  # (B, 2 * C, T, K * P)
+
+        x = features.unflatten(-1, (bands, -1)).permute(3, 0, 2, 1, 4)  # (K, B, T, 2 * C, P)
+        x = self.split(x.reshape(bands, batch * frames, -1))
+        x = x.unflatten(1, (batch, frames))  # (K, B, T, W)
+        embeddings = self.norm(self.blocks(x))
+
+        x = self.head(embeddings.flatten(1, 2))
+        x = x.view(bands, batch, frames, sources, 2, channels, -1)  # (K, B, T, S, 2, C, P)
         offset, slope = x.permute(4, 1, 3, 5, 2, 0, 6).flatten(-2).float()  # (B, S, C, T, K * P) each
-        if self.local:
-            offset = offset + self.local(heard, states).unflatten(1, (sources, channels))
+        if self.local is not None:
+            offset = offset + self.local(features, embeddings).unflatten(1, (sources, channels))
+
         with fp32(spectrum):
-            logits = offset + slope * 0.4 * relative[:, None]  # the slope lets a gain follow its own point's peaks
-            return (logits.softmax(1) if sources > 1 else 1.1 * logits.sigmoid()) @ self.spread
+            # The slope lets the mask at each point follow that point's own peaks in level.
+            logits = offset + slope * 0.4 * relative[:, None]
+            point_masks = logits.softmax(1) if sources > 1 else 1.1 * logits.sigmoid()
+            return point_masks @ self.spread
 
     def forward(self, wave: Tensor) -> Tensor:
-        """(B, C, samples) to (B, S, C, samples)."""
+        """Separates a mixture (B, C, samples) into sources (B, S, C, samples)."""
         spectrum = stft(mid_side(wave), self.window, self.hop)
-        return mid_side(istft(self.masks(spectrum) * spectrum[:, None], self.window, self.hop, wave.shape[-1]))
+        masked = self.masks(spectrum) * spectrum[:, None]
+        return mid_side(istft(masked, self.window, self.hop, wave.shape[-1]))
 
     def infer(self, wave: Tensor) -> Tensor:
+        """Separates one chunk (B, C, samples) into sources (B, S, C, samples), exactly as in training."""
         return self(wave)
 
     def source_axes(self) -> dict[str, int]:
-        """The tensors that hold an equal slice for each source, and along which axis."""
-        return {"head.weight": 2, "head.bias": 2} | ({"local.out.weight": 0} if self.local else {})
+        """Names each state-dict tensor that holds an equal slice per source, with the axis of those slices."""
+        axes = {"head.weight": 2, "head.bias": 2}
+        if self.local is not None:
+            axes["local.out.weight"] = 0
+        return axes

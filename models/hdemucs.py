@@ -1,4 +1,7 @@
-"""Hybrid Demucs (Défossez, 2021), as torchaudio ships it."""
+"""Hybrid Demucs (Défossez, 2021) for music source separation, as a thin wrapper around torchaudio's network.
+
+Axes: B batch, S sources, C audio channels.
+"""
 
 from dataclasses import dataclass, field
 
@@ -8,36 +11,51 @@ from torch import Tensor
 
 from .layers import check_sizes
 
-BUNDLES = ("HDEMUCS_HIGH_MUSDB", "HDEMUCS_HIGH_MUSDB_PLUS")  # in torchaudio.pipelines
+BUNDLES = ("HDEMUCS_HIGH_MUSDB", "HDEMUCS_HIGH_MUSDB_PLUS")  # names of the pretrained weights in torchaudio.pipelines
 
 
 @dataclass
 class HybridDemucsConfig:
-    """Hybrid Demucs. The defaults are those of torchaudio's hdemucs_high."""
+    """Settings of Hybrid Demucs. The defaults are those of torchaudio's hdemucs_high."""
 
-    sample_rate: int = 44100
-    audio_channels: int = 2
-    width: int = 48  # channels of the first level; each level doubles them
+    sample_rate: int = 44100  # sample rate of the model in Hz; audio is resampled to it
+    audio_channels: int = 2  # number of audio channels that the model reads and writes
+    width: int = 48  # channels of the first encoder layer, doubled by each later one; a multiple of 4
+    # Names of the sources that the model outputs, in order.
     sources: tuple[str, ...] = field(default=("drums", "bass", "other", "vocals"), metadata={"cmd": False})
 
 
 class HybridDemucs(torchaudio.models.HDemucs):
-    chunk_seconds = 10.0
+    """A U-Net with a waveform branch and a spectrogram branch, from (B, C, samples) to (B, S, C, samples)."""
+
+    chunk_seconds = 10.0  # length of the chunks that inference feeds the model
 
     def __init__(self, config: HybridDemucsConfig) -> None:
         check_sizes(config, sample_rate=(8000, 192_000), audio_channels=(1, 8), width=(4, 256))
         if config.width % 4:
             raise ValueError("--width must be a multiple of 4")
-        super().__init__(list(config.sources), config.audio_channels, config.width, nfft=4096, depth=6)
+        super().__init__(
+            sources=list(config.sources),
+            audio_channels=config.audio_channels,
+            channels=config.width,
+            nfft=4096,
+            depth=6,
+        )
         self.config = config
-        # Released weights hold this norm, but nothing reads it, and several processes would wait for its gradient.
+        # Pretrained weights include this norm, but the forward pass never uses it, and DDP would wait for its gradient.
         self.time_encoder[-1].norm1.requires_grad_(False)
 
     def infer(self, wave: Tensor) -> Tensor:
-        """(B, C, samples) to (B, S, C, samples)."""
-        return self(F.pad(wave, (0, max(0, self.nfft - wave.shape[-1]))))[..., : wave.shape[-1]]
+        """Separates one chunk (B, C, samples), however short, into sources (B, S, C, samples)."""
+        samples = wave.shape[-1]
+        padded = F.pad(wave, (0, max(0, self.nfft - samples)))  # to at least one STFT window
+        return self(padded)[..., :samples]
 
     def source_axes(self) -> dict[str, int]:
-        """The tensors that hold an equal slice for each source, and along which axis."""
-        ends = [f"{name}.{len(getattr(self, name)) - 1}.conv_tr" for name in ("freq_decoder", "time_decoder")]
-        return {f"{end}.{kind}": axis for end in ends for kind, axis in (("weight", 1), ("bias", 0))}
+        """Names each state-dict tensor that holds an equal slice per source, with the axis of those slices."""
+        axes = {}
+        for decoder in ("freq_decoder", "time_decoder"):
+            last_layer = len(getattr(self, decoder)) - 1
+            axes[f"{decoder}.{last_layer}.conv_tr.weight"] = 1
+            axes[f"{decoder}.{last_layer}.conv_tr.bias"] = 0
+        return axes

@@ -1,82 +1,119 @@
-"""A GRU that trains faster on a CPU, with the weights and the results of torch's own.
+"""A GRU that trains faster on a CPU than nn.GRU, with the same weights and results.
 
-torch's CPU kernel builds a graph node for every gate of every step, and adds to the weights' gradient each step.
-This one keeps only the gates, and takes that gradient in one product. Axes: T steps, N sequences, W width.
+PyTorch's CPU kernel builds an autograd node for every gate of every step, and adds to the weight gradient at each step.
+This one saves only the gates and the states, and computes that gradient in one matrix product.
+
+With `input_*` the projections of a step's input, and `hidden_*` those of the previous state, one step is:
+
+    reset = sigmoid(input_r + hidden_r)
+    update = sigmoid(input_z + hidden_z)
+    candidate = tanh(input_n + reset * hidden_n)
+    state = (1 - update) * candidate + update * previous_state
+
+Axes: T steps, N sequences, W hidden size.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 
 def tanh_(x: Tensor) -> Tensor:
-    """In place. A CPU takes it from the sigmoid, whose kernel is three times as fast on AMD's."""
-    return x.mul_(2).sigmoid_().mul_(2).sub_(1) if x.is_cpu else x.tanh_()
+    """Applies tanh in place. A CPU computes 2 * sigmoid(2 * x) - 1, as AMD's run sigmoid three times as fast."""
+    if x.is_cpu:
+        return x.mul_(2).sigmoid_().mul_(2).sub_(1)
+    return x.tanh_()
 
 
 def laid_out(matrix: Tensor) -> Tensor:
-    """As a product with few rows reads it fastest: column by column in bf16, and row by row in fp32."""
-    return matrix.T.contiguous().T if matrix.dtype == torch.bfloat16 else matrix.contiguous()
+    """Returns the matrix in the memory layout for which `x @ matrix` is fastest when `x` has few rows.
+
+    That is column-major in bf16, and row-major in fp32.
+    """
+    if matrix.dtype == torch.bfloat16:
+        return matrix.T.contiguous().T
+    return matrix.contiguous()
 
 
 class Recurrence(torch.autograd.Function):
-    """From projected inputs (T, N, 3 W) to states (T, N, W). States stay in fp32 when `weight` is bf16."""
+    """The time loop of a GRU, with explicit backpropagation through time. States stay fp32 when the weight is bf16."""
 
     @staticmethod
-    def forward(ctx: Any, given: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        (steps, count, _), width = given.shape, weight.shape[1]
-        gates, states = weight.new_empty(steps, count, 4 * width), bias.new_zeros(steps + 1, count, width)
-        now = bias.new_empty(count, 4 * width)
-        reset, keep, recalled, new = now.chunk(4, -1)
-        transposed = laid_out(weight.T)
+    def forward(ctx: FunctionCtx, given: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """Maps the input projections `given` (T, N, 3 * W) to the states (T, N, W), starting from zeros.
+
+        `weight` (3 * W, W) and `bias` (3 * W,) are the hidden-to-hidden parameters.
+        """
+        steps, sequences, _ = given.shape
+        width = weight.shape[1]
+        gates = weight.new_empty(steps, sequences, 4 * width)
+        states = bias.new_zeros(steps + 1, sequences, width)
+        weight_transposed = laid_out(weight.T)
+
+        # Every step works in place in one buffer, through these four views of it.
+        step_gates = bias.new_empty(sequences, 4 * width)
+        reset, update, hidden_n, candidate = step_gates.chunk(4, -1)
         for t in range(steps):
-            torch.add(states[t].to(weight.dtype) @ transposed, bias, out=now[:, : 3 * width])
-            now[:, : 2 * width].add_(given[t, :, : 2 * width]).sigmoid_()
-            tanh_(torch.addcmul(given[t, :, 2 * width :], reset, recalled, out=new))
-            torch.lerp(new, states[t], keep, out=states[t + 1])
-            gates[t] = now
+            # Write hidden_r, hidden_z and hidden_n. Then turn the first two into the reset and update gates.
+            torch.add(states[t].to(weight.dtype) @ weight_transposed, bias, out=step_gates[:, : 3 * width])
+            step_gates[:, : 2 * width].add_(given[t, :, : 2 * width]).sigmoid_()
+            input_n = given[t, :, 2 * width :]
+            tanh_(torch.addcmul(input_n, reset, hidden_n, out=candidate))
+            torch.lerp(candidate, states[t], update, out=states[t + 1])
+            gates[t] = step_gates
         ctx.save_for_backward(gates, states, weight)
         return states[1:]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Any, of_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Maps the gradient of the states (T, N, W) to those of the input projections, the weight and the bias."""
         gates, states, weight = ctx.saved_tensors
-        of_gates = weight.new_empty(*gates.shape[:2], len(weight))  # before their activations
-        of_new, carried = weight.new_empty(of_states.shape), torch.zeros_like(states[0])
+        steps, sequences, width = of_states.shape
+        grad_gates = weight.new_empty(steps, sequences, 3 * width)  # for hidden_r, hidden_z and hidden_n
+        grad_input_n = weight.new_empty(steps, sequences, width)
+        grad_from_next_step = torch.zeros_like(states[0])
         weight = laid_out(weight)
-        for t in reversed(range(len(gates))):
-            reset, keep, recalled, new = gates[t].to(states.dtype).chunk(4, -1)
-            of_reset, of_keep, of_recalled = of_gates[t].chunk(3, -1)
-            total = of_states[t] + carried
-            kept = total * keep
-            taken = total - kept
-            torch.addcmul(taken, taken, new * new, value=-1, out=of_new[t])
-            torch.mul(of_new[t], reset, out=of_recalled)
-            torch.mul(of_recalled * recalled, 1 - reset, out=of_reset)
-            torch.mul(taken * keep, states[t] - new, out=of_keep)
-            carried = kept + of_gates[t] @ weight
-        of_weight = of_gates.flatten(0, 1).T @ states[:-1].flatten(0, 1).to(weight.dtype)
-        of_bias = of_gates.sum(1).sum(0, dtype=states.dtype)
-        of_gates[..., 2 * weight.shape[1] :] = of_new  # the input reaches that gate without passing the reset
-        return of_gates, of_weight, of_bias
+
+        for t in reversed(range(steps)):
+            reset, update, hidden_n, candidate = gates[t].to(states.dtype).chunk(4, -1)
+            grad_hidden_r, grad_hidden_z, grad_hidden_n = grad_gates[t].chunk(3, -1)
+            grad_state = of_states[t] + grad_from_next_step
+            grad_previous_state = grad_state * update
+            grad_candidate = grad_state - grad_previous_state  # grad_state * (1 - update)
+
+            # The derivative of tanh is 1 - tanh^2, and that of the sigmoid is sigmoid * (1 - sigmoid).
+            torch.addcmul(grad_candidate, grad_candidate, candidate * candidate, value=-1, out=grad_input_n[t])
+            torch.mul(grad_input_n[t], reset, out=grad_hidden_n)
+            torch.mul(grad_hidden_n * hidden_n, 1 - reset, out=grad_hidden_r)
+            torch.mul(grad_candidate * update, states[t] - candidate, out=grad_hidden_z)
+            grad_from_next_step = grad_previous_state + grad_gates[t] @ weight
+
+        grad_weight = grad_gates.flatten(0, 1).T @ states[:-1].flatten(0, 1).to(weight.dtype)
+        grad_bias = grad_gates.sum(1).sum(0, dtype=states.dtype)
+        # The input projections have the same gradients, except input_n, which the reset gate does not multiply.
+        grad_gates[..., 2 * width :] = grad_input_n
+        return grad_gates, grad_weight, grad_bias
 
 
 def prefers_own(x: Tensor) -> bool:
-    """GPUs have cuDNN, and a compiler would unroll the loop."""
+    """Says whether `Recurrence` should replace nn.GRU. GPUs have cuDNN, and torch.compile would unroll the loop."""
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
-def recur(gru: Any, given: Tensor) -> Tensor:
-    """The states (T, N, W) of a one-layer, one-way GRU whose inputs are already projected."""
-    return Recurrence.apply(given, gru.weight_hh_l0.to(given.dtype), gru.bias_hh_l0)
+def recur(gru: nn.GRU, given: Tensor) -> Tensor:
+    """Runs a one-layer, unidirectional GRU on input projections (T, N, 3 * W), and returns its states (T, N, W)."""
+    weight = cast(Tensor, gru.weight_hh_l0)
+    return Recurrence.apply(given, weight.to(given.dtype), gru.bias_hh_l0)
 
 
 def states_of(gru: nn.GRU, x: Tensor) -> Tensor:
-    """`gru(x)[0]`, for one layer and one way, with the batch first."""
+    """Computes `gru(x)[0]` for a one-layer, unidirectional, batch-first GRU, from (N, T, inputs) to (N, T, W)."""
     if not prefers_own(x):
         return gru(x)[0]
-    given = F.linear(x.transpose(0, 1).contiguous(), gru.get_parameter("weight_ih_l0"), gru.get_parameter("bias_ih_l0"))
-    return recur(gru, given).transpose(0, 1)
+    time_first = x.transpose(0, 1).contiguous()
+    projected = F.linear(time_first, gru.get_parameter("weight_ih_l0"), gru.get_parameter("bias_ih_l0"))
+    return recur(gru, projected).transpose(0, 1)
