@@ -1,7 +1,12 @@
-"""so-vits-svc 4.0-v2, which adapts VISinger 2 (Zhang et al., arXiv 2211.02903) to voice conversion.
+"""so-vits-svc 4.0-v2, which adapts VISinger 2 (Zhang et al., arXiv 2211.02903) to singing voice conversion.
 
-Features are (B, width, T). All randomness but dropout is read from the frames' `noise`, so that overlapping chunks
-of a long vocal agree.
+It is a conditional VAE. The posterior encoder reads the mel spectrogram, and is used only in training. The prior is
+predicted from content features, F0 and the singer, and a normalising flow links the two. From the latent z, DSP
+synthesisers make harmonics and noise, which condition a HiFi-GAN decoder.
+
+Axes: B batch, T frames. Hidden features are (B, width, T), `singer` is an embedding (B, width, 1), and `mask` (B, 1, T)
+is 0 on padding. voices.py describes the `Frames` input. All randomness except dropout comes from its `noise`, so that
+overlapping chunks of a long recording agree.
 """
 
 import math
@@ -12,166 +17,259 @@ import torch.nn.functional as F
 import torchaudio
 from torch import Tensor, nn
 
-from .layers import check_sizes, fp32, istft, power, stft
+from .layers import check_sizes, fp32, istft, power, slice_segments, stft
 from .sovits_parts import Coupling, Decoder, Predictor, Synthesiser, Transformer, WaveNet, conv
 from .voices import HOP, Frames, VoiceConfig, Voices, oscillator
 
-FFT, BINS, MELS = 2048, 1025, 80
+FFT = 2048  # n_fft and window length, in samples
+BINS = FFT // 2 + 1
+MELS = 80  # number of mel bands
 
 
 @dataclass
 class SoVitsConfig(VoiceConfig):
-    """so-vits-svc."""
+    """Settings of so-vits-svc."""
 
-    kept_frames: int = 10_000  # of each singer's own content, stored in the model for --blend
-    width: int = 192
-    depth: int = 4  # layers of each transformer and coupling; the posterior and the synthesisers have twice as many
-    decoder_width: int = 256
-    harmonics: int = 64
-    dropout: float = 0.1  # z gets twice this
+    kept_frames: int = 10_000  # content frames per singer that the model stores for kNN-VC matching (--blend)
+    width: int = 192  # number of channels in the latent z and in the hidden layers; an even number
+    # Layers in each transformer and flow coupling; the posterior encoder and the synthesisers have twice as many.
+    depth: int = 4
+    decoder_width: int = 256  # channels of the HiFi-GAN decoder before its first upsampling; a multiple of 16
+    harmonics: int = 64  # number of sinusoids in the harmonic synthesiser
+    dropout: float = 0.1  # dropout probability in the transformers and synthesisers; the latent z gets twice as much
 
 
 def to_lf0(f0: Tensor) -> Tensor:
+    """Converts F0 in Hz to LF0, VISinger 2's log-scaled pitch, which is the mel value divided by 500."""
     return 2595 / 500 * torch.log10(1 + f0 / 700)
 
 
 def from_lf0(lf0: Tensor) -> Tensor:
+    """Converts LF0 back to F0 in Hz."""
     return 700 * (10 ** (lf0 * 500 / 2595) - 1)
 
 
-def window_of(x: Tensor, starts: Tensor, length: int, margin: int = 0) -> Tensor:
-    """A stretch of each example's last axis, with `margin` more on both sides and zeros beyond the ends."""
-    index = starts.view(-1, *[1] * (x.ndim - 1)) + torch.arange(length + 2 * margin, device=x.device)
-    return F.pad(x, (margin, margin)).gather(-1, index.expand(*x.shape[:-1], -1))
-
-
 def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
+    """Averages (B, channels, T) to a scalar, over the frames where `mask` (B, 1, T) is 1."""
     return (x * mask).sum() / (mask.sum() * x.shape[1])
 
 
 class SoVits(nn.Module):
-    hop, chunk_seconds = HOP, 6.2  # no longer than a training crop, since attention has learned no more
-    window: Tensor
-    mel: Tensor
+    """The generator of so-vits-svc. `forward` reconstructs through the posterior, and `infer` samples the prior."""
+
+    hop = HOP
+    # Inference chunks are no longer than a training crop, since attention has not learned longer contexts.
+    chunk_seconds = 6.2
+
+    window: Tensor  # the STFT window, (FFT,)
+    mel: Tensor  # the mel filterbank, (BINS, MELS)
 
     def __init__(self, config: SoVitsConfig) -> None:
         super().__init__()
-        check_sizes(config, width=(2, HOP), depth=(1, 32), decoder_width=(16, 2048), harmonics=(1, 512))
-        check_sizes(config, dropout=(0, 0.45))
+        check_sizes(
+            config,
+            width=(2, HOP),  # z is sampled with each frame's HOP values of noise
+            depth=(1, 32),
+            decoder_width=(16, 2048),
+            harmonics=(1, 512),
+            dropout=(0, 0.45),
+        )
         if config.width % 2 or config.decoder_width % 16:
             raise ValueError("--width must be even, and --decoder_width a multiple of 16")
-        self.config, self.voices = config, Voices(config)
-        width, depth, dropout, rate = config.width, config.depth, config.dropout, config.sample_rate
-        mel = torchaudio.functional.melscale_fbanks(BINS, 0, rate / 2, MELS, rate, "slaney", "slaney")
-        self.register_buffer("window", torch.hann_window(FFT), persistent=False)
-        self.register_buffer("mel", mel, persistent=False)
-        self.singers = nn.Embedding(len(config.singers), width)
-        self.content_in = nn.Linear(config.content_width, width)
-        self.encoder = Transformer(width, width, depth, False, dropout)
-        self.contour_in, self.lf0_in, self.energy_in = (conv(1, width, 3) for _ in range(3))
-        self.mel_in = conv(MELS, width, 3)
-        self.f0_predictor, self.mel_predictor, self.prior = (
-            Predictor(width, outputs, depth, dropout) for outputs in (1, MELS, 2 * width)
+        self.config = config
+        self.voices = Voices(config)
+        width = config.width
+        depth = config.depth
+        dropout = config.dropout
+        rate = config.sample_rate
+
+        filterbank = torchaudio.functional.melscale_fbanks(
+            BINS, f_min=0, f_max=rate / 2, n_mels=MELS, sample_rate=rate, norm="slaney", mel_scale="slaney"
         )
-        self.posterior_in, self.posterior_out = conv(MELS, width), conv(width, 2 * width)
-        self.posterior = WaveNet(width, 2 * depth, 3)
+        self.register_buffer("window", torch.hann_window(FFT), persistent=False)
+        self.register_buffer("mel", filterbank, persistent=False)
+        self.singers = nn.Embedding(len(config.singers), width)
+
+        # The prior: a content encoder, four input projections, and three causal predictors.
+        self.content_in = nn.Linear(config.content_width, width)
+        self.encoder = Transformer(width, width, depth, causal=False, dropout=dropout)
+        self.contour_in = conv(1, width, 3)
+        self.lf0_in = conv(1, width, 3)
+        self.energy_in = conv(1, width, 3)
+        self.mel_in = conv(MELS, width, 3)
+        self.f0_predictor = Predictor(width, 1, depth, dropout)
+        self.mel_predictor = Predictor(width, MELS, depth, dropout)
+        self.prior = Predictor(width, 2 * width, depth, dropout)
+
+        # The posterior encoder, and the flow from its space to the prior's.
+        self.posterior_in = conv(MELS, width)
+        self.posterior_out = conv(width, 2 * width)
+        self.posterior = WaveNet(width, 2 * depth, size=3)
         self.couplings = nn.ModuleList(Coupling(width, depth) for _ in range(4))
-        self.harmonic = Synthesiser(width, 2 * depth, conv(width, 1 + config.harmonics, 3), dropout)
-        self.noise = Synthesiser(width, 2 * depth, conv(width, BINS), dropout)
-        self.decoder = Decoder(width, config.decoder_width, config.harmonics + 2)
+
+        # The DSP synthesisers, and the decoder that gets every harmonic, the noise and a plain sinusoid at F0.
+        self.harmonic = Synthesiser(width, 2 * depth, head=conv(width, 1 + config.harmonics, 3), dropout=dropout)
+        self.noise = Synthesiser(width, 2 * depth, head=conv(width, BINS), dropout=dropout)
+        self.decoder = Decoder(width, config.decoder_width, conditions=config.harmonics + 2)
 
     def singer_axes(self) -> dict[str, int]:
-        return dict.fromkeys(("singers.weight", "voices.kept", "voices.median_f0"), 0)
+        """Names each state-dict tensor that holds one slice per singer, with the axis of those slices."""
+        return {"singers.weight": 0, "voices.kept": 0, "voices.median_f0": 0}
 
     def input_mel(self, wave: Tensor) -> Tensor:
+        """Maps (B, T * HOP) to the log mel spectrogram (B, MELS, T) of the posterior encoder, scaled from 0 to 4."""
         with fp32(wave):
             mel = stft(wave, self.window, HOP)[:, :-1].abs() @ self.mel
-            return 4 * ((20 * mel.clamp(min=1e-5).log10() - 20 + 115) / 115).clamp(0, 1).mT
+            decibels = 20 * mel.clamp(min=1e-5).log10() - 20
+            return 4 * ((decibels + 115) / 115).clamp(0, 1).mT
 
     def loss_spectra(self, wave: Tensor) -> tuple[Tensor, Tensor]:
-        """The log mel and the log magnitude that the waveform losses compare, from one STFT."""
+        """Maps (B, T * HOP) to the log mel (B, T, MELS) and log magnitude (B, T, BINS) that the losses compare."""
         with fp32(wave):
-            padded = F.pad(wave.float(), ((FFT - HOP) // 2,) * 2, "reflect")
-            magnitude = (power(torch.fft.rfft(padded.unfold(-1, FFT, HOP) * self.window)) + 1e-6).sqrt()
-            return (magnitude @ self.mel).clamp(min=1e-5).log(), (magnitude + 1e-7).log()
+            padding = (FFT - HOP) // 2
+            padded = F.pad(wave.float(), (padding, padding), "reflect")
+            spectrum = torch.fft.rfft(padded.unfold(-1, FFT, HOP) * self.window)
+            magnitude = (power(spectrum) + 1e-6).sqrt()
+            log_mel = (magnitude @ self.mel).clamp(min=1e-5).log()
+            log_magnitude = (magnitude + 1e-7).log()
+            return log_mel, log_magnitude
 
     def encode(self, frames: Frames, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The encoded content, the singer (B, width, 1), and unit normal values to sample z with."""
-        hidden = self.encoder(self.content_in(self.voices(frames["content"])).mT, mask)
-        normal = frames["noise"].unflatten(1, (-1, HOP))[..., : self.config.width].mT
-        return hidden, self.singers(frames["singer"])[..., None], normal
+        """Returns the encoded content, the singer embedding, and standard normal noise (B, width, T) for sampling z."""
+        content = self.voices(frames["content"])  # standardised
+        hidden = self.encoder(self.content_in(content).mT, mask)
+        singer = self.singers(frames["singer"])[..., None]
+        epsilon = frames["noise"].unflatten(1, (-1, HOP))[..., : self.config.width].mT
+        return hidden, singer, epsilon
 
     def predict_lf0(self, hidden: Tensor, singer: Tensor, frames: Frames, mask: Tensor) -> Tensor:
-        """The singer's pitch, from the content and the shape of the source's contour."""
-        lf0, voiced = to_lf0(frames["f0"])[:, None], (frames["voicing"][:, None] >= 0.5) * mask + 1e-6 * mask
-        contour = (lf0 - (lf0 * voiced).sum(2, keepdim=True) / voiced.sum(2, keepdim=True)) * mask
-        contour = contour * frames["stretch"][:, None, None] if self.training else contour
+        """Predicts the singer's LF0 (B, 1, T) from the encoded content and the input's mean-removed pitch contour."""
+        lf0 = to_lf0(frames["f0"])[:, None]
+        voiced = frames["voicing"][:, None] >= 0.5
+        weights = torch.where(voiced, mask, 0) + 1e-6 * mask  # with no voiced frame, all real frames count equally
+        mean_lf0 = (lf0 * weights).sum(2, keepdim=True) / weights.sum(2, keepdim=True)
+        contour = (lf0 - mean_lf0) * mask
+        if self.training:
+            contour = contour * frames["stretch"][:, None, None]
         return self.f0_predictor(hidden.detach() + self.contour_in(contour), singer, mask)
 
     def predict_prior(self, hidden: Tensor, singer: Tensor, f0: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
-        """The predicted mel, and the prior's mean and log deviation."""
-        pitched = hidden + self.lf0_in(to_lf0(f0)[:, None] * mask)
-        mel = self.mel_predictor(pitched.detach(), singer, mask)
-        heard = self.mel_in(mel.detach()) + self.energy_in(mel.detach().mean(1, keepdim=True))
-        return mel, *self.prior(pitched + heard, singer, mask).chunk(2, 1)
+        """Predicts the prior from the encoded content and F0 (B, T), by way of a predicted mel spectrogram.
+
+        Returns that spectrogram (B, MELS, T), and the prior's mean and log standard deviation, each (B, width, T).
+        """
+        hidden = hidden + self.lf0_in(to_lf0(f0)[:, None] * mask)
+        mel = self.mel_predictor(hidden.detach(), singer, mask)
+        energy = mel.detach().mean(1, keepdim=True)
+        mel_embedding = self.mel_in(mel.detach()) + self.energy_in(energy)
+        mean, log_std = self.prior(hidden + mel_embedding, singer, mask).chunk(2, 1)
+        return mel, mean, log_std
 
     def flow(self, z: Tensor, singer: Tensor, mask: Tensor, inverse: bool = False) -> Tensor:
-        for coupling in reversed(self.couplings) if inverse else self.couplings:
-            z = coupling(z.flip(1), singer, mask, -1) if inverse else coupling(z, singer, mask, 1).flip(1)
+        """Maps z (B, width, T) from the posterior's space to the prior's, or back if `inverse` is set."""
+        if inverse:
+            for coupling in reversed(self.couplings):
+                z = coupling(z.flip(1), singer, mask, -1)
+        else:
+            for coupling in self.couplings:
+                z = coupling(z, singer, mask, 1).flip(1)
         return z.float()
 
     def synthesise(self, z: Tensor, controls: tuple[Tensor, Tensor], frames: Frames, singer: Tensor) -> Tensor:
-        """(B, 3, T * HOP): the decoder's voice, and the harmonic and noise parts that it was given."""
-        rate, orders = self.config.sample_rate, torch.arange(1, self.config.harmonics + 1, device=z.device)[:, None]
+        """Turns z (B, width, T) into (B, 3, T * HOP): the decoder's voice, then the DSP harmonics and DSP noise.
+
+        `controls` holds the outputs of the harmonic synthesiser (B, 1 + harmonics, T) and of the noise synthesiser
+        (B, BINS, T). Only `f0`, `phase` and `noise` are read from `frames`.
+        """
+        harmonic_controls, noise_controls = controls
+        rate = self.config.sample_rate
+        harmonic_numbers = torch.arange(1, self.config.harmonics + 1, device=z.device)[:, None]
         with fp32(z):
-            positive = 2 * controls[0].sigmoid() ** math.log(10) + 1e-7
-            weights = positive[:, 1:] * torch.where(orders * frames["f0"][:, None] < rate / 2, 1, 1e-4)
-            amplitudes = positive[:, :1] * weights / weights.sum(1, keepdim=True)
-            angle = 2 * math.pi * oscillator(frames["f0"], frames["phase"], rate)[1][:, None]
-            harmonics = (amplitudes[..., None] * (orders * angle).sin().unflatten(2, (-1, HOP))).flatten(2)
-            phases = stft(frames["noise"], self.window, HOP).sgn()
-            noise = istft(F.pad(controls[1], (0, 1), "replicate").mT * phases, self.window, HOP, angle.shape[-1])
+            # As in DDSP, the first control is the overall amplitude, and the rest distribute it over the harmonics.
+            gains = 2 * harmonic_controls.sigmoid() ** math.log(10) + 1e-7
+            below_nyquist = harmonic_numbers * frames["f0"][:, None] < rate / 2
+            distribution = gains[:, 1:] * torch.where(below_nyquist, 1, 1e-4)
+            amplitudes = gains[:, :1] * distribution / distribution.sum(1, keepdim=True)  # (B, harmonics, T)
+
+            _, cycles = oscillator(frames["f0"], frames["phase"], rate)
+            angle = 2 * math.pi * cycles[:, None]  # (B, 1, T * HOP)
+            harmonics = (harmonic_numbers * angle).sin().unflatten(2, (-1, HOP))  # (B, harmonics, T, HOP)
+            harmonics = (amplitudes[..., None] * harmonics).flatten(2)
+
+            # The noise controls are STFT amplitudes, which take the phase of the white noise.
+            random_phase = stft(frames["noise"], self.window, HOP).sgn()
+            noise_amplitudes = F.pad(noise_controls, (0, 1), "replicate").mT  # a centred STFT has T + 1 frames
+            noise = istft(noise_amplitudes * random_phase, self.window, HOP, angle.shape[-1])
+
             condition = torch.cat([harmonics, noise[:, None], angle.sin()], 1).detach()
-        return torch.stack([self.decoder(z, condition, singer), harmonics.sum(1), noise], 1)
+        voice = self.decoder(z, condition, singer)
+        return torch.stack([voice, harmonics.sum(1), noise], 1)
 
     def forward(self, frames: Frames, starts: Tensor, length: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """What `synthesise` gives for `length` frames from `starts`, and the three losses of the whole crop.
+        """Reconstructs one segment of each example, `length` frames from `starts` (B,), through the posterior.
 
-        In training the frames also hold `wave`, `mask` (B, T) and `stretch` (B,), which scales the pitch contour.
+        Here `frames` also holds the target `wave` (B, T * HOP), the padding `mask` (B, T), and `stretch` (B,), a random
+        factor for the pitch contour that the F0 predictor reads.
+
+        Returns the waveforms of `synthesise`, (B, 3, length * HOP), and the KL, mel and F0 losses over all T frames.
         """
         mask = frames["mask"][:, None]
-        hidden, singer, normal = self.encode(frames, mask)
-        mel, lf0 = self.input_mel(frames["wave"]), to_lf0(frames["f0"])[:, None]
-        predicted, prior_mean, prior_log = self.predict_prior(hidden, singer, frames["f0"], mask)
-        centred = self.posterior_in(mel - 2)  # the bias could learn this, but the offset would slow the weights
-        mean, log = self.posterior_out(self.posterior(centred, singer, mask)).float().chunk(2, 1)
-        z = (mean + log.exp() * normal) * mask
-        kl = prior_log - log - 0.5 + (self.flow(z, singer, mask) - prior_mean).square() * (-2 * prior_log).exp() / 2
+        target_mel = self.input_mel(frames["wave"])
+        target_lf0 = to_lf0(frames["f0"])[:, None]
+
+        hidden, singer, epsilon = self.encode(frames, mask)
+        predicted_mel, prior_mean, prior_log_std = self.predict_prior(hidden, singer, frames["f0"], mask)
+
+        # Sample z from the posterior. The mel is centred first: a bias could learn its offset, but training is slower.
+        posterior_hidden = self.posterior(self.posterior_in(target_mel - 2), singer, mask)
+        posterior_mean, posterior_log_std = self.posterior_out(posterior_hidden).float().chunk(2, 1)
+        z = (posterior_mean + posterior_log_std.exp() * epsilon) * mask
+
+        # A one-sample estimate of the KL divergence, as in VITS. The flow only shifts, so its log-determinant is zero.
+        squared_error = (self.flow(z, singer, mask) - prior_mean).square()
+        kl = prior_log_std - posterior_log_std - 0.5 + squared_error * (-2 * prior_log_std).exp() / 2
+        predicted_lf0 = self.predict_lf0(hidden, singer, frames, mask)
         losses = {
-            "kl": masked_mean(kl, mask) * self.config.width,
-            "predicted_mel": masked_mean((predicted - mel).square(), mask),
-            "predicted_f0": masked_mean((self.predict_lf0(hidden, singer, frames, mask) - lf0).square(), mask),
+            "kl": masked_mean(kl, mask) * self.config.width,  # summed over channels
+            "predicted_mel": masked_mean((predicted_mel - target_mel).square(), mask),
+            "predicted_f0": masked_mean((predicted_lf0 - target_lf0).square(), mask),
         }
 
-        # Only the stretch is synthesised, from as much context as the synthesisers can see.
+        # Only the segment is synthesised, with a margin that covers the synthesisers' receptive field.
         margin = 2 * self.config.depth + 2
-        z, mask = (window_of(x, starts, length, margin) for x in (z, mask))
-        z, inner = F.dropout(z, 2 * self.config.dropout, self.training), slice(margin, -margin)
-        stretch = {name: window_of(frames[name], starts, length) for name in ("f0", "phase")}
-        stretch["noise"] = window_of(frames["noise"], starts * HOP, length * HOP)
-        controls = self.harmonic(z, mask)[..., inner], self.noise(z, mask)[..., inner]
-        return self.synthesise(z[..., inner], controls, stretch, singer), losses
+        z = slice_segments(z, starts, length, margin)
+        z = F.dropout(z, 2 * self.config.dropout, self.training)
+        segment_mask = slice_segments(mask, starts, length, margin)
+        segment_frames = {
+            "f0": slice_segments(frames["f0"], starts, length),
+            "phase": slice_segments(frames["phase"], starts, length),
+            "noise": slice_segments(frames["noise"], starts * HOP, length * HOP),
+        }
+        harmonic_controls = self.harmonic(z, segment_mask)[..., margin:-margin]
+        noise_controls = self.noise(z, segment_mask)[..., margin:-margin]
+        waves = self.synthesise(z[..., margin:-margin], (harmonic_controls, noise_controls), segment_frames, singer)
+        return waves, losses
 
     def own_f0(self, frames: Frames) -> Tensor:
-        """The pitch in Hz at which the singer would say this."""
+        """Predicts the F0 in Hz (B, T) with which the target singer would say this: so-vits-svc's automatic F0."""
         mask = torch.ones_like(frames["f0"])[:, None]
         hidden, singer, _ = self.encode(frames, mask)
-        return from_lf0(self.predict_lf0(hidden, singer, frames, mask)[:, 0]).clamp(40, 2100)
+        lf0 = self.predict_lf0(hidden, singer, frames, mask)[:, 0]
+        return from_lf0(lf0).clamp(40, 2100)
 
     def infer(self, frames: Frames, noise_scale: float = 0.4) -> Tensor:
-        """(B, 3, T * HOP): the voice, and the harmonic and noise parts that guided it."""
+        """Samples the prior and returns (B, 3, T * HOP): the voice, and the DSP harmonics and noise that guided it.
+
+        `noise_scale` is the sampling temperature, which multiplies the prior's standard deviation.
+        """
         mask = torch.ones_like(frames["f0"])[:, None]
-        hidden, singer, normal = self.encode(frames, mask)
-        _, mean, log = self.predict_prior(hidden, singer, frames["f0"], mask)
-        z = self.flow(mean + noise_scale * log.exp() * normal, singer, mask, inverse=True)
-        return self.synthesise(z, (self.harmonic(z, mask), self.noise(z, mask)), frames, singer)
+        hidden, singer, epsilon = self.encode(frames, mask)
+        _, prior_mean, prior_log_std = self.predict_prior(hidden, singer, frames["f0"], mask)
+        prior_sample = prior_mean + noise_scale * prior_log_std.exp() * epsilon
+        z = self.flow(prior_sample, singer, mask, inverse=True)
+        controls = (self.harmonic(z, mask), self.noise(z, mask))
+        return self.synthesise(z, controls, frames, singer)
+
+
+# Names from release 0.1.0.
+window_of = slice_segments

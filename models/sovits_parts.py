@@ -1,19 +1,26 @@
-"""The building blocks of so-vits-svc. Features are (B, width, T), and `mask` (B, 1, T) is 0 on padding."""
+"""The building blocks of so-vits-svc, which come from VITS, VISinger 2 and HiFi-GAN.
+
+Axes: B batch, T frames. Hidden features are (B, width, T), `singer` is an embedding (B, width, 1), and `mask` (B, 1, T)
+is 0 on padding.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
-HEADS, REACH = 2, 4
-STRIDES = (8, 8, 4, 2)
+HEADS = 2  # number of attention heads
+REACH = 4  # relative position embeddings cover this many frames on each side
+STRIDES = (8, 8, 4, 2)  # the decoder's upsampling factors, whose product is the hop length
 
 
 def conv(inputs: int, outputs: int, size: int = 1, dilation: int = 1, bias: bool = True) -> nn.Conv1d:
+    """Builds a 1-D convolution with an odd kernel `size`, padded so that it keeps the length."""
     return nn.Conv1d(inputs, outputs, size, padding=dilation * (size // 2), dilation=dilation, bias=bias)
 
 
 def zero_conv(inputs: int, outputs: int) -> nn.Conv1d:
+    """Builds a 1x1 convolution whose weight and bias start at zero."""
     layer = conv(inputs, outputs)
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
@@ -21,66 +28,108 @@ def zero_conv(inputs: int, outputs: int) -> nn.Conv1d:
 
 
 class Dropout(nn.Dropout):
-    """On a CPU, where drawing is the slow part, each 64 random bits decide four values."""
+    """Dropout that is faster on a CPU, where random numbers are the slow part: each 64-bit draw decides four values."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.p and x.is_cpu):
             return super().forward(x)
-        draws = torch.randint(-(2**63), 2**63 - 1, (x.numel() // 4 + 1,)).view(torch.int16)[: x.numel()]
-        return x * (draws.view(x.shape) >= int((self.p - 0.5) * 2**16)).to(x.dtype) / (1 - self.p)
+        random_int64 = torch.randint(-(2**63), 2**63 - 1, (x.numel() // 4 + 1,))
+        random_int16 = random_int64.view(torch.int16)[: x.numel()].view(x.shape)
+        threshold = int((self.p - 0.5) * 2**16)  # a uniform int16 falls below this with probability p
+        keep_mask = (random_int16 >= threshold).to(x.dtype)
+        return x * keep_mask / (1 - self.p)
 
 
 class ChannelNorm(nn.LayerNorm):
+    """LayerNorm over the channels of (B, width, T)."""
+
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.mT).mT
 
 
 class Attention(nn.Module):
-    """Either causal, or two-way with learned keys and values for the `REACH` nearest positions on each side."""
+    """Multi-head self-attention on (B, width, T).
+
+    It is either causal, with no position encoding, or bidirectional, with relative position embeddings for the keys and
+    values within `REACH` frames (Shaw et al., 2018).
+    """
 
     def __init__(self, width: int, causal: bool, dropout: float) -> None:
         super().__init__()
-        self.causal, self.drop, depth = causal, Dropout(dropout), width // HEADS
-        self.inputs, self.output = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.causal = causal
+        self.drop = Dropout(dropout)
+        self.inputs = nn.Linear(width, 3 * width)  # the query, key and value projections
+        self.output = nn.Linear(width, width)
         if not causal:
-            self.near_keys, self.near_values = (
-                nn.Parameter(torch.randn(2 * REACH + 1, depth) * depth**-0.5) for _ in range(2)
-            )
+            head_width = width // HEADS
+            self.near_keys = nn.Parameter(torch.randn(2 * REACH + 1, head_width) * head_width**-0.5)
+            self.near_values = nn.Parameter(torch.randn(2 * REACH + 1, head_width) * head_width**-0.5)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        query, key, value = self.inputs(x.mT).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        frames, dropout = x.shape[-1], self.drop.p * self.training
-        if self.causal and dropout and x.is_cpu:  # where torch has no fused kernel, and would leave bf16
-            future = query.new_full((frames, frames), -torch.inf).triu(1)
-            mixed = self.drop((query * query.shape[-1] ** -0.5 @ key.mT + future).softmax(-1)) @ value
-        elif self.causal:  # padding comes last, so no real frame sees it
-            mixed = F.scaled_dot_product_attention(query, key, value, None, dropout, True)
+        qkv = self.inputs(x.mT).unflatten(-1, (3, HEADS, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)  # (B, HEADS, T, head_width) each
+        if self.causal:
+            attended = self._causal_attention(query, key, value)
         else:
-            query = query * query.shape[-1] ** -0.5
-            near = torch.arange(frames, device=x.device)[:, None] + torch.arange(-REACH, REACH + 1, device=x.device)
-            inside, near = (near >= 0) & (near < frames), near.clamp(0, frames - 1).expand(len(x), HEADS, -1, -1)
-            logits = (query @ key.mT).scatter_add(-1, near, query @ self.near_keys.T * inside)
-            weights = self.drop(logits.masked_fill(mask[:, None] == 0, -1e4).softmax(-1))
-            mixed = weights @ value + (weights.gather(-1, near) * inside) @ self.near_values
-        return self.output(mixed.transpose(1, 2).flatten(2)).mT
+            attended = self._relative_attention(query, key, value, mask)
+        return self.output(attended.transpose(1, 2).flatten(2)).mT
+
+    def _causal_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attends to the past, on (B, HEADS, T, head_width). Padding comes last, so it needs no padding mask."""
+        dropout = self.drop.p if self.training else 0.0
+        if not (dropout and query.is_cpu):
+            return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+
+        # PyTorch has no fused CPU kernel with dropout, and its fallback would compute in fp32 rather than bf16.
+        _, _, frames, head_width = query.shape
+        causal_mask = query.new_full((frames, frames), -torch.inf).triu(1)
+        logits = query * head_width**-0.5 @ key.mT + causal_mask
+        return self.drop(logits.softmax(-1)) @ value
+
+    def _relative_attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """Attends to every real frame, with relative position embeddings, on (B, HEADS, T, head_width)."""
+        batch, _, frames, head_width = query.shape
+        query = query * head_width**-0.5
+
+        # For each frame, the indices of its neighbours, and a mask of those that lie inside the sequence.
+        offsets = torch.arange(-REACH, REACH + 1, device=query.device)
+        neighbours = torch.arange(frames, device=query.device)[:, None] + offsets  # (T, 2 * REACH + 1)
+        neighbour_mask = ((neighbours >= 0) & (neighbours < frames)).to(query.dtype)
+        neighbours = neighbours.clamp(0, frames - 1).expand(batch, HEADS, -1, -1)
+
+        logits = query @ key.mT  # (B, HEADS, T, T)
+        relative_logits = query @ self.near_keys.T * neighbour_mask
+        logits = logits.scatter_add(-1, neighbours, relative_logits)
+        weights = self.drop(logits.masked_fill(mask[:, None] == 0, -1e4).softmax(-1))
+
+        attended = weights @ value
+        neighbour_weights = weights.gather(-1, neighbours) * neighbour_mask
+        return attended + neighbour_weights @ self.near_values
 
 
 class TransformerLayer(nn.Module):
+    """A post-norm transformer layer on (B, width, T), whose feed-forward layers are convolutions of size 3."""
+
     def __init__(self, width: int, causal: bool, dropout: float) -> None:
         super().__init__()
-        self.attention, self.drop = Attention(width, causal, dropout), Dropout(dropout)
-        self.first_norm, self.second_norm = ChannelNorm(width), ChannelNorm(width)
-        self.expand, self.shrink = nn.Conv1d(width, 4 * width, 3), nn.Conv1d(4 * width, width, 3)
+        self.attention = Attention(width, causal, dropout)
+        self.drop = Dropout(dropout)
+        self.first_norm = ChannelNorm(width)
+        self.second_norm = ChannelNorm(width)
+        self.expand = nn.Conv1d(width, 4 * width, 3)
+        self.shrink = nn.Conv1d(4 * width, width, 3)
         self.padding = (2, 0) if causal else (1, 1)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         x = self.first_norm(x + self.drop(self.attention(x, mask)))
-        hidden = self.drop(self.expand(F.pad(x * mask, self.padding)).relu())
-        return self.second_norm(x + self.drop(self.shrink(F.pad(hidden * mask, self.padding))))
+        hidden = self.expand(F.pad(x * mask, self.padding))
+        hidden = self.drop(hidden.relu())
+        hidden = self.shrink(F.pad(hidden * mask, self.padding))
+        return self.second_norm(x + self.drop(hidden))
 
 
 class Transformer(nn.Module):
-    """With a final 1x1 convolution to `outputs`."""
+    """A stack of transformer layers and a final 1x1 convolution, from (B, width, T) to (B, outputs, T)."""
 
     def __init__(self, width: int, outputs: int, depth: int, causal: bool, dropout: float) -> None:
         super().__init__()
@@ -94,51 +143,68 @@ class Transformer(nn.Module):
 
 
 class Predictor(nn.Module):
-    """A causal transformer that knows the singer."""
+    """A causal transformer conditioned on the singer, from (B, width, T) to (B, outputs, T)."""
 
     def __init__(self, width: int, outputs: int, depth: int, dropout: float) -> None:
         super().__init__()
-        self.start, self.singer = conv(width, width, 3), conv(width, width)
-        self.transformer = Transformer(width, outputs, depth, True, dropout)
+        self.start = conv(width, width, 3)
+        self.singer = conv(width, width)
+        self.transformer = Transformer(width, outputs, depth, causal=True, dropout=dropout)
 
     def forward(self, x: Tensor, singer: Tensor, mask: Tensor) -> Tensor:
-        return self.transformer(self.start(x * mask) + self.singer(singer), mask).float()
+        x = self.start(x * mask) + self.singer(singer)
+        return self.transformer(x, mask).float()
 
 
 class WaveNet(nn.Module):
+    """A non-causal, undilated WaveNet on (B, width, T), conditioned on the singer. It returns the sum of its skips."""
+
     def __init__(self, width: int, depth: int, size: int) -> None:
         super().__init__()
-        self.singer = weight_norm(conv(width, 2 * width * depth))
+        self.singer = weight_norm(conv(width, 2 * width * depth))  # the conditioning of all layers at once
         self.gates = nn.ModuleList(weight_norm(conv(width, 2 * width, size)) for _ in range(depth))
-        self.outputs = nn.ModuleList(weight_norm(conv(width, width * (1 + (i < depth - 1)))) for i in range(depth))
+        # Each layer outputs a residual and a skip connection, except the last, which needs only the skip.
+        self.outputs = nn.ModuleList()
+        for index in range(depth):
+            channels = 2 * width if index < depth - 1 else width
+            self.outputs.append(weight_norm(conv(width, channels)))
 
     def forward(self, x: Tensor, singer: Tensor, mask: Tensor) -> Tensor:
-        skips, width, terms = torch.zeros_like(x), x.shape[1], self.singer(singer).chunk(len(self.gates), 1)
-        for gate, output, term in zip(self.gates, self.outputs, terms, strict=True):
-            signal, opening = (gate(x * mask) + term).chunk(2, 1)
-            both = output(signal.tanh() * opening.sigmoid())
-            x, skips = x + both[:, :width], skips + both[:, -width:]
-        return skips * mask
+        width = x.shape[1]
+        skip_sum = torch.zeros_like(x)
+        conditions = self.singer(singer).chunk(len(self.gates), 1)
+        for gate_conv, output_conv, condition in zip(self.gates, self.outputs, conditions, strict=True):
+            signal, gate = (gate_conv(x * mask) + condition).chunk(2, 1)
+            residual_and_skip = output_conv(signal.tanh() * gate.sigmoid())
+            x = x + residual_and_skip[:, :width]
+            skip_sum = skip_sum + residual_and_skip[:, -width:]
+        return skip_sum * mask
 
 
 class Coupling(nn.Module):
-    """Shifts the second half of the channels by a function of the first. A `sign` of -1 undoes it."""
+    """An additive coupling layer of the flow, which shifts half the channels by a function of the other half."""
 
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
-        self.start, self.net, self.end = conv(width // 2, width), WaveNet(width, depth, 5), zero_conv(width, width // 2)
+        self.start = conv(width // 2, width)
+        self.net = WaveNet(width, depth, size=5)
+        self.end = zero_conv(width, width // 2)  # so that the flow starts as the identity
 
     def forward(self, x: Tensor, singer: Tensor, mask: Tensor, sign: int) -> Tensor:
-        first, second = x.chunk(2, 1)
-        return torch.cat([first, second + sign * self.end(self.net(self.start(first), singer, mask))], 1) * mask
+        """Applies the layer to (B, width, T) if `sign` is 1, and inverts it if `sign` is -1."""
+        first_half, second_half = x.chunk(2, 1)
+        shift = self.end(self.net(self.start(first_half), singer, mask))
+        return torch.cat([first_half, second_half + sign * shift], 1) * mask
 
 
 class Synthesiser(nn.Module):
-    """From z to the controls of a harmonic or a noise source."""
+    """Predicts the controls of a DSP synthesiser from z (B, width, T). The layer `head` sets how many there are."""
 
     def __init__(self, width: int, depth: int, head: nn.Conv1d, dropout: float) -> None:
         super().__init__()
-        self.start, self.end, self.head = conv(width, width, 3), zero_conv(width, width), head
+        self.start = conv(width, width, 3)
+        self.end = zero_conv(width, width)
+        self.head = head
         self.layers = nn.ModuleList(
             nn.Sequential(conv(width, width, 3), ChannelNorm(width), nn.ReLU(), Dropout(dropout)) for _ in range(depth)
         )
@@ -146,56 +212,72 @@ class Synthesiser(nn.Module):
     def forward(self, z: Tensor, mask: Tensor) -> Tensor:
         x = self.start(z * mask)
         for index, layer in enumerate(self.layers):
-            x = (x + layer(x * mask)) / 2 if index else layer(x * mask)
+            output = layer(x * mask)
+            x = output if index == 0 else (x + output) / 2  # every layer but the first is averaged with its input
         return self.head(self.end(x) * mask).float()
 
 
 class Residual(nn.Sequential):
-    """LeakyReLU and a convolution for each dilation, added to the input."""
+    """A residual unit on (B, width, length): a LeakyReLU and a convolution for each dilation, added to the input."""
 
     def __init__(self, width: int, size: int, *dilations: int) -> None:
-        pairs = [(nn.LeakyReLU(0.1), weight_norm(conv(width, width, size, dilation))) for dilation in dilations]
-        super().__init__(*(layer for pair in pairs for layer in pair))
+        layers: list[nn.Module] = []
+        for dilation in dilations:
+            layers.append(nn.LeakyReLU(0.1))
+            layers.append(weight_norm(conv(width, width, size, dilation)))
+        super().__init__(*layers)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
 
 
 class Stage(nn.Module):
+    """One upsampling stage of HiFi-GAN: a transposed convolution, then multi-receptive-field fusion (MRF)."""
+
     def __init__(self, width: int, conditions: int, stride: int) -> None:
         super().__init__()
-        self.up = weight_norm(nn.ConvTranspose1d(2 * width, width, 2 * stride, stride, stride // 2))
-        self.join = conv(width + conditions, width, 3, bias=False)
-        self.blocks = nn.ModuleList(
-            nn.Sequential(*(Residual(width, size, dilation, 1) for dilation in (1, 3, 5))) for size in (3, 7, 11)
-        )
+        self.up = weight_norm(nn.ConvTranspose1d(2 * width, width, 2 * stride, stride=stride, padding=stride // 2))
+        self.join = conv(width + conditions, width, 3, bias=False)  # merges in the DSP signals
+        self.blocks = nn.ModuleList()
+        for kernel_size in (3, 7, 11):
+            units = [Residual(width, kernel_size, dilation, 1) for dilation in (1, 3, 5)]
+            self.blocks.append(nn.Sequential(*units))
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        x = self.join(torch.cat([self.up(F.leaky_relu(x, 0.1)), condition], 1))
-        first, second, third = (block(x) for block in self.blocks)
-        return (first + second + third) / 3
+        """Maps (B, 2 * width, length) and DSP signals at the higher rate to (B, width, length * stride)."""
+        x = self.up(F.leaky_relu(x, 0.1))
+        x = self.join(torch.cat([x, condition], 1))
+        small_kernels, medium_kernels, large_kernels = self.blocks
+        return (small_kernels(x) + medium_kernels(x) + large_kernels(x)) / 3
 
 
 class Decoder(nn.Module):
-    """HiFi-GAN, told at each of its five rates what the synthesisers made."""
+    """A HiFi-GAN generator that is conditioned on the DSP synthesisers' signals at each of its five resolutions."""
 
     def __init__(self, inputs: int, width: int, conditions: int) -> None:
         super().__init__()
-        self.downs = nn.ModuleList(
-            nn.Sequential(weight_norm(nn.Conv1d(conditions, conditions, 2 * s, s, s // 2)), Residual(conditions, 3, 1))
-            for s in reversed(STRIDES)
-        )
-        self.start, self.singer = conv(inputs, width, 7), conv(inputs, width)
+        self.downs = nn.ModuleList()  # these take the DSP signals from the sample rate down to the frame rate
+        for stride in reversed(STRIDES):
+            downsample = weight_norm(nn.Conv1d(conditions, conditions, 2 * stride, stride=stride, padding=stride // 2))
+            self.downs.append(nn.Sequential(downsample, Residual(conditions, 3, 1)))
+
+        self.start = conv(inputs, width, 7)
+        self.singer = conv(inputs, width)
         self.join = conv(width + conditions, width, 3)
-        self.stages = nn.ModuleList(Stage(width // 2 ** (i + 1), conditions, s) for i, s in enumerate(STRIDES))
-        self.end = conv(width // 16, 1, 7, bias=False)
+        self.stages = nn.ModuleList()
+        for stride in STRIDES:
+            width //= 2
+            self.stages.append(Stage(width, conditions, stride))
+        self.end = conv(width, 1, 7, bias=False)
 
     def forward(self, z: Tensor, condition: Tensor, singer: Tensor) -> Tensor:
-        """(B, inputs, T) and (B, conditions, 512 T) to (B, 512 T)."""
-        conditions = [condition]
+        """Maps z (B, inputs, T) and the DSP signals (B, conditions, 512 * T) to a waveform (B, 512 * T)."""
+        pyramid = [condition]  # from the highest resolution to the lowest, and popped in the opposite order
         for down in self.downs:
-            conditions.append(down(conditions[-1]))
-        x = self.join(torch.cat([self.start(z) + self.singer(singer), conditions.pop()], 1))
+            pyramid.append(down(pyramid[-1]))
+
+        x = self.start(z) + self.singer(singer)
+        x = self.join(torch.cat([x, pyramid.pop()], 1))
         for stage in self.stages:
-            x = stage(x, conditions.pop())
+            x = stage(x, pyramid.pop())
         return self.end(F.leaky_relu(x))[:, 0].float().tanh()

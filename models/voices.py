@@ -1,9 +1,15 @@
-"""What both singing models share: their settings, what they store about each singer, and the pitch oscillator.
+"""What both singing models share: their settings, what they store about each singer, and the F0 oscillator.
 
-A model reads `Frames`, one every `HOP` samples, the first centred on sample 0. Axes: B batch, T frames.
+A model reads `Frames`, a dict of features with one frame every `HOP` samples. The first is centred on sample 0.
+With B for the batch and T for the frames, it holds:
 
-    content (B, T, content_width)   f0 (B, T) in Hz        voicing (B, T) from 0 to 1    loudness (B, T) as RMS
-    phase (B, T) in cycles          noise (B, T * HOP), white                            singer (B,)
+    content    (B, T, content_width)   features from a pretrained speech encoder
+    f0         (B, T)                  fundamental frequency in Hz, interpolated across unvoiced frames
+    voicing    (B, T)                  confidence that the frame is voiced, from 0 to 1
+    loudness   (B, T)                  RMS amplitude
+    phase      (B, T)                  phase of the fundamental, in cycles
+    noise      (B, T * HOP)            white Gaussian noise
+    singer     (B,)                    index of the target singer
 """
 
 from dataclasses import dataclass, field
@@ -14,35 +20,49 @@ from torch import Tensor, nn
 
 from .layers import check_sizes, fp32
 
-HOP = 512
-NEIGHBOURS = 4
+HOP = 512  # samples between frames
+NEIGHBOURS = 4  # number of nearest neighbours that kNN-VC matching averages
 Frames = dict[str, Tensor]
 
 
 @dataclass
 class VoiceConfig:
-    sample_rate: int = 44100
-    content_model: str = "facebook/wav2vec2-base-960h"  # a transformers speech encoder: Hub id or folder
-    content_layer: int = 5  # counted from 1
-    kept_frames: int = 2048  # of each singer's own content, stored in the model for --blend
-    blend: float = 0.0  # the default of infer.py's --blend
+    """Settings that all singing models have."""
+
+    sample_rate: int = 44100  # sample rate of the model in Hz; audio is resampled to it
+    # Hub id or folder of the transformers speech encoder that extracts the content features.
+    content_model: str = "facebook/wav2vec2-base-960h"
+    content_layer: int = 5  # layer of the speech encoder that gives the content features, counted from 1
+    kept_frames: int = 2048  # content frames per singer that the model stores for kNN-VC matching (--blend)
+    blend: float = 0.0  # default for --blend at inference: the weight, from 0 to 1, of kNN-VC matching to the singer
+    # Size of the content features, which the speech encoder decides.
     content_width: int = field(default=768, metadata={"cmd": False})
+    # Names of the training singers, in the order of their embeddings.
     singers: tuple[str, ...] = field(default=("singer",), metadata={"cmd": False})
 
 
 class Voices(nn.Module):
-    """Each singer's median pitch and a sample of their content, and the scale of all content. None of it is learned."""
+    """Stores each singer's median F0 and kNN-VC matching set, and the statistics that standardise content features.
 
-    mean: Tensor
-    deviation: Tensor
-    kept: Tensor
-    median_f0: Tensor
+    All of these are buffers, filled from the training data rather than learned.
+    """
+
+    mean: Tensor  # the mean of the content features, (content_width,)
+    deviation: Tensor  # the standard deviation of the content features, (content_width,)
+    kept: Tensor  # the matching sets: a sample of each singer's content frames, (singers, kept_frames, content_width)
+    median_f0: Tensor  # each singer's median F0 in Hz, (singers,)
 
     def __init__(self, config: VoiceConfig) -> None:
         super().__init__()
-        check_sizes(config, sample_rate=(16000, 96000), content_width=(1, 8192), blend=(0, 1))
-        check_sizes(config, kept_frames=(NEIGHBOURS, 100_000))
-        singers, width = len(config.singers), config.content_width
+        check_sizes(
+            config,
+            sample_rate=(16000, 96000),
+            content_width=(1, 8192),
+            blend=(0, 1),
+            kept_frames=(NEIGHBOURS, 100_000),
+        )
+        singers = len(config.singers)
+        width = config.content_width
         if singers * config.kept_frames * width > 2**31:
             raise ValueError(f"{singers} singers would store over 4 GB of content: lower --kept_frames")
         self.register_buffer("mean", torch.zeros(width))
@@ -51,39 +71,63 @@ class Voices(nn.Module):
         self.register_buffer("median_f0", torch.ones(singers))
 
     def remember(self, singer: int, content: Tensor, median_f0: float) -> None:
-        self.kept[singer], self.median_f0[singer] = content, median_f0
+        """Stores one singer's matching set (kept_frames, content_width) and median F0 in Hz."""
+        self.kept[singer] = content
+        self.median_f0[singer] = median_f0
 
     def fit_scale(self) -> None:
-        """A few dimensions of a speech encoder are far larger than the rest, and would decide every distance."""
-        moments = [(kept.float().mean(0), kept.float().square().mean(0)) for kept in self.kept]
-        self.mean, squares = (torch.stack(values).mean(0) for values in zip(*moments, strict=True))
-        self.deviation = (squares - self.mean.square()).clamp(min=1e-6).sqrt()
+        """Estimates the mean and standard deviation of each content dimension from the stored matching sets.
+
+        A few dimensions of a speech encoder are far larger than the rest. Unscaled, they would decide every distance.
+        """
+        # Going singer by singer avoids an fp32 copy of all the matching sets at once.
+        singer_means = [frames.float().mean(0) for frames in self.kept]
+        singer_mean_squares = [frames.float().square().mean(0) for frames in self.kept]
+        self.mean = torch.stack(singer_means).mean(0)
+        variance = torch.stack(singer_mean_squares).mean(0) - self.mean.square()
+        self.deviation = variance.clamp(min=1e-6).sqrt()
 
     def forward(self, content: Tensor) -> Tensor:
+        """Standardises content features (..., content_width)."""
         return (content.float() - self.mean) / self.deviation
 
     def blend(self, content: Tensor, singer: int, share: float) -> Tensor:
-        """Moves each frame of (..., content_width) towards the mean of the singer's most similar frames."""
+        """Applies kNN-VC matching (Baas et al., 2023) to content features (..., content_width).
+
+        Each frame moves towards the mean of the singer's stored frames that are nearest by cosine similarity.
+        A `share` of 0 leaves the frame unchanged, and 1 replaces it.
+        """
         if not share:
             return content
         with fp32(content):
-            kept = self.kept[singer].float()
-            nearest = (self(content) @ F.normalize(self(kept), dim=1).T).topk(NEIGHBOURS).indices
-            return content.lerp(kept[nearest].mean(-2), share)
+            matching_set = self.kept[singer].float()
+            # A query's own norm does not change its ranking, so only the matching set is normalised.
+            similarity = self(content) @ F.normalize(self(matching_set), dim=1).T
+            nearest = similarity.topk(NEIGHBOURS).indices
+            return content.lerp(matching_set[nearest].mean(-2), share)
 
     def blend_each(self, content: Tensor, singers: Tensor, shares: Tensor) -> Tensor:
-        """`blend` for (B, T, content_width), with a singer and a share for each example. It never waits for a GPU."""
-        kept, rows = self.kept[singers].float(), torch.arange(len(content), device=content.device)[:, None, None]
-        nearest = (self(content) @ F.normalize(self(kept), dim=2).mT).topk(NEIGHBOURS).indices
-        return content.lerp(kept[rows, nearest].mean(-2), shares[:, None, None])
+        """Applies kNN-VC matching to a batch (B, T, content_width), with `singers` (B,) and `shares` (B,).
+
+        It gives what `blend` would for each example, and never makes the host wait for a GPU.
+        """
+        matching_sets = self.kept[singers].float()  # (B, kept_frames, content_width)
+        similarity = self(content) @ F.normalize(self(matching_sets), dim=2).mT
+        nearest = similarity.topk(NEIGHBOURS).indices  # (B, T, NEIGHBOURS)
+        example_index = torch.arange(len(content), device=content.device)[:, None, None]
+        matched = matching_sets[example_index, nearest].mean(-2)
+        return content.lerp(matched, shares[:, None, None])
 
 
 def oscillator(f0: Tensor, phase: Tensor, rate: int) -> tuple[Tensor, Tensor]:
-    """The pitch and the phase in cycles of every sample, (B, T * HOP) each. The pitch glides from frame to frame.
+    """Upsamples F0 in Hz and phase in cycles from frames (B, T) to samples (B, T * HOP), and returns both.
 
-    Each frame starts from its own wrapped phase, so float32 is as precise after an hour as at the start.
+    F0 is interpolated linearly, and the phase is its integral, wrapped to between -0.5 and 0.5. Each frame starts from
+    its own wrapped phase, so float32 is as precise after an hour as at the start.
     """
-    steps = torch.arange(HOP, device=f0.device)
-    slope = f0.diff(append=f0[:, -1:])[..., None] / HOP
-    cycles = phase[..., None] + (f0[..., None] + slope * steps / 2) * steps / rate
-    return (f0[..., None] + slope * steps).flatten(1), (cycles - cycles.round()).flatten(1)
+    offsets = torch.arange(HOP, device=f0.device)  # samples since the start of the frame
+    slope = f0.diff(append=f0[:, -1:])[..., None] / HOP  # Hz per sample
+    sample_f0 = f0[..., None] + slope * offsets  # (B, T, HOP)
+    mean_f0_so_far = f0[..., None] + slope * offsets / 2
+    cycles = phase[..., None] + mean_f0_so_far * offsets / rate
+    return sample_f0.flatten(1), (cycles - cycles.round()).flatten(1)
