@@ -17,22 +17,40 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import data, gan, inference, launch, metrics, state
+from common import data, gan, launch, metrics
 from common.audio import Sound
-from common.bandwidth import KEEP, LOWEST, filtered, find_bandwidth, random_filter
 from common.checkpoint import build, load_weights, read_weights
+from common.data import Batch, Example, Examples, Item
+from common.degrade import (
+    NOISE_OFFSETS,
+    apply_lowpass,
+    apply_to_one,
+    crop_for_speed,
+    eq_response,
+    normalise_rms,
+    sample_eq,
+    sample_lowpass,
+    speed_perturb,
+    to_waveform,
+    white_noise_spectrum,
+)
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse, require_positive
 from common.metrics import Scores
-from common.mixing import ROWS, alone, crop_to_play, gains, knots, played_in, scaled, waves_of, white
 from common.optim import make_optimizer
-from common.run import Run
-from common.sampler import Batch, Example, Examples
-from common.sources import Item
-from models.discriminators import ImageCritics, Panel, SpectrumCritics, WaveCritics
+from common.run import Run, state
+from models.discriminators import (
+    DiscriminatorDict,
+    MultiPeriodDiscriminator,
+    MultiResolutionDiscriminator,
+    MultiScalePatchDiscriminator,
+)
 from models.extender import Extender, ExtenderConfig
 from models.layers import power, stft
 from models.mdctgan import Mdct, MdctGAN, MdctGANConfig, with_magnitude
+from tasks.bwe.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
+from tasks.bwe.inference import extend
+from tasks.bwe.scoring import bandwidth_scores
 
 TASK = "bwe"
 VALID_SECONDS = 10
@@ -60,8 +78,11 @@ class Args(TrainArgs):
         super().check()
         require_positive(self, "valid_seconds")
         low, high = (self.model.input_rate,) * 2 if self.model.input_rate else self.input_rates
-        rates = f"between {2 * LOWEST} and the model's {self.model.sample_rate} Hz"
-        require(2 * LOWEST <= low <= high < self.model.sample_rate, f"--input_rate and --input_rates must lie {rates}")
+        rates = f"between {2 * MIN_BANDWIDTH} and the model's {self.model.sample_rate} Hz"
+        require(
+            2 * MIN_BANDWIDTH <= low <= high < self.model.sample_rate,
+            f"--input_rate and --input_rates must lie {rates}",
+        )
         require(self.critics or self.lsd_weight or self.mdct_l1_weight, "every loss has a weight of zero")
         gan.check_width(self.critic_width)
         require(not self.fine_only_steps or hasattr(self.model, "fine_depth"), "--fine_only_steps needs --preset paper")
@@ -75,9 +96,9 @@ class Args(TrainArgs):
 
 # For each family: its class, and its published weights of the critic, fooling and feature losses.
 FAMILIES = {
-    "mdct": (ImageCritics, 0.5, 1, 10 / 3),
-    "wave": (WaveCritics, 1, 0.5, 1),
-    "stft": (SpectrumCritics, 1, 0.5, 1),
+    "mdct": (MultiScalePatchDiscriminator, 0.5, 1, 10 / 3),
+    "wave": (MultiPeriodDiscriminator, 1, 0.5, 1),
+    "stft": (MultiResolutionDiscriminator, 1, 0.5, 1),
 }
 
 
@@ -90,10 +111,10 @@ def has_treble(item: Item) -> str | None:
 def draw_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
     """A crop, and the choices with which `band_pairs` finishes it."""
     clip, samples = item.parts["audio"], args.segment_samples
-    (crop, source), gain = crop_to_play(clip, samples, args.speed, rng), 10 ** (rng.normal(0, args.gain_db) / 20)
-    hiss, hiss_eq = rng.integers(ROWS), knots(rng, 1.5, (-6, 0))
+    (crop, source), gain = crop_for_speed(clip, samples, args.speed, rng), 10 ** (rng.normal(0, args.gain_db) / 20)
+    hiss, hiss_eq = rng.integers(NOISE_OFFSETS), sample_eq(rng, 1.5, (-6, 0))
     hiss_level = clip.std * 10 ** rng.uniform(-3, -1.5) * (rng.random() < args.hiss_share)
-    eq = knots(rng, args.eq_db, (-args.eq_db / 2, args.eq_db / 2)) + np.float32(math.log(gain))
+    eq = sample_eq(rng, args.eq_db, (-args.eq_db / 2, args.eq_db / 2)) + np.float32(math.log(gain))
     bandwidth = (args.model.input_rate or math.exp(rng.uniform(*np.log(args.input_rates)))) / 2
     # Above `top` there is nothing to learn: the recording was slowed down, or made at a lower rate.
     top = min(clip.rate, min(clip.rate, clip.native_rate) * source / samples) / 2
@@ -104,8 +125,8 @@ def draw_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
         "hiss_eq": hiss_eq,
         "hiss_level": np.float32(hiss_level),
         "eq": eq,
-        "filter": random_filter(bandwidth, rng),
-        "keep": np.float32(KEEP * bandwidth),
+        "filter": sample_lowpass(bandwidth, rng),
+        "keep": np.float32(PASSBAND_SHARE * bandwidth),
         "top": np.float32(top),
     }
 
@@ -113,17 +134,17 @@ def draw_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
 def band_pairs(drawn: Batch, args: Args) -> Batch:
     """Wide and narrow waveforms, made on the batch's device."""
     samples, rate = args.segment_samples, args.model.sample_rate
-    hiss = white(drawn["hiss"], samples) * gains(drawn["hiss_eq"], samples, rate)
-    speech = played_in(samples, drawn["crop"], drawn["host_samples"])
-    spectra = (speech + scaled(hiss, drawn["hiss_level"][:, None])) * gains(drawn["eq"], samples, rate)
-    narrowed = filtered(spectra, torch.fft.rfftfreq(samples, 1 / rate, device=spectra.device), drawn["filter"])
-    wide, narrow = waves_of(spectra, samples), waves_of(narrowed, samples)
+    hiss = white_noise_spectrum(drawn["hiss"], samples) * eq_response(drawn["hiss_eq"], samples, rate)
+    speech = speed_perturb(samples, drawn["crop"], drawn["host_samples"])
+    spectra = (speech + normalise_rms(hiss, drawn["hiss_level"][:, None])) * eq_response(drawn["eq"], samples, rate)
+    narrowed = apply_lowpass(spectra, torch.fft.rfftfreq(samples, 1 / rate, device=spectra.device), drawn["filter"])
+    wide, narrow = to_waveform(spectra, samples), to_waveform(narrowed, samples)
     return {"wide": wide, "narrow": narrow, "keep": drawn["keep"], "top": drawn["top"]}
 
 
 def band_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
     """One finished pair, to look at or listen to."""
-    return alone(partial(band_pairs, args=args), draw_example(item, rng, args))
+    return apply_to_one(partial(band_pairs, args=args), draw_example(item, rng, args))
 
 
 def log_power(wave: Tensor) -> Tensor:
@@ -206,12 +227,12 @@ def validate(network: Any, items: list[tuple[Item, int]]) -> tuple[Scores, dict[
         wide = item.parts["audio"].sound()
         narrow = wide.to(input_rate, 1)
         plain = narrow.to(wide.rate, 1)
-        extended = inference.extend(network, narrow, input_rate / 2) if network else plain
+        extended = extend(network, narrow, input_rate / 2) if network else plain
         return {"input": plain, "extended": Sound.of(extended.read(), wide.rate), "original": wide}
 
     def score(pair: tuple[Item, int]) -> Scores:
         _, estimate, wide = sounds(*pair).values()
-        return metrics.bandwidth_scores(wide.read()[0], estimate.read()[0], wide.rate, pair[1], full=False)
+        return bandwidth_scores(wide.read()[0], estimate.read()[0], wide.rate, pair[1], full=False)
 
     return metrics.score_all(items, score), sounds(*items[0])
 
@@ -221,7 +242,7 @@ def main(args: Args) -> None:
     if hasattr(args.model, "chunk_samples"):
         args.model = replace(args.model, chunk_samples=args.segment_samples)
     network, mdct = build(args.network, args.model), Mdct().to(accelerator.device)
-    judge = Panel({name: FAMILIES[name][0](args.critic_width) for name in args.critics})
+    judge = DiscriminatorDict({name: FAMILIES[name][0](args.critic_width) for name in args.critics})
     if args.init_from:
         load_weights(network, read_weights(args.init_from), args.init_from)
         if args.critics:
@@ -231,7 +252,9 @@ def main(args: Args) -> None:
     examples = Examples(speech.train, partial(draw_example, args=args), args)
     low, high = args.input_rates
     rates = [args.model.input_rate or min(max(rate, low), high) for rate in (16000, 8000, 24000)]
-    valid = [(item, rates[index % 3]) for index, item in enumerate(data.heads(speech.valid, args.valid_seconds))]
+    valid = [
+        (item, rates[index % 3]) for index, item in enumerate(data.first_seconds(speech.valid, args.valid_seconds))
+    ]
     needs = {
         "level": args.lsd_weight,
         "image": args.mdct_l1_weight or args.critics,
@@ -255,8 +278,8 @@ def main(args: Args) -> None:
 
                 # Critic: tell real from generated.
                 verdicts = critic({name: torch.cat([real[name], fake[name].detach()]) for name in real})
-                verdicts = {name: gan.halves(both) for name, both in verdicts.items()}
-                terms = [FAMILIES[name][1] * gan.critic_loss(*pair) for name, pair in verdicts.items()]
+                verdicts = {name: gan.split_real_fake(both) for name, both in verdicts.items()}
+                terms = [FAMILIES[name][1] * gan.discriminator_loss(*pair) for name, pair in verdicts.items()]
                 loss_critic = torch.stack(terms).sum()
                 accelerator.backward(loss_critic)
 
@@ -266,7 +289,7 @@ def main(args: Args) -> None:
                 for name, weight in args.critics.items():
                     _, _, fooling, matching = FAMILIES[name]
                     features = gan.feature_loss(verdicts[name][0], on_fake[name], with_scores=name != "mdct")
-                    losses[f"loss_{name}_fool"] = weight * fooling * gan.fool_loss(on_fake[name])
+                    losses[f"loss_{name}_fool"] = weight * fooling * gan.generator_loss(on_fake[name])
                     losses[f"loss_{name}_features"] = weight * matching * features
                 run.log(loss_critic=loss_critic)
             loss = torch.stack(list(losses.values())).sum()

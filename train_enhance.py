@@ -18,20 +18,23 @@ import torch.nn.functional as F
 from simple_parsing import field as flag
 from torch import Tensor
 
-from common import data, inference, launch, layouts, metrics
-from common.audio import Sound
+from common import data, launch, metrics
+from common.audio import SILENCE_RMS, Sound
 from common.checkpoint import build, load_weights, read_weights
+from common.data import Batch, Example, Examples, Item, find
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse, require_positive
 from common.metrics import Scores
-from common.mixing import Mixer, mixtures
 from common.optim import make_optimizer
 from common.run import Run
-from common.sampler import Batch, Example, Examples
-from common.sources import Item, find
 from models.bandsplit import BandSplit, BandSplitConfig
 from models.dbaiat import DBAIAT, DBAIATConfig
 from models.layers import power, stft
+from tasks.arrays import device_of
+from tasks.enhance.dataset import reject_bad_pair, require_clean_only, require_pairs
+from tasks.enhance.inference import enhance
+from tasks.enhance.mixing import Mixer, mix_batch
+from tasks.enhance.scoring import speech_scores
 
 TASK = "enhance"
 VALID_SECONDS = 15
@@ -64,7 +67,7 @@ def paired_example(item: Item, rng: np.random.Generator, samples: int) -> Exampl
     """Both signals are scaled by the level of the whole noisy utterance."""
     real = min(samples, data.length(item))
     start = int(rng.integers(data.length(item) - real + 1))
-    scale = max(item.parts["noisy"].std, inference.QUIET)
+    scale = max(item.parts["noisy"].std, SILENCE_RMS)
     pair = {role: item.parts[role].part(start, real).read(0, samples)[0] / scale for role in ("noisy", "clean")}
     return pair | {"samples": real}
 
@@ -81,10 +84,10 @@ def load_data(args: Args) -> tuple[data.Data, Any]:
     """The data, and the function that makes an example of one item."""
     rate = args.model.sample_rate
     if not args.noise_dataset:
-        return data.load(args, "pairs", rate, prepare=layouts.require_pairs, check=layouts.check_pair), paired_example
+        return data.load(args, "pairs", rate, prepare=require_pairs, check=reject_bad_pair), paired_example
     noises = find(args.noise_dataset, "noise", args, "train")
-    speech = data.load(args, "speech", rate, prepare=layouts.refuse_noisy)
-    speech.extra = data.decode(noises, "Noise", rate)
+    speech = data.load(args, "speech", rate, prepare=require_clean_only)
+    speech.extra = data.cache_items(noises, "Noise", rate)
     shares = (args.babble_share, args.coloured_share, args.clean_share)
     mixer = Mixer(data.clips(speech.extra), data.clips(speech.train), args.snr, args.speed, *shares)
     return speech, partial(mixed_example, mixer=mixer)
@@ -175,14 +178,14 @@ class Plateau:
 @torch.no_grad()
 def validate(network: Any, examples: list[Example], args: Args) -> tuple[Scores, dict[str, Sound]]:
     """Scores whole utterances, the same ones every time."""
-    rate, device = network.config.sample_rate, inference.device_of(network)
+    rate, device = network.config.sample_rate, device_of(network)
 
     def cleaned(example: Example) -> Sound:
-        return Sound.of(inference.enhance(network, Sound.of(example["noisy"], rate)).read(), rate)
+        return Sound.of(enhance(network, Sound.of(example["noisy"], rate)).read(), rate)
 
     def score(example: Example) -> Scores:
         batch = {name: torch.as_tensor(value, device=device)[None] for name, value in example.items()}
-        scores = metrics.speech_scores(example["clean"], cleaned(example).read()[0], rate, full=False)
+        scores = speech_scores(example["clean"], cleaned(example).read()[0], rate, full=False)
         return scores | {"loss": args.objective(network, network, batch).item()}
 
     network.eval()
@@ -208,11 +211,9 @@ def main(args: Args) -> None:
     examples = Examples(audio.train, partial(draw, samples=segment), args)
     valid = [
         make_example(item, np.random.default_rng(index), data.length(item))
-        for index, item in enumerate(data.heads(audio.valid, args.valid_seconds))
+        for index, item in enumerate(data.first_seconds(audio.valid, args.valid_seconds))
     ]
-    baseline = metrics.score_all(
-        valid, lambda pair: metrics.speech_scores(pair["clean"], pair["noisy"], rate, full=False)
-    )
+    baseline = metrics.score_all(valid, lambda pair: speech_scores(pair["clean"], pair["noisy"], rate, full=False))
     best_by = "loss" if math.isnan(baseline["pesq"]) else args.best_by
     if best_by != args.best_by:
         accelerator.print("PESQ cannot score any validation file, so the best model is chosen by loss.")
@@ -222,7 +223,7 @@ def main(args: Args) -> None:
     run = Run(accelerator, args, TASK, audio, network, baseline, optimizer=optimizer, plateau=plateau)
 
     for drawn in run.batches(examples):
-        batch = mixtures(drawn, segment, rate) if args.noise_dataset else drawn  # noisy and clean: (B, samples)
+        batch = mix_batch(drawn, segment, rate) if args.noise_dataset else drawn  # noisy and clean: (B, samples)
         with accelerator.accumulate(model):
             loss = args.objective(model, network, batch)
             accelerator.backward(loss)

@@ -19,20 +19,23 @@ import torch
 import torchaudio
 from torch import Tensor
 
-from common import checkpoint, data, inference, launch, layouts, metrics, state
-from common.audio import Sound, write
-from common.augment import AugmentArgs, augment
-from common.averages import Average, swapped
+from common import checkpoint, data, launch, metrics
+from common.audio import SILENCE_RMS, Sound, write
+from common.data import Example, Examples, Item, find, reject_unequal_lengths
 from common.errors import plain_errors, require, warn
 from common.flags import parse, require_positive
 from common.metrics import Scores
-from common.optim import make_optimizer
-from common.quantise import MAX_BITS, Quantiser, svd_penalty
-from common.run import Run
-from common.sampler import Example, Examples
-from common.sources import Item, find
+from common.optim import EMA, make_optimizer, using_weights
+from common.packing import MAX_BITS
+from common.run import Run, state
 from models.bandsplit import BandSplit, BandSplitConfig
 from models.hdemucs import BUNDLES, HybridDemucs, HybridDemucsConfig
+from tasks.separate.augment import AugmentArgs, augment
+from tasks.separate.dataset import mark_musdb_validation, require_stems
+from tasks.separate.inference import separate
+from tasks.separate.quantise import Quantiser
+from tasks.separate.scoring import museval_medians, museval_scores, stem_scores
+from tasks.separate.svd import svd_penalty
 
 TASK = "separate"
 SILENT = 0.02  # of a song's level
@@ -85,7 +88,7 @@ class Args(AugmentArgs):
 
 def song_level(item: Item) -> float:
     """The mixture's deviation, taking the stems as uncorrelated. It is the same with or without a mixture file."""
-    return max(math.hypot(*(clip.std for role, clip in item.parts.items() if role != "mixture")), inference.QUIET)
+    return max(math.hypot(*(clip.std for role, clip in item.parts.items() if role != "mixture")), SILENCE_RMS)
 
 
 def song_example(item: Item, rng: np.random.Generator, songs: list[Item], args: Args) -> Example:
@@ -107,16 +110,16 @@ def load_data(args: Args) -> tuple[data.Data, list[Item]]:
     """The data and the test set. Sets the model's sources from the files."""
 
     def prepare(items: list[Item]) -> None:
-        names = layouts.require_stems(items, args.sources)
+        names = require_stems(items, args.sources)
         if not args.init_from or set(names) != set(args.model.sources):
             args.model = replace(args.model, sources=tuple(names))
-        layouts.mark_musdb_validation([] if args.valid_dataset else items)
-        layouts.require_stems(tests, names)
+        mark_musdb_validation([] if args.valid_dataset else items)
+        require_stems(tests, names)
 
     shape = args.model.sample_rate, args.model.audio_channels
     tests = find(args.test_dataset, "songs", args, "test")
-    songs = data.load(args, "songs", *shape, prepare=prepare, check=layouts.check_lengths, join=args.train_on_valid)
-    return songs, data.decode(tests, "Test data", *shape, layouts.check_lengths) if tests else []
+    songs = data.load(args, "songs", *shape, prepare=prepare, check=reject_unequal_lengths, join=args.train_on_valid)
+    return songs, data.cache_items(tests, "Test data", *shape, reject_unequal_lengths) if tests else []
 
 
 def source_weights(args: Args) -> Tensor:
@@ -187,7 +190,7 @@ def import_bundle(name: str) -> str:
     if name not in BUNDLES:
         return name
     fetch = getattr(torchaudio.pipelines, name).get_model
-    return checkpoint.imported(name, TASK, HybridDemucs, HybridDemucsConfig(), lambda: fetch().state_dict())
+    return checkpoint.import_weights(name, TASK, HybridDemucs, HybridDemucsConfig(), lambda: fetch().state_dict())
 
 
 def penalty(network: Any, args: Args, step: int, bf16: bool = False) -> Tensor | float:
@@ -202,7 +205,7 @@ def separated(network: Any, item: Item, overlap: float) -> tuple[np.ndarray, np.
     parts = {role: clip.read(0, data.length(item)) for role, clip in item.parts.items()}
     stems = np.stack([parts[name] for name in network.config.sources])
     mixture = parts["mixture"] if "mixture" in parts else stems.sum(0)
-    estimate = inference.separate(network, Sound.of(mixture, network.config.sample_rate), overlap=overlap)
+    estimate = separate(network, Sound.of(mixture, network.config.sample_rate), overlap=overlap)
     return mixture, stems, estimate.read().reshape(stems.shape)
 
 
@@ -214,7 +217,7 @@ def validate(network: Any, items: list[Item], args: Args) -> tuple[Scores, dict[
         _, stems, estimate = separated(network, item, overlap=0)
         errors = args.objective(*(torch.from_numpy(x / song_level(item))[None] for x in (estimate, stems)), args.loss)
         losses = {f"loss_{name}": error for name, error in zip(names, errors.tolist(), strict=True)}
-        return metrics.stem_scores(names, stems, estimate) | {"loss": float(errors @ source_weights(args))} | losses
+        return stem_scores(names, stems, estimate) | {"loss": float(errors @ source_weights(args))} | losses
 
     network.eval()
     scores = metrics.score_all(items, score)
@@ -233,14 +236,14 @@ def test(network: Any, items: list[Item], args: Args, final: bool) -> Scores:
         if final and args.save_stems:
             paths = [args.output_dir / "test" / item.name / f"{name}.wav" for name in names]
             write(paths, Sound.of(np.concatenate(estimate), rate))
-        windowed = metrics.museval_scores(names, stems, estimate, rate) if final and args.museval else {}
-        return metrics.stem_scores(names, stems, estimate) | windowed
+        windowed = museval_scores(names, stems, estimate, rate) if final and args.museval else {}
+        return stem_scores(names, stems, estimate) | windowed
 
     best = args.output_dir / "best"
-    with swapped(network.eval(), checkpoint.read_weights(str(best)) if args.test_weights == "best" else {}):
+    with using_weights(network.eval(), checkpoint.read_weights(str(best)) if args.test_weights == "best" else {}):
         rows = metrics.gather_scores(items, score)
     network.train()
-    return metrics.mean_scores(rows) | metrics.museval_medians(rows)
+    return metrics.mean_scores(rows) | museval_medians(rows)
 
 
 def main(args: Args) -> None:
@@ -253,12 +256,12 @@ def main(args: Args) -> None:
     examples = Examples(
         songs.train, partial(song_example, songs=songs.train, args=args), args, group_of=lambda item: item.source
     )
-    valid = data.heads(songs.valid, args.valid_seconds) if args.valid_seconds else songs.valid
+    valid = data.first_seconds(songs.valid, args.valid_seconds) if args.valid_seconds else songs.valid
     weights = source_weights(args).to(accelerator.device)
 
     def share_equally(item: Item) -> Scores:
         stems = np.stack([item.parts[name].read(0, data.length(item)) for name in names])
-        return metrics.stem_scores(names, stems, stems.mean(0, keepdims=True))
+        return stem_scores(names, stems, stems.mean(0, keepdims=True))
 
     groups: list[dict[str, Any]] = [{"params": list(network.parameters())}]
     quantiser, parts = None, {}
@@ -272,8 +275,8 @@ def main(args: Args) -> None:
     model, optimizer = accelerator.prepare(quantiser or network, make_optimizer(args, *groups))
     if args.init_from and args.init_optimizer:
         state.warm_start_optimizer(args.init_from, optimizer)
-    averages = {f"ema_{decay}": Average(network, decay) for decay in args.ema}
-    averages |= {f"slow_ema_{decay}": Average(network, decay, args.slow_ema_every, "cpu") for decay in args.slow_ema}
+    averages = {f"ema_{decay}": EMA(network, decay) for decay in args.ema}
+    averages |= {f"slow_ema_{decay}": EMA(network, decay, args.slow_ema_every, "cpu") for decay in args.slow_ema}
     baseline, export = metrics.score_all(valid, share_equally), quantiser.packed if quantiser else None
     run = Run(accelerator, args, TASK, songs, network, baseline, export, optimizer=optimizer, **averages, **parts)
 
@@ -309,7 +312,7 @@ def main(args: Args) -> None:
         if run.due(args.eval_every):
             lowest, ready = math.inf, {key: average.weights for key, average in averages.items() if average.count}
             for name, values in [("raw", {}), *ready.items()]:
-                with swapped(network, values), swapped(network, quantiser.rounded() if quantiser else {}):
+                with using_weights(network, values), using_weights(network, quantiser.rounded() if quantiser else {}):
                     scores, samples = validate(network, valid, args)
                     run.keep_best(scores, samples, by=args.best_by, lowest=args.best_by == "loss", weights=name)
                 lowest = min(lowest, scores["loss"])
@@ -318,7 +321,7 @@ def main(args: Args) -> None:
                     run.stop(f"the run diverged, with a validation loss of {lowest:.3g} against a limit of {limit}")
         if tests and run.due(args.test_every):
             accelerator.wait_for_everyone()  # for the best weights to be written
-            with swapped(network, quantiser.rounded() if quantiser else {}):
+            with using_weights(network, quantiser.rounded() if quantiser else {}):
                 run.record("test", test(network, tests, args, final=run.done))
         run.save_if_due()
     run.finish()

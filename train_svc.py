@@ -19,23 +19,30 @@ import torch.nn.functional as F
 from accelerate import DistributedDataParallelKwargs
 from torch import Tensor
 
-from common import checkpoint, data, gan, launch, metrics, singing, state, takes
+from common import checkpoint, data, gan, launch, metrics
 from common.audio import Sound
+from common.data import Batch, Example, Examples, Item
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse
 from common.metrics import Scores
 from common.optim import make_optimizer
-from common.run import Run
-from common.sampler import Batch, Example, Examples
-from common.singing import Ears, Vocal
-from common.singing_scores import mel_distance, pictures, pitch_scores
-from common.sources import Item
-from models import features
-from models.discriminators import WaveCritics
+from common.run import Run, state
+from models.discriminators import MultiPeriodDiscriminator
 from models.layers import power, stft
 from models.source_filter import SourceFilter, SourceFilterConfig, triangles
 from models.sovits import SoVits, SoVitsConfig, window_of
 from models.voices import HOP
+from tasks.svc.dataset import (
+    CachedFeatures,
+    cache_features,
+    feature_key,
+    read_normalised,
+    sample_content_frames,
+    split_on_silence,
+)
+from tasks.svc.features import FeatureExtractors, Tracks, frame_phases, median_f0
+from tasks.svc.inference import AnalysedVocal
+from tasks.svc.scoring import mel_distance, pitch_scores, validation_figures
 
 TASK = "svc"
 FLOOR = 1e-7  # of the power in small's losses, 50 dB under white noise at the level of a take
@@ -67,19 +74,19 @@ class Args(TrainArgs):
         gan.check_width(self.critic_width)
 
 
-def sung_example(item: Item, rng: np.random.Generator, cached: dict[str, takes.Frames], args: Args) -> Example:
+def sung_example(item: Item, rng: np.random.Generator, cached: dict[str, CachedFeatures], args: Args) -> Example:
     """The frames that models/voices.py describes, and the choices that the losses need. A short phrase is padded."""
-    tracks, views, frames = cached[takes.key(item)].tracks, cached[takes.key(item)].content, args.frames
+    tracks, views, frames = cached[feature_key(item)].tracks, cached[feature_key(item)].content, args.frames
     real = min(frames, len(tracks["f0"]))
     first = int(rng.integers(len(tracks["f0"]) - real + 1))
     index, mask = first + np.arange(frames).clip(max=real - 1), (np.arange(frames) < real).astype(np.float32)
     return {
-        "wave": takes.heard(item.parts["audio"], first * HOP, frames * HOP),
+        "wave": read_normalised(item.parts["audio"], first * HOP, frames * HOP),
         "content": views[rng.integers(len(views)), index],
         "f0": tracks["f0"][index],
         "voicing": tracks["voicing"][index] * mask,
         "loudness": tracks["loudness"][index] * mask,
-        "phase": singing.phases(tracks["f0"][index], rng.random(), HOP / args.model.sample_rate).astype(np.float32),
+        "phase": frame_phases(tracks["f0"][index], rng.random(), HOP / args.model.sample_rate).astype(np.float32),
         "noise": rng.standard_normal(frames * HOP, np.float32),
         "singer": args.model.singers.index(item.group),
         "mask": mask,
@@ -176,61 +183,63 @@ PRESETS = {
 }
 
 
-def rebuilt(network: Any, ears: Ears, item: Item) -> tuple[dict[str, Sound], dict[str, singing.Tracks]]:
+def rebuilt(network: Any, extractors: FeatureExtractors, item: Item) -> tuple[dict[str, Sound], dict[str, Tracks]]:
     """A held-out phrase in its own singer's voice, by the code that infer.py runs."""
     source = Sound.of(item.parts["audio"].read(), network.config.sample_rate)
-    vocal = Vocal(network, ears, source)
+    vocal = AnalysedVocal(network, extractors, source)
     waves = vocal.convert(network.config.singers.index(item.group), parts=True).read()
     sounds = {name: Sound.of(x, source.rate) for name, x in zip(("output", "harmonic", "noise"), waves, strict=True)}
     return {"source": source} | sounds, {
         "source": vocal.tracks,
-        "output": Vocal(network, ears, sounds["output"]).tracks,
+        "output": AnalysedVocal(network, extractors, sounds["output"]).tracks,
     }
 
 
-def validate(network: Any, ears: Ears, items: list[Item]) -> tuple[Scores, dict[str, Sound], dict[str, Any]]:
-    shown = rebuilt(network, ears, items[0])
+def validate(
+    network: Any, extractors: FeatureExtractors, items: list[Item]
+) -> tuple[Scores, dict[str, Sound], dict[str, Any]]:
+    shown = rebuilt(network, extractors, items[0])
 
     def score(item: Item) -> Scores:
-        sounds, tracks = shown if item is items[0] else rebuilt(network, ears, item)
+        sounds, tracks = shown if item is items[0] else rebuilt(network, extractors, item)
         distance = mel_distance(sounds["source"], sounds["output"])
         return {"mel_distance": distance} | pitch_scores(tracks["source"], tracks["output"])
 
-    return metrics.score_all(items, score), shown[0], pictures(*shown, HOP / network.config.sample_rate)
+    return metrics.score_all(items, score), shown[0], validation_figures(*shown, HOP / network.config.sample_rate)
 
 
-def prepare(args: Args, accelerator: Any) -> tuple[Any, Ears, data.Data, dict[str, takes.Frames]]:
+def prepare(args: Args, accelerator: Any) -> tuple[Any, FeatureExtractors, data.Data, dict[str, CachedFeatures]]:
     """The network, which has met its singers; the extractors; the phrases; and their cached frames."""
     folder = Path(args.model.content_model).expanduser()
     encoder = str(folder.resolve()) if folder.is_dir() else args.model.content_model
     if args.init_from:
         stored = checkpoint.read_config(args.init_from)["settings"]["content_layer"]
         require(stored == args.model.content_layer, f"{args.init_from} has learned from --content_layer {stored}")
-    ears = Ears.load(features, encoder, args.model.content_layer, accelerator.device)
-    phrases = data.load(args, "speech", args.model.sample_rate, new_groups=False, cut=takes.phrases)
-    singers = data.voices_of(phrases, args.model.singers if args.init_from else (), "singers")
-    args.model = replace(args.model, singers=singers, content_model=encoder, content_width=ears.content.width)
+    extractors = FeatureExtractors.load(encoder, args.model.content_layer, accelerator.device)
+    phrases = data.load(args, "speech", args.model.sample_rate, new_groups=False, cut=split_on_silence)
+    singers = data.speaker_names(phrases, args.model.singers if args.init_from else (), "singers")
+    args.model = replace(args.model, singers=singers, content_model=encoder, content_width=extractors.content.width)
     network = checkpoint.build(args.network, args.model)
     if args.init_from:
         accelerator.print(checkpoint.transfer(network, args.init_from, "singers", network.singer_axes()))
 
-    cached = takes.extract(phrases.train, ears, args.model, HOP, args.speeds)
+    cached = cache_features(phrases.train, extractors, args.model, HOP, args.speeds)
     for name in {item.group for item in phrases.train}:
-        own = [cached[takes.key(item)] for item in phrases.train if item.group == name]
-        pitch = singing.median_f0({key: np.concatenate([x.tracks[key] for x in own]) for key in ("f0", "voicing")})
-        content = torch.from_numpy(takes.spread_sample(own, args.model.kept_frames))
+        own = [cached[feature_key(item)] for item in phrases.train if item.group == name]
+        pitch = median_f0({key: np.concatenate([x.tracks[key] for x in own]) for key in ("f0", "voicing")})
+        content = torch.from_numpy(sample_content_frames(own, args.model.kept_frames))
         network.voices.remember(singers.index(name), content, pitch)
     if not args.init_from:
         network.voices.fit_scale()
-    return network, ears, phrases, cached
+    return network, extractors, phrases, cached
 
 
 def main(args: Args) -> None:
     # The singers' stored content is large, and alike in all processes.
     accelerator = launch.start(args, DistributedDataParallelKwargs(broadcast_buffers=False))
-    network, ears, phrases, cached = prepare(args, accelerator)
+    network, extractors, phrases, cached = prepare(args, accelerator)
     examples = Examples(phrases.train, partial(sung_example, cached=cached, args=args), args)
-    judge = WaveCritics(args.critic_width, args.spectral_norm) if args.wave_critic else torch.nn.Identity()
+    judge = MultiPeriodDiscriminator(args.critic_width, args.spectral_norm) if args.wave_critic else torch.nn.Identity()
     if args.init_from and args.wave_critic:
         accelerator.print(state.warm_start_part(args.init_from, "critic", judge))
 
@@ -246,14 +255,14 @@ def main(args: Args) -> None:
             if args.wave_critic:
                 # Critic: tell real from generated.
                 real = window_of(batch["wave"], batch["judged_from"] * HOP, fake.shape[1])
-                on_real, on_fake = gan.halves(critic(torch.cat([real, fake.detach()])))
-                loss_critic = gan.critic_loss(on_real, on_fake)
+                on_real, on_fake = gan.split_real_fake(critic(torch.cat([real, fake.detach()])))
+                loss_critic = gan.discriminator_loss(on_real, on_fake)
                 accelerator.backward(loss_critic)
 
                 # Generator: fool the critic and match its features. `judge` is `critic` without gradient sync.
                 with gan.frozen(judge):
                     on_fake = judge(fake)
-                losses["loss_fool"] = args.wave_critic * 0.5 * gan.fool_loss(on_fake)
+                losses["loss_fool"] = args.wave_critic * 0.5 * gan.generator_loss(on_fake)
                 losses["loss_features"] = args.wave_critic * gan.feature_loss(on_real, on_fake, with_scores=True)
                 run.log(loss_critic=loss_critic)
             loss = torch.stack(list(losses.values())).sum()
@@ -271,7 +280,7 @@ def main(args: Args) -> None:
         optimizer.zero_grad()
 
         if run.due(args.eval_every):
-            scores, samples, figures = validate(network.eval(), ears, phrases.valid)
+            scores, samples, figures = validate(network.eval(), extractors, phrases.valid)
             run.keep_best(scores, samples, by="mel_distance", lowest=True)
             run.show(figures)
             network.train()

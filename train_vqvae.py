@@ -18,17 +18,19 @@ import torch.nn.functional as F
 import torchaudio
 from torch import Tensor
 
-from common import checkpoint, data, inference, launch, metrics, units
+from common import checkpoint, data, launch, metrics
 from common.audio import Sound
+from common.data import Batch, Example, Examples, Item
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse, require_positive
 from common.metrics import Scores
 from common.optim import make_optimizer
 from common.run import Run
-from common.sampler import Batch, Example, Examples
-from common.sources import Item
 from models.fsq import FsqUnits, FsqUnitsConfig
 from models.vqvae import CLASSES, HOP, VQVAE, VQVAEConfig, mu_law
+from tasks.arrays import device_of
+from tasks.vqvae.inference import convert
+from tasks.vqvae.scoring import unit_statistics
 
 TASK = "vqvae"
 
@@ -135,7 +137,7 @@ def previous_sample_baseline(train: list[Item], valid: list[Example], args: Args
         return classes[:-1] * CLASSES + classes[1:]
 
     counts = torch.full((CLASSES**2,), 0.1, dtype=torch.float64)
-    for item in data.heads(train[:: len(train) // 500 + 1], 30):
+    for item in data.first_seconds(train[:: len(train) // 500 + 1], 30):
         counts += transitions(speech_example(item, None, data.length(item), args)).bincount(minlength=CLASSES**2)
     surprise = -F.normalize(counts.view(CLASSES, CLASSES), 1).log().flatten()
     return {"cross_entropy": metrics.mean(surprise[transitions(example)].mean().item() for example in valid)}
@@ -144,7 +146,7 @@ def previous_sample_baseline(train: list[Item], valid: list[Example], args: Args
 @torch.no_grad()
 def validate(network: Any, examples: list[Example], shown: Item, args: Args) -> tuple[Scores, dict[str, Sound]]:
     def score(example: Example) -> tuple[Scores, np.ndarray]:
-        batch = {name: torch.as_tensor(x, device=inference.device_of(network))[None] for name, x in example.items()}
+        batch = {name: torch.as_tensor(x, device=device_of(network))[None] for name, x in example.items()}
         losses, ids = args.objective(network, network, batch, args)
         return {name: loss.item() for name, loss in losses.items()}, ids[0].cpu().numpy()
 
@@ -153,24 +155,24 @@ def validate(network: Any, examples: list[Example], shown: Item, args: Args) -> 
     seconds = sum(map(len, sequences)) * network.unit_samples / args.model.sample_rate
     source, speakers = shown.parts["audio"].sound(), args.model.speakers
     own = speakers.index(shown.group)
-    samples = {"source": source, "rebuilt": units.convert(network, source, own)}
+    samples = {"source": source, "rebuilt": convert(network, source, own)}
     if len(speakers) > 1:
-        samples["converted"] = units.convert(network, source, (own + 1) % len(speakers))
+        samples["converted"] = convert(network, source, (own + 1) % len(speakers))
     network.train()
-    return metrics.mean_scores(rows) | units.usage(sequences, network.codes, seconds), samples
+    return metrics.mean_scores(rows) | unit_statistics(sequences, network.codes, seconds), samples
 
 
 def main(args: Args) -> None:
     accelerator = launch.start(args)
     speech = data.load(args, "speech", args.model.sample_rate, new_groups=False)
     known = args.model.speakers if args.init_from else ()
-    args.model = replace(args.model, speakers=data.voices_of(speech, known, "speakers"))
+    args.model = replace(args.model, speakers=data.speaker_names(speech, known, "speakers"))
     network = checkpoint.build(args.network, args.model)
     if args.init_from:
         accelerator.print(checkpoint.transfer(network, args.init_from, "speakers", network.speaker_axes()))
 
     examples = Examples(speech.train, partial(speech_example, samples=args.segment_samples, args=args), args)
-    held_out = data.heads(speech.valid, args.valid_seconds)
+    held_out = data.first_seconds(speech.valid, args.valid_seconds)
     valid = [speech_example(item, None, data.length(item), args) for item in held_out]
     baseline = previous_sample_baseline(speech.train, valid, args) if isinstance(network, VQVAE) else {}
 

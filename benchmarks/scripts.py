@@ -19,9 +19,10 @@ import torch
 import infer
 from common import demo
 from common.audio import Sound
+from common.data import Batch
 from common.flags import parse
 from common.run import Run
-from common.sampler import Batch
+from tasks import TASKS
 
 from . import clocks
 
@@ -121,7 +122,7 @@ def training(task: str, flags: str, seconds: float) -> tuple[Figures, Any]:
 def inference(task: str, network: Any, clip_seconds: float, seconds: float) -> float:
     """Times real time, with all that infer.py does between decoding and writing."""
     args, sound = infer.Args("", [], Path(), speaker="alto"), clip(task, clip_seconds)
-    process, audio = infer.JOBS[task](network.eval(), args).process, sound.read()
+    process, audio = TASKS[task].make_job(network.eval(), args).process, sound.read()
     return clip_seconds / clocks.mean_seconds(lambda: process(Sound.of(audio, sound.rate)).read(), seconds, fewest=1)
 
 

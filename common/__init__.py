@@ -1,1 +1,25 @@
-"""What the training scripts share. Nothing here knows a model or steps an optimiser."""
+"""What two tasks or more use. Nothing here knows a network, calls `backward` or steps an optimiser.
+
+A training script, in the order in which it meets them:
+
+    flags.py          the shared flags, presets and config files
+    launch.py         starting Accelerate with a suitable precision and thread count
+    data/             from a folder or Hub dataset to cached audio and training batches
+    degrade.py        speed perturbation, equalisers, noise and low-pass filters for batches
+    optim.py          Muon, Adam and AdamW, and the EMA of the weights
+    gan.py            LSGAN and feature-matching losses
+    run/              the run folder: logging, resuming, the best model and the report
+    metrics/          scores that several tasks report
+
+Audio and models on disk:
+
+    audio.py          decoding, resampling and writing
+    chunks.py         overlap-add over long signals, in constant memory
+    checkpoint.py     model folders; packing.py stores their quantised tensors, and hub.py moves them
+    demo.py           the synthetic audio of --dataset demo
+    score_summary.py  means with confidence intervals, as an `evaluate` module
+
+errors.py has the user's errors and warnings, and files.py atomic writes.
+"""
+
+from . import _compat  # noqa: F401  (keeps the names of earlier releases importable)

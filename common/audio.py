@@ -15,7 +15,7 @@ import soundfile
 import soxr
 
 from .errors import UserError, require
-from .files import replacing
+from .files import atomic_write
 
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 1000, 768_000, 64
 BLOCK = 65536
@@ -28,6 +28,7 @@ FORMATS = {  # --format: extension, container, encoding
     "ogg": ("ogg", "OGG", "VORBIS"),
 }
 Blocks = Iterable[np.ndarray]
+SILENCE_RMS = 1e-9  # stands in for the level of digital silence
 
 
 class Stats:
@@ -158,7 +159,7 @@ def remix(audio: np.ndarray, channels: int) -> np.ndarray:
     return audio.mean(0, keepdims=True) if channels == 1 else audio[np.arange(channels) % len(audio)]
 
 
-def fit(audio: np.ndarray, samples: int) -> np.ndarray:
+def pad_or_trim(audio: np.ndarray, samples: int) -> np.ndarray:
     """Cuts or zero-pads the last axis."""
     missing = samples - audio.shape[-1]
     return audio[..., :samples] if missing <= 0 else np.pad(audio, [(0, 0)] * (audio.ndim - 1) + [(0, missing)])
@@ -202,7 +203,7 @@ def write(paths: list[Path], sound: Sound, kind: str = "wav", expected_seconds: 
         return peak
 
     with ExitStack() as stack:
-        scratches = [stack.enter_context(replacing(path)) for path in paths]
+        scratches = [stack.enter_context(atomic_write(path)) for path in paths]
         try:
             peak = write_with(1.0, scratches)
             if peak <= 1 or encoding == "FLOAT":

@@ -15,19 +15,19 @@ import torch
 from torch import Tensor, nn
 
 from . import hub
-from .errors import UserError, first_line, require
-from .files import replacing, write_text
-from .quantise import unpack
+from .errors import UserError, as_user_error, first_line, require
+from .files import atomic_write, write_text
+from .packing import unpack
 
 FORMAT_VERSION = 1
-MOST_PARAMETERS = 2_000_000_000
+MAX_PARAMETERS = 2_000_000_000
 WEIGHTS, CONFIG, CARD, TRAINED_ON = "model.safetensors", "config.json", "README.md", "trained_on.txt"
 FILES = [WEIGHTS, CONFIG, CARD, TRAINED_ON]
 ROOT = Path(__file__).parents[1]
 
 
 @cache
-def downloaded(model_id: str) -> Path:
+def download_once(model_id: str) -> Path:
     """Once a process, so that its config and weights are of one revision."""
     return hub.download(model_id, FILES)
 
@@ -39,7 +39,7 @@ def locate(checkpoint: str) -> Path:
         return ROOT / path
     # "runs/typo" has the form of a Hub id, but not the meaning when "runs" is a folder here.
     if not path.exists() and len(path.parts) == 2 and not path.parent.exists():
-        path = downloaded(checkpoint)
+        path = download_once(checkpoint)
     for folder in (path / "best", path, path / "last"):
         if (folder / CONFIG).is_file() and (folder / WEIGHTS).is_file():
             return folder
@@ -65,7 +65,7 @@ def config_from(network: type[nn.Module], settings: dict[str, Any]) -> Any:
     return get_type_hints(network.__init__)["config"](**values)
 
 
-def build(network: type[nn.Module], config: Any, most: int = MOST_PARAMETERS) -> Any:
+def build(network: type[nn.Module], config: Any, most: int = MAX_PARAMETERS) -> Any:
     """Makes a network, and reports settings that it refuses as the user's mistake.
 
     Sizes that are each allowed can exhaust memory together, so parameters are counted as they are made.
@@ -120,11 +120,11 @@ def transfer(model: Any, checkpoint: str, names: str, axes: dict[str, int]) -> s
     return f"Starting from {checkpoint}, with its {names} {changes}."
 
 
-def imported(name: str, task: str, network: type, config: Any, fetch: Callable[[], Mapping[str, Tensor]]) -> str:
+def import_weights(name: str, task: str, network: type, config: Any, fetch: Callable[[], Mapping[str, Tensor]]) -> str:
     """Keeps weights that were published in another form as a model folder in the cache."""
     folder = Path(huggingface_hub.constants.HF_HOME) / "fivefold" / name
     folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / ".lock"), hub.reported(f"{name} could not be fetched"):
+    with filelock.FileLock(folder / ".lock"), as_user_error(f"{name} could not be fetched"):
         if not (folder / WEIGHTS).exists():
             save_model(folder, describe(task, network, config), fetch(), {})
     return str(folder)
@@ -159,7 +159,7 @@ def save_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tenso
     # Copies, because cuDNN keeps an RNN's weights as views of one buffer, which safetensors refuses.
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in weights.items()}
     write_text(folder / CONFIG, json.dumps(config, indent=2) + "\n")
-    with replacing(folder / WEIGHTS) as scratch:
+    with atomic_write(folder / WEIGHTS) as scratch:
         scratch.write_bytes(safetensors.torch.save(copies, {"record": json.dumps(record)}))
 
 

@@ -18,7 +18,7 @@ VOWELS = np.array([[730, 1090, 2440], [270, 2290, 3010], [300, 870, 2240], [530,
 VOICES = {"bass": (95, 0.9), "tenor": (135, 1.0), "alto": (195, 1.12), "soprano": (250, 1.22)}  # pitch, formant scale
 
 
-def level(signal: np.ndarray, rms: float) -> np.ndarray:
+def with_rms(signal: np.ndarray, rms: float) -> np.ndarray:
     return signal * rms / signal.std()
 
 
@@ -37,7 +37,7 @@ def voice(rng: np.random.Generator, name: str, seconds: float) -> np.ndarray:
         vowel = sum(resonate(buzz, hertz * scale, 8) / (1 + i) for i, hertz in enumerate(rng.choice(VOWELS)))
         hiss = resonate(rng.standard_normal(RATE // 14), rng.uniform(4000, 9000), 1.5)
         for sound, rms in ((hiss, rng.uniform(0, 0.02)), (np.asarray(vowel), rng.uniform(0.04, 0.08))):
-            pieces.append(level(sound, rms) * scipy.signal.windows.tukey(len(sound), 0.4))
+            pieces.append(with_rms(sound, rms) * scipy.signal.windows.tukey(len(sound), 0.4))
         pieces.append(np.zeros(int(rng.choice([0.02, 0.05, 0.2]) * RATE)))
     return np.concatenate(pieces)[: int(seconds * RATE)] + 1e-4 * rng.standard_normal(int(seconds * RATE))
 
@@ -47,7 +47,9 @@ def noise(rng: np.random.Generator, seconds: float) -> np.ndarray:
     time = np.arange(int(seconds * RATE)) / RATE
     wash = scipy.signal.lfilter([1], [1, -rng.uniform(0.5, 0.99)], rng.standard_normal(len(time)))
     swell = 1 + 0.5 * np.sin(2 * np.pi * rng.uniform(0.2, 2) * time)
-    return level(level(wash, 1) * swell + rng.uniform(0, 1) * np.sin(2 * np.pi * rng.uniform(50, 400) * time), 0.05)
+    return with_rms(
+        with_rms(wash, 1) * swell + rng.uniform(0, 1) * np.sin(2 * np.pi * rng.uniform(50, 400) * time), 0.05
+    )
 
 
 def song(rng: np.random.Generator, seconds: float) -> dict[str, np.ndarray]:
@@ -62,7 +64,8 @@ def song(rng: np.random.Generator, seconds: float) -> dict[str, np.ndarray]:
         "vocals": voice(rng, rng.choice(list(VOICES)), seconds),
     }
     return {
-        name: level(stem, 0.05) * (1 + np.array([[1], [-1]]) * rng.uniform(-0.4, 0.4)) for name, stem in stems.items()
+        name: with_rms(stem, 0.05) * (1 + np.array([[1], [-1]]) * rng.uniform(-0.4, 0.4))
+        for name, stem in stems.items()
     }
 
 

@@ -39,3 +39,12 @@ def plain_errors() -> Iterator[None]:
         raise SystemExit(f"error: {error}") from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+
+
+@contextmanager
+def as_user_error(message: str) -> Iterator[None]:
+    """The Hub's clients raise many unrelated types, which change with their HTTP library."""
+    try:
+        yield
+    except Exception as error:
+        raise UserError(f"{message} ({first_line(error)})") from None

@@ -72,6 +72,7 @@ class TrainArgs(DataArgs):
     push_to_hub: bool = False  # upload the best model at the end
     hub_model_id: str | None = None  # default: the run folder's name, under your account
     hub_private: bool = False  # create the Hub repository as private
+    report: bool = field(default=True, kw_only=True)  # write report.html; --report false skips it
 
     @property
     def segment_samples(self) -> int:
@@ -138,7 +139,7 @@ def read_config_file(path: Path, known: set[str] | None = None) -> list[str]:
     return words
 
 
-def peek(words: list[str], name: str) -> str | None:
+def peek_flag(words: list[str], name: str) -> str | None:
     """One flag's value, for the flags that decide the defaults of the others."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(f"--{name}", f"--{name.replace('_', '-')}", dest="value", nargs="?")
@@ -157,9 +158,9 @@ def parse(
     `import_model` may turn an --init_from name that only the script knows into a model folder.
     """
     words = sys.argv[1:] if words is None else words
-    config_path = peek(words, "config_path")
+    config_path = peek_flag(words, "config_path")
     all_words = (read_config_file(Path(config_path)) if config_path else []) + words
-    name, init_from = peek(all_words, "preset"), peek(all_words, "init_from")
+    name, init_from = peek_flag(all_words, "preset"), peek_flag(all_words, "init_from")
     require(name is None or name in presets, f"--preset must be one of {', '.join(presets)}, not {name!r}")
 
     init_from = import_model(init_from) if init_from else None
@@ -171,7 +172,7 @@ def parse(
     defaults = replace(presets[name or fitting[0]], preset=name or fitting[0])
     if stored:
         defaults.model = config_from(defaults.network, stored["settings"])
-    if peek(all_words, "max_minutes"):
+    if peek_flag(all_words, "max_minutes"):
         defaults.max_steps = None
     if config_path:
         read_config_file(Path(config_path), known=set(as_flags(defaults)))

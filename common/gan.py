@@ -9,29 +9,29 @@ from torch import Tensor, nn
 
 from .errors import require
 
-Verdicts = list[list[Tensor]]
+DiscriminatorOutputs = list[list[Tensor]]
 
 
 def check_width(width: int) -> None:
     require(width >= 4 and width.bit_count() == 1, "--critic_width is 4, 8, 16, 32 and so on")
 
 
-def halves(verdicts: Verdicts) -> tuple[Verdicts, Verdicts]:
+def split_real_fake(verdicts: DiscriminatorOutputs) -> tuple[DiscriminatorOutputs, DiscriminatorOutputs]:
     """Splits the verdicts on a batch of real and then generated examples."""
     first, second = ([[x.chunk(2)[half] for x in maps] for maps in verdicts] for half in (0, 1))
     return first, second
 
 
-def critic_loss(on_real: Verdicts, on_fake: Verdicts) -> Tensor:
+def discriminator_loss(on_real: DiscriminatorOutputs, on_fake: DiscriminatorOutputs) -> Tensor:
     pairs = zip(on_real, on_fake, strict=True)
     return torch.stack([(real[-1] - 1).square().mean() + fake[-1].square().mean() for real, fake in pairs]).sum()
 
 
-def fool_loss(on_fake: Verdicts) -> Tensor:
+def generator_loss(on_fake: DiscriminatorOutputs) -> Tensor:
     return torch.stack([(maps[-1] - 1).square().mean() for maps in on_fake]).sum()
 
 
-def feature_loss(on_real: Verdicts, on_fake: Verdicts, with_scores: bool) -> Tensor:
+def feature_loss(on_real: DiscriminatorOutputs, on_fake: DiscriminatorOutputs, with_scores: bool) -> Tensor:
     errors = []
     for real, fake in zip(on_real, on_fake, strict=True):
         pairs = list(zip(real, fake, strict=True))

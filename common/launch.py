@@ -12,7 +12,7 @@ from accelerate.commands.config.config_args import default_config_file
 from accelerate.utils import KwargsHandler, set_seed
 
 from .errors import require
-from .flags import TrainArgs, peek
+from .flags import TrainArgs, peek_flag
 
 
 def launcher_precision() -> str | None:
@@ -20,7 +20,9 @@ def launcher_precision() -> str | None:
     setting = os.environ.get("ACCELERATE_MIXED_PRECISION")
     parent = psutil.Process().parent()
     words = parent.cmdline() if parent else []
-    chosen = peek(words, "mixed_precision") or peek(words, "config_file") or os.path.isfile(default_config_file)
+    chosen = (
+        peek_flag(words, "mixed_precision") or peek_flag(words, "config_file") or os.path.isfile(default_config_file)
+    )
     launched = re.search(r"launch|fivefold\S* train", " ".join(words))
     return None if setting == "no" and launched and not chosen else setting
 

@@ -15,10 +15,11 @@ from matplotlib.figure import Figure
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
+from common.sources import audio_files  # noqa: E402
+
 import infer  # noqa: E402
 from common import metrics  # noqa: E402
 from common.audio import Sound, open_sound, write  # noqa: E402
-from common.sources import audio_files  # noqa: E402
 
 SNR = 5  # dB
 

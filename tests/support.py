@@ -20,8 +20,10 @@ import infer as infer_script
 import score as score_script
 import train_bwe
 import train_enhance
-from common import data, mixing, state
+from common import data
 from common.flags import parse
+from common.run import state
+from tasks.enhance.mixing import mix_batch
 
 ROOT = Path(__file__).parents[1]
 ENCODER = ROOT / "tests/fixtures/encoder"  # a tiny wav2vec 2.0 with random weights
@@ -78,7 +80,7 @@ def drawn_examples(tmp_path):
     noisy, narrow = arguments("enhance", tmp_path, "--noise_dataset demo"), arguments("bwe", tmp_path)
     (speech, mix), wide = train_enhance.load_data(noisy), data.load(narrow, "speech", 48000)
     ways = [
-        (speech, lambda *x: mix(*x, 8000, finish=False), lambda drawn: mixing.mixtures(drawn, 8000, 16000)),
+        (speech, lambda *x: mix(*x, 8000, finish=False), lambda drawn: mix_batch(drawn, 8000, 16000)),
         (wide, lambda *x: train_bwe.draw_example(*x, narrow), lambda drawn: train_bwe.band_pairs(drawn, narrow)),
     ]
     for audio, draw, finish in ways:
@@ -141,7 +143,7 @@ def weights(run, which="last"):
 
 def parts(run):
     """All that the newest checkpoint holds: networks, optimiser, averages."""
-    return state.newest(run)["parts"]
+    return state.read_newest(run)["parts"]
 
 
 def assert_same(first, second, **tolerance):
@@ -157,7 +159,7 @@ def assert_resumes_exactly(task, folder, flags=""):
     """Goes back to the middle of a finished run, in another folder, and must arrive at the same state."""
     flags = f"--max_steps 6 --save_every 3 --eval_every 2 --keep_checkpoints 9 {flags}"
     whole = train(task, folder / "whole", flags)
-    resumed = train(task, folder / "resumed", f"{flags} --resume_from {state.path_of(whole, 3)}")
+    resumed = train(task, folder / "resumed", f"{flags} --resume_from {state.checkpoint_path(whole, 3)}")
     assert min(row["step"] for row in rows(resumed)) > 3
     assert_same(parts(whole), parts(resumed))
     assert_same(weights(whole), weights(resumed))

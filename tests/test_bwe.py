@@ -26,11 +26,13 @@ from support import (
 
 import models
 import train_bwe
-from common import checkpoint, data, demo, gan, inference, metrics
+from common import checkpoint, data, demo, gan
 from common.audio import Sound, open_sound, resample, write
-from common.bandwidth import find_bandwidth
-from models.discriminators import ImageCritics, WaveCritics
+from models.discriminators import MultiPeriodDiscriminator, MultiScalePatchDiscriminator
 from models.mdctgan import Attention, Mdct, MdctGAN, MdctGANConfig
+from tasks.bwe.bandwidth import find_bandwidth
+from tasks.bwe.inference import extend
+from tasks.bwe.scoring import bandwidth_scores
 
 PAPER = (
     "--preset paper --width 2 --fine_depth 1 --attention_blocks 1 --head_width 4 --critic_width 4 --max_eval_files 1"
@@ -53,9 +55,9 @@ def tiny_generator():
 
 def test_published_sizes():
     assert count(MdctGAN(MdctGANConfig())) == 103_799_633
-    assert count(ImageCritics()) == 8_294_211
-    assert count(WaveCritics()) == 46_747_132
-    maps = ImageCritics(4)(torch.zeros(1, 3, 128, 256))
+    assert count(MultiScalePatchDiscriminator()) == 8_294_211
+    assert count(MultiPeriodDiscriminator()) == 46_747_132
+    maps = MultiScalePatchDiscriminator(4)(torch.zeros(1, 3, 128, 256))
     assert [member[-1].shape[2:] for member in maps] == [(19, 35), (11, 19), (7, 11)]
 
 
@@ -84,8 +86,8 @@ def test_the_generator_takes_any_length_and_shields_the_low_band_in_training(sam
 
 def test_gan_losses_against_their_formulas():
     real, fake = ([[torch.full((2, 3), value), torch.full((2, 1), value / 4)]] * 3 for value in (3.0, 1.0))
-    assert gan.critic_loss(real, fake).item() == 3 * (0.25**2 + 0.25**2)
-    assert gan.fool_loss(fake).item() == 3 * 0.75**2
+    assert gan.discriminator_loss(real, fake).item() == 3 * (0.25**2 + 0.25**2)
+    assert gan.generator_loss(fake).item() == 3 * 0.75**2
     assert [gan.feature_loss(real, fake, scores).item() for scores in (False, True)] == [6, 7.5]
 
 
@@ -184,10 +186,10 @@ def test_small_learns_every_rate(extender, tmp_path, rate):
 def test_the_low_band_is_kept_and_chunks_leave_no_seam(extender):
     model, _ = checkpoint.load_model(str(extender), models.networks(), "cpu")
     narrow = Sound.of(resample(speech(5), 48000, 16000), 16000)
-    whole = inference.extend(model, narrow, 8000).read()
+    whole = extend(model, narrow, 8000).read()
     assert snr(band(narrow.to(48000, 1).read(), 48000, 0, 7000), band(whole, 48000, 0, 7000)) > 45
     model.chunk_seconds = 1.5
-    chunked = inference.extend(model, narrow, 8000).read()
+    chunked = extend(model, narrow, 8000).read()
     assert snr(band(whole, 48000, 8000, 24000), band(chunked, 48000, 8000, 24000)) > 20
 
 
@@ -250,9 +252,9 @@ def test_training_inputs_vary_in_band_and_filter_but_keep_their_low_band(tmp_pat
 
 def test_lsd_against_closed_forms():
     wide = hiss(48_000)
-    scores = metrics.bandwidth_scores(wide, 10 * wide, 48000, 16000)
+    scores = bandwidth_scores(wide, 10 * wide, 48000, 16000)
     assert [scores[name] for name in ("lsd", "lsd_high", "lsd_mdctgan")] == pytest.approx([2, 2, 2], abs=1e-3)
-    scores = metrics.bandwidth_scores(wide, wide + 9 * band(wide, 48000, 8000, 24001), 48000, 16000)
+    scores = bandwidth_scores(wide, wide + 9 * band(wide, 48000, 8000, 24001), 48000, 16000)
     assert (scores["lsd"], scores["lsd_high"]) == pytest.approx((2 * (2 / 3) ** 0.5, 2), abs=0.01)
 
 
@@ -260,5 +262,5 @@ def test_paper_infers_in_chunks_of_its_training_length(tmp_path):
     run = train("bwe", tmp_path, f"{PAPER} --max_steps 1 --segment_seconds 0.32")
     model, lengths = checkpoint.load_model(str(run), models.networks(), "cpu")[0], []
     model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[-1]))
-    inference.extend(model, Sound.of(hiss(32000), 16000), 8000).read()
+    extend(model, Sound.of(hiss(32000), 16000), 8000).read()
     assert set(lengths[:-1]) == {0.32 * 48000}

@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 from support import arguments, hiss, load, save
 
-from common import cache, data, layouts
+from common import data
+from common.data import Examples, find
+from common.data.cache import PIECE, decoded_rows
+from common.data.sampler import sample_numbers
+from common.data.splits import hold_out
 from common.errors import UserError
 from common.flags import DataArgs
-from common.sampler import Examples, sample_numbers
-from common.sources import find
+from tasks.enhance.dataset import reject_bad_pair, require_pairs
 
 
 def items(folder, layout="speech", split="train", **flags):
@@ -20,7 +23,7 @@ def items(folder, layout="speech", split="train", **flags):
 
 
 def cached(folder, layout="speech", **options):
-    return data.decode(items(folder, layout), "Data", 16000, **options)
+    return data.cache_items(items(folder, layout), "Data", 16000, **options)
 
 
 def speakers(folder, count, files, samples=16000):
@@ -30,19 +33,17 @@ def speakers(folder, count, files, samples=16000):
 
 
 def test_crops_of_16_bit_audio_are_exact_across_pieces(tmp_path):
-    audio, _ = load(save(tmp_path / "a.flac", hiss(2, 2 * cache.PIECE + 99), subtype="PCM_16"))
+    audio, _ = load(save(tmp_path / "a.flac", hiss(2, 2 * PIECE + 99), subtype="PCM_16"))
     clip = pickle.loads(pickle.dumps(cached(tmp_path, channels=2)[0].parts["audio"]))  # as a spawned worker gets it
     np.testing.assert_array_equal(clip.read(), audio)
-    np.testing.assert_array_equal(
-        clip.part(5, cache.PIECE).read(cache.PIECE - 9, 9), audio[:, cache.PIECE - 4 :][:, :9]
-    )
+    np.testing.assert_array_equal(clip.part(5, PIECE).read(PIECE - 9, 9), audio[:, PIECE - 4 :][:, :9])
     np.testing.assert_array_equal(clip.read(clip.samples - 2, 4), np.pad(audio[:, -2:], ((0, 0), (0, 2))))
     assert clip.std == pytest.approx(audio.std(), rel=1e-4)
 
 
 def test_the_cache_is_reused_until_a_file_changes(tmp_path, monkeypatch):
-    decoded, rows = [], cache.rows
-    monkeypatch.setattr(cache, "rows", lambda *args: decoded.append(1) or rows(*args))
+    decoded, rows = [], decoded_rows
+    monkeypatch.setattr("common.data.cache.decoded_rows", lambda *args: decoded.append(1) or rows(*args))
     save(tmp_path / "a.wav", hiss(900))
     cached(tmp_path), cached(tmp_path)
     assert len(decoded) == 1
@@ -82,22 +83,22 @@ def test_pairs_are_checked_for_names_lengths_and_alignment(tmp_path, capsys):
     for name, audio in {"good": noisy[:-3], "late": np.roll(noisy, 80), "short": noisy[:8000]}.items():
         save(tmp_path / "clean" / f"{name}.wav", clean)
         save(tmp_path / "noisy" / f"{name}.flac", audio / 2, subtype="PCM_16")
-    assert [item.name for item in cached(tmp_path, "pairs", check=layouts.check_pair)] == ["good"]
+    assert [item.name for item in cached(tmp_path, "pairs", check=reject_bad_pair)] == ["good"]
     said = capsys.readouterr().out
     assert "noisy is 5.0 ms late" in said
     assert "clean 1.00 s, noisy 0.50 s" in said
     save(tmp_path / "clean" / "alone.wav", clean)
     with pytest.raises(UserError, match="no noisy for alone"):
-        layouts.require_pairs(items(tmp_path, "pairs"))
+        require_pairs(items(tmp_path, "pairs"))
 
 
 def test_a_check_runs_once_for_the_same_audio(tmp_path, monkeypatch):
     heard = []
-    monkeypatch.setattr(layouts, "misaligned", lambda *pair: heard.append(pair))
+    monkeypatch.setattr("tasks.enhance.dataset.describe_misalignment", lambda *pair: heard.append(pair))
     for seed in (41, 41, 42):
         for role in ("clean", "noisy"):
             save(tmp_path / role / "a.wav", hiss(8000, seed=seed))
-        assert len(cached(tmp_path, "pairs", check=layouts.check_pair)) == 1
+        assert len(cached(tmp_path, "pairs", check=reject_bad_pair)) == 1
     assert len(heard) == 2
 
 
@@ -107,7 +108,7 @@ def test_parquet_gives_what_a_folder_gives(tmp_path):
     table = datasets.Dataset.from_dict({"target": cells, "input": cells[::-1], "who": ["ann", "bob"]})
     table.cast_column("target", datasets.Audio(decode=False)).to_parquet(tmp_path / "rows.parquet")
     found = items(tmp_path / "rows.parquet", "pairs", columns=["clean=target", "noisy=input", "speaker=who"])
-    first, second = data.decode(found, "Data", 16000)
+    first, second = data.cache_items(found, "Data", 16000)
     assert (first.group, second.group) == ("ann", "bob")
     assert [first.parts[role].digest for role in ("clean", "noisy")] == [
         c.digest for c in data.clips(cached(tmp_path / "audio"))
@@ -118,13 +119,13 @@ def test_parquet_gives_what_a_folder_gives(tmp_path):
 
 def test_hold_out_takes_speakers_or_else_files_or_else_ends(tmp_path):
     many = speakers(tmp_path / "many", 10, 2)
-    train, valid = data.hold_out(many, 0.1, new_groups=True)
+    train, valid = hold_out(many, 0.1, new_groups=True)
     assert len(valid) == 2
     assert not {item.group for item in train} & {item.group for item in valid}
-    train, valid = data.hold_out(many, 0.4, new_groups=False)
+    train, valid = hold_out(many, 0.4, new_groups=False)
     assert (len(valid), len({item.group for item in train})) == (8, 10)
     (whole,) = speakers(tmp_path / "one", 1, 1, 80_000)
-    (train,), (valid,) = data.hold_out([whole], 0.05, new_groups=True)
+    (train,), (valid,) = hold_out([whole], 0.05, new_groups=True)
     joined = np.concatenate([item.parts["audio"].read() for item in (train, valid)], axis=1)
     np.testing.assert_array_equal(joined, whole.parts["audio"].read())
 
@@ -132,7 +133,7 @@ def test_hold_out_takes_speakers_or_else_files_or_else_ends(tmp_path):
 def test_hold_out_spares_a_source_of_few_speakers(tmp_path):
     few, many = speakers(tmp_path / "few", 7, 1), speakers(tmp_path / "many", 8, 1)
     items = [replace(item, group=f"few {item.group}") for item in few] + many
-    assert {item.source for item in data.hold_out(items, 0.4, new_groups=True)[1]} == {many[0].source}
+    assert {item.source for item in hold_out(items, 0.4, new_groups=True)[1]} == {many[0].source}
 
 
 @pytest.mark.parametrize(("processes", "batch_size"), [(1, 3), (2, 3), (3, 1)])

@@ -6,11 +6,13 @@ import torch
 from support import arguments, band, count, hiss, infer, load, rows, save, score, snr, train
 
 import train_enhance
-from common import demo, inference, metrics
+from common import demo
 from common.audio import Sound, resample
 from common.errors import UserError
-from common.layouts import misaligned
 from models.dbaiat import DBAIAT, DBAIATConfig, compress
+from tasks.enhance.dataset import describe_misalignment
+from tasks.enhance.inference import enhance
+from tasks.enhance.scoring import speech_scores
 
 
 def test_small_learns_and_score_runs_the_inference_of_infer(enhancer, tmp_path):
@@ -20,7 +22,7 @@ def test_small_learns_and_score_runs_the_inference_of_infer(enhancer, tmp_path):
     first = scores["files"][0]
     infer(enhancer, folder / "noisy" / f"{first['name']}.wav", "--output_dir", tmp_path)
     clean, estimate = (load(place / f"{first['name']}.wav")[0][0] for place in (folder / "clean", tmp_path))
-    assert metrics.speech_scores(clean, estimate, demo.RATE) == pytest.approx(first["model"], abs=1e-3)
+    assert speech_scores(clean, estimate, demo.RATE) == pytest.approx(first["model"], abs=1e-3)
 
 
 def test_small_trains_at_48_khz(tmp_path):
@@ -39,14 +41,14 @@ class Gate(torch.nn.Linear):
 
 def test_treble_follows_the_gain_of_the_top_bands():
     audio = hiss(1, 96_000)
-    treble = band(inference.enhance(Gate(1, 1), Sound.of(audio, 48000)).read(), 48000, 7000, 24000)
+    treble = band(enhance(Gate(1, 1), Sound.of(audio, 48000)).read(), 48000, 7000, 24000)
     assert snr(0.5 * band(audio, 48000, 7000, 24000)[:, 2000:46_000], treble[:, 2000:46_000]) > 30
     assert treble[:, 50_000:].std() < 1e-3
 
 
 def test_the_result_scales_with_the_input():
     model, audio = DBAIAT(DBAIATConfig(width=4, depth=1)).eval(), hiss(1, 3001)
-    loud, quiet = (inference.enhance(model, Sound.of(audio * gain, 16000)).read() for gain in (1, 1e-4))
+    loud, quiet = (enhance(model, Sound.of(audio * gain, 16000)).read() for gain in (1, 1e-4))
     assert snr(loud, quiet * 1e4) > 60
 
 
@@ -121,5 +123,5 @@ def test_an_oscillating_run_halves_its_rate_and_stops(tmp_path, monkeypatch):
 def test_real_pairs_pass_the_alignment_check(real):
     for path in sorted((real / "voicebank" / "clean").iterdir())[:8]:
         clean, noisy = (resample(load(p)[0][0], 16000, 8000) for p in (path, real / "voicebank" / "noisy" / path.name))
-        assert misaligned(clean, noisy, 8000) is None
-        assert "early" in misaligned(clean, noisy[40:], 8000)
+        assert describe_misalignment(clean, noisy, 8000) is None
+        assert "early" in describe_misalignment(clean, noisy[40:], 8000)

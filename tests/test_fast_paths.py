@@ -12,10 +12,11 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import train_enhance
-from common import mixing, quantise
-from common.bandwidth import filtered, low_pass
+from common.degrade import NOISE_OFFSETS, apply_lowpass, apply_to_one, normalise_rms, white_noise_spectrum
 from models import discriminators, mdctgan, recurrent, sovits_parts, vqvae
 from models.voices import VoiceConfig, Voices
+from tasks._legacy import colour, low_pass, respeed, unit
+from tasks.separate.svd import top_singular_value
 
 
 def results(function, module, x):
@@ -100,7 +101,7 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(share):
 @pytest.mark.parametrize("scale", [1e-4, 1e3])
 def test_a_sketch_in_bf16_finds_the_top_singular_value_and_its_gradient(shape, scale):
     matrix = (scale * (torch.randn(shape) + 0.3)).requires_grad_()
-    values = quantise.top_singular_value(matrix, "lowrank", bf16=True), torch.linalg.svdvals(matrix)[0]
+    values = top_singular_value(matrix, "lowrank", bf16=True), torch.linalg.svdvals(matrix)[0]
     assert values[0].item() == pytest.approx(values[1].item(), rel=1e-4)
     found, expected = (torch.autograd.grad(value, matrix)[0] for value in values)
     assert (found - expected).norm() < 0.01 * expected.norm()
@@ -111,10 +112,10 @@ def test_a_sketch_in_bf16_finds_the_top_singular_value_and_its_gradient(shape, s
 @pytest.mark.parametrize("scale", [1e-4, 1e3])
 def test_the_top_singular_value_and_its_gradient_are_those_of_an_svd(method, shape, scale):
     matrix = (scale * (torch.randn(shape) + 0.3)).requires_grad_()
-    values = quantise.top_singular_value(matrix, method), torch.linalg.svdvals(matrix)[0]
+    values = top_singular_value(matrix, method), torch.linalg.svdvals(matrix)[0]
     for pair in (values, [torch.autograd.grad(value, matrix)[0] for value in values]):
         assert (pair[0] - pair[1]).norm() < 1e-3 * pair[1].norm()
-    assert quantise.top_singular_value(torch.zeros(shape), method) == 0
+    assert top_singular_value(torch.zeros(shape), method) == 0
 
 
 def test_blending_a_batch_is_blending_each_example():
@@ -128,13 +129,14 @@ def test_blending_a_batch_is_blending_each_example():
 
 def test_an_example_does_not_depend_on_the_rest_of_its_batch(tmp_path):
     for drawn, finish in drawn_examples(tmp_path):
-        alone = default_collate([mixing.alone(finish, example) for example in drawn])
+        alone = default_collate([apply_to_one(finish, example) for example in drawn])
         torch.testing.assert_close(finish(default_collate(drawn)), alone)
 
 
 def test_noise_from_the_table_is_white_and_differs_between_distant_rows():
     waves = torch.fft.irfft(
-        mixing.scaled(mixing.white(torch.tensor([0, 5000, 1_000_001, mixing.ROWS - 1]), 20000)), norm="forward"
+        normalise_rms(white_noise_spectrum(torch.tensor([0, 5000, 1_000_001, NOISE_OFFSETS - 1]), 20000)),
+        norm="forward",
     )
     shifted = torch.cat([waves, waves.roll(1, 1)])
     torch.testing.assert_close(shifted @ shifted.T / 20000, torch.eye(8), atol=0.04, rtol=0)
@@ -143,16 +145,14 @@ def test_noise_from_the_table_is_white_and_differs_between_distant_rows():
 def test_the_filter_passes_stops_and_folds_where_it_is_told():
     hertz, tones = torch.arange(101) * 100.0, torch.zeros(2, 101, dtype=torch.complex64)
     tones[:, [10, 38, 70]] = 1j
-    plain, folded = filtered(tones, hertz, torch.tensor([[4000, 1200, 0], [4000, 1200, 4000.0]]))
+    plain, folded = apply_lowpass(tones, hertz, torch.tensor([[4000, 1200, 0], [4000, 1200, 4000.0]]))
     torch.testing.assert_close(plain[[10, 38, 42, 70]], torch.tensor([1j, 0.75j, 0, 0]))
     torch.testing.assert_close(folded[[10, 38, 42, 70]], torch.tensor([1j, 0.75**2 * 1j, -0.75j * 0.25, 0]))
 
 
 def test_the_helpers_for_one_example_serve_copied_scripts():
     rng, hertz = np.random.default_rng(0), np.fft.rfftfreq(4000, 1 / 16000)
-    spectrum = mixing.unit(
-        mixing.respeed(rng.standard_normal(4400), 4000) * mixing.colour(4000, 16000, rng, 3, (-1, 1))
-    )
+    spectrum = unit(respeed(rng.standard_normal(4400), 4000) * colour(4000, 16000, rng, 3, (-1, 1)))
     assert np.square(np.fft.irfft(spectrum, norm="forward")).mean() == pytest.approx(1, abs=0.01)
     passed = low_pass(spectrum, hertz, 4000, rng)
     np.testing.assert_allclose(passed[hertz < 3400], spectrum[hertz < 3400], atol=1e-6)

@@ -22,7 +22,8 @@ from support import (
 )
 from torch.utils.data import default_collate
 
-from common import checkpoint, state
+from common import checkpoint
+from common.run import state
 from models import networks
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -53,7 +54,7 @@ def test_it_trains_saves_resumes_and_infers(task, preset, device, precision, mor
     train(STEPS)
     before = weights(run)
     assert f"at step {STEPS}." in train(STEPS + 4)
-    assert state.newest(run)["progress"]["step"] == STEPS + 4 and ("scaler" in parts(run)) == (precision == "fp16")
+    assert state.read_newest(run)["progress"]["step"] == STEPS + 4 and ("scaler" in parts(run)) == (precision == "fp16")
     assert any(row["grad_norm"] for row in rows(run, "loss")[-4:])  # a gradient that is not finite is logged as null
     assert any(not torch.equal(tensor, before[name]) for name, tensor in weights(run).items())
 

@@ -6,8 +6,9 @@ import pytest
 from huggingface_hub import ModelCard
 from support import ENCODER, TINY, assert_same, hiss, infer, load, rows, save, train, voice_flags, weights
 
-from common import checkpoint, state
+from common import checkpoint
 from common.errors import UserError
+from common.run import state
 
 
 @pytest.mark.parametrize("task", TINY)
@@ -36,7 +37,7 @@ def test_a_missing_or_refused_token_fails_before_training(hub, tmp_path, monkeyp
     monkeypatch.setenv("HF_TOKEN", token)
     with pytest.raises(UserError, match=message):
         train("enhance", tmp_path, "--push_to_hub")
-    assert not state.kept(tmp_path)
+    assert not state.list_checkpoints(tmp_path)
 
 
 def test_a_failed_upload_is_retried_without_training(hub, tmp_path):

@@ -23,8 +23,9 @@ from support import (
     words,
 )
 
-from common import checkpoint, state
+from common import checkpoint
 from common.errors import UserError
+from common.run import state
 
 KILLS = int(os.environ.get("FIVEFOLD_KILLS", 2))
 FLAGS = "--max_steps 24 --save_every 2 --eval_every 9 --log_every 3 --max_eval_files 1"
@@ -86,7 +87,7 @@ def test_a_signal_through_the_launcher_saves_and_exits(tmp_path, number, process
         wait_until(lambda: log.exists() and log.stat().st_size, lambda: process.poll() is None)
         os.killpg(process.pid, number)
         said = process.communicate(timeout=120)[0]
-    step = state.newest(tmp_path)["progress"]["step"]
+    step = state.read_newest(tmp_path)["progress"]["step"]
     assert f"Processes: {processes}," in said
     assert f"Saved step {step}." in said
     assert step == rows(tmp_path)[-1]["step"]
@@ -96,7 +97,7 @@ def test_two_processes_resume_bit_for_bit(tmp_path):
     flags = "--save_every 2 --ema 0.9 --slow_ema 0.5 --slow_ema_every 1 --gradient_accumulation_steps 2"
     run = train_in_two("separate", tmp_path, flags)
     whole = parts(run)
-    state.path_of(run, 4).unlink()
+    state.checkpoint_path(run, 4).unlink()
     assert_same(parts(train_in_two("separate", run, flags)), whole)
 
 
@@ -104,12 +105,12 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_says_so(tmp_path):
     flags = "--save_every 2 --decay_share 0"
     run = train("enhance", tmp_path / "run", f"{flags} --max_steps 2")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)  # a write past it fails as one on a full disk does
-    resource.setrlimit(resource.RLIMIT_FSIZE, (state.path_of(run, 2).stat().st_size // 2, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (state.checkpoint_path(run, 2).stat().st_size // 2, limits[1]))
     try:
         with pytest.raises(UserError, match=r"step 4 could not be saved.*Earlier checkpoints are intact"):
             train("enhance", run, f"{flags} --max_steps 6")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert list((run / "checkpoints").iterdir()) == [state.path_of(run, 2)]
+    assert list((run / "checkpoints").iterdir()) == [state.checkpoint_path(run, 2)]
     resumed, whole = (train("enhance", tmp_path / name, f"{flags} --max_steps 6") for name in ("run", "whole"))
     assert_same(parts(resumed), parts(whole))

@@ -7,11 +7,12 @@ from support import ROOT, hiss, load
 
 from common import demo, metrics
 from common.audio import resample
+from tasks.enhance.scoring import speech_scores
 
 
 def test_published_scores_of_noisy_p232_005(real):
     clean, noisy = (load(real / "voicebank" / role / "p232_005.flac")[0][0] for role in ("clean", "noisy"))
-    scores = metrics.speech_scores(clean, noisy, 16000)
+    scores = speech_scores(clean, noisy, 16000)
     published = {"pesq": 1.332, "csig": 2.566, "cbak": 1.971, "covl": 1.897, "ssnr": -0.011, "stoi": 0.882}
     assert {name: scores[name] for name in published} == pytest.approx(published, abs=0.006)
 
@@ -31,7 +32,7 @@ def test_si_sdr_ignores_scale_and_offset():
     ],
 )
 def test_what_pesq_cannot_score_is_missing(clean, estimate):
-    assert math.isnan(metrics.speech_scores(clean, estimate, 16000)["pesq"])
+    assert math.isnan(speech_scores(clean, estimate, 16000)["pesq"])
 
 
 def test_pesq_survives_more_utterances_than_its_table_holds():

@@ -20,7 +20,7 @@ from support import (
     words,
 )
 
-from common import state
+from common.run import state
 
 WATCHED = """
 import os
@@ -67,7 +67,7 @@ def test_two_nodes_build_one_cache_and_skip_one_nodes_bad_step_together(tmp_path
     assert said.count("step 2 is skipped") == 1
     assert [said.count(f"decoding {file}") for file in files] == [1] * len(files)
     assert_same(*(torch.load(tmp_path / f"rank_{rank}.pt") for rank in "01"))
-    assert state.newest(tmp_path / "run")["progress"]["samples"] == 4 * 2 * 2
+    assert state.read_newest(tmp_path / "run")["progress"]["samples"] == 4 * 2 * 2
 
 
 @pytest.mark.parametrize(
@@ -83,4 +83,4 @@ def test_paper_takes_a_second_step_in_two_processes(tmp_path, task, flags):
     """A parameter that gets no gradient stops the second step. The other two tasks' own tests take as many."""
     flags = f"{COMMON} --preset paper --max_steps 2 --batch_size 1 --max_eval_files 1 {flags}"
     launch(f"train_{task}.py", [*shlex.split(flags), "--output_dir", str(tmp_path)], processes=2)
-    assert state.newest(tmp_path)["progress"]["samples"] == 2 * 2
+    assert state.read_newest(tmp_path)["progress"]["samples"] == 2 * 2

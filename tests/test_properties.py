@@ -9,8 +9,8 @@ import pytest
 import torch
 from support import hiss
 
-from common.sampler import Examples, sample_numbers
-from common.sources import Item
+from common.data import Examples, Item
+from common.data.sampler import sample_numbers
 from models.bandsplit import mid_side
 from models.layers import istft, stft
 from models.mdctgan import Mdct

@@ -33,9 +33,10 @@ from support import (
 
 import models
 import train_enhance
-from common import checkpoint, state
+from common import checkpoint
 from common.errors import UserError
 from common.optim import Muon
+from common.run import state
 from models.bandsplit import BandSplit
 
 
@@ -55,12 +56,12 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, number):
     flags = "--max_steps 150 --save_every 7 --log_every 5"
     command = [sys.executable, "train_enhance.py", *words("enhance", tmp_path / "killed", f"{flags} --num_workers 1")]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, start_new_session=True) as process:
-        while not state.kept(tmp_path / "killed"):
+        while not state.list_checkpoints(tmp_path / "killed"):
             assert process.poll() is None
             time.sleep(0.01)
         os.killpg(process.pid, number)
     assert process.returncode == (143 if number == signal.SIGTERM else -9)
-    assert state.newest(tmp_path / "killed")["progress"]["step"] < 150
+    assert state.read_newest(tmp_path / "killed")["progress"]["step"] < 150
     resumed, whole = train("enhance", tmp_path / "killed", flags), train("enhance", tmp_path / "whole", flags)
     assert_same(parts(resumed), parts(whole))
     assert [row["step"] for row in rows(resumed)] == [row["step"] for row in rows(whole)]
@@ -108,20 +109,20 @@ def test_a_resume_never_replaces_a_better_model(tmp_path):
 def test_going_back_sets_later_checkpoints_aside(tmp_path):
     flags = "--save_every 2 --keep_checkpoints 3"
     train("enhance", tmp_path, f"{flags} --max_steps 8")
-    assert [path.stem[-1] for path in state.kept(tmp_path)] == ["4", "6", "8"]
-    train("enhance", tmp_path, f"{flags} --max_steps 5 --resume_from {state.path_of(tmp_path, 4)}")
-    assert [path.stem[-1] for path in state.kept(tmp_path)] == ["4", "5"]
+    assert [path.stem[-1] for path in state.list_checkpoints(tmp_path)] == ["4", "6", "8"]
+    train("enhance", tmp_path, f"{flags} --max_steps 5 --resume_from {state.checkpoint_path(tmp_path, 4)}")
+    assert [path.stem[-1] for path in state.list_checkpoints(tmp_path)] == ["4", "5"]
     assert len(list(tmp_path.glob("checkpoints/set_aside*"))) == 2
 
 
 def test_a_damaged_checkpoint_falls_back_but_never_restarts(tmp_path, capsys):
     expected = weights(train("enhance", tmp_path, "--save_every 2"))
-    content = bytearray(state.path_of(tmp_path, 4).read_bytes())
+    content = bytearray(state.checkpoint_path(tmp_path, 4).read_bytes())
     content[len(content) // 2 : len(content) // 2 + 500] = bytes(500)
-    state.path_of(tmp_path, 4).write_bytes(content)
+    state.checkpoint_path(tmp_path, 4).write_bytes(content)
     assert_same(weights(train("enhance", tmp_path, "--save_every 2")), expected)
     assert "damaged" in capsys.readouterr().err
-    for path in state.kept(tmp_path):
+    for path in state.list_checkpoints(tmp_path):
         path.write_bytes(b"")
     with pytest.raises(UserError, match="every checkpoint"):
         train("enhance", tmp_path)

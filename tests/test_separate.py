@@ -27,12 +27,16 @@ from support import (
 
 import models
 import train_separate
-from common import checkpoint, demo, inference, layouts, metrics, state
+from common import checkpoint, demo
 from common.audio import Sound
 from common.errors import UserError
 from common.flags import parse
+from common.run import state
 from models.bandsplit import BandSplit, BandSplitConfig
 from models.hdemucs import HybridDemucs, HybridDemucsConfig
+from tasks.separate.dataset import MUSDB_VALIDATION
+from tasks.separate.inference import separate
+from tasks.separate.scoring import museval_scores, stem_scores
 
 SOURCES = ["bass", "drums", "other", "vocals"]
 SOLVER = (
@@ -77,7 +81,7 @@ def test_the_best_of_raw_and_averaged_weights_is_kept_and_named(separator):
     step, key = max(found, key=found.get)
     name, record = key.split("/")[1].replace("nsdr", "raw"), checkpoint.read_record(separator / "best")
     assert (record["step"], record["weights"]) == (step, name)
-    saved = state.read(state.path_of(separator, step))["parts"]
+    saved = state.read(state.checkpoint_path(separator, step))["parts"]
     assert_same(weights(separator, "best"), saved["model"] if name == "raw" else saved[name]["weights"])
     assert f"{name} weights" in (separator / "best" / "README.md").read_text()
 
@@ -105,7 +109,7 @@ def test_stems_sum_to_the_input(separator, tmp_path, rate, channels, samples):
 def test_shifts_are_undone_and_repeatable(separator):
     model, _ = checkpoint.load_model(str(separator), models.networks(), "cpu")
     sound = Sound.of(sum(demo.song(np.random.default_rng(0), 3).values()), 44100)
-    once, thrice, again = (inference.separate(model, sound, shifts).read() for shifts in (1, 3, 3))
+    once, thrice, again = (separate(model, sound, shifts).read() for shifts in (1, 3, 3))
     np.testing.assert_array_equal(thrice, again)
     assert 15 < snr(once, thrice) < 80
 
@@ -132,7 +136,7 @@ def test_resume_with_the_whole_solver_is_bit_for_bit_and_shows_history(tmp_path,
 
 def test_two_processes_run_the_whole_solver(held_out, tmp_path):
     run = train_in_two("separate", tmp_path, f"{SOLVER} --gradient_accumulation_steps 2 --test_dataset {held_out}")
-    assert state.newest(run)["progress"]["samples"] == 4 * 2 * 2 * 2
+    assert state.read_newest(run)["progress"]["samples"] == 4 * 2 * 2 * 2
     assert rows(run, "test/nsdr")[0]["test/nsdr"] == pytest.approx(
         score(run, held_out, tmp_path)["model"]["nsdr"], abs=0.01
     )
@@ -255,12 +259,12 @@ def test_untidy_songs_train_and_a_missing_stem_is_named(separator, tmp_path, cap
 
 @pytest.mark.parametrize("final", [False, True])
 def test_musdb_uses_its_usual_validation_tracks(tmp_path, final):
-    songs(tmp_path / "train", ["A - Song", *layouts.MUSDB_VALIDATION], ["a", "b", "mixture"], 500)
+    songs(tmp_path / "train", ["A - Song", *MUSDB_VALIDATION], ["a", "b", "mixture"], 500)
     songs(tmp_path / "test", ["Unseen"], ["a", "b", "mixture"], 500)
     flags = f"--dataset {tmp_path} --test_dataset {tmp_path} --max_eval_files 99 --train_on_valid {final}"
     found, tests = train_separate.load_data(arguments("separate", "run", flags))
     assert len(found.valid) == 14
-    assert {item.name for item in found.train} == {"A - Song", *(layouts.MUSDB_VALIDATION if final else [])}
+    assert {item.name for item in found.train} == {"A - Song", *(MUSDB_VALIDATION if final else [])}
     assert [item.name for item in tests] == ["Unseen"]
 
 
@@ -294,11 +298,11 @@ def test_a_torchaudio_bundle_can_be_fine_tuned(tmp_path):
 def test_nsdr_and_museval_sdr_against_closed_forms():
     stems = hiss(2, 2, 3000)
     errors = np.repeat([0.1, 0.01, 1.0], 1000)
-    nsdr = metrics.stem_scores(["a", "b"], stems, stems * 0.5)
+    nsdr = stem_scores(["a", "b"], stems, stems * 0.5)
     assert nsdr == pytest.approx(dict.fromkeys(["nsdr", "nsdr_a", "nsdr_b"], 20 * math.log10(2)))
-    assert metrics.museval_scores(["a", "b"], stems, stems * (1 + errors), 1000)["museval_sdr_a"] == pytest.approx(20)
+    assert museval_scores(["a", "b"], stems, stems * (1 + errors), 1000)["museval_sdr_a"] == pytest.approx(20)
     stems[1, :, 2000:] = 0
-    assert metrics.museval_scores(["a", "b"], stems, stems * (1 + errors), 1000)["museval_sdr_a"] == pytest.approx(30)
+    assert museval_scores(["a", "b"], stems, stems * (1 + errors), 1000)["museval_sdr_a"] == pytest.approx(30)
 
 
 def test_museval_sdr_against_museval():
@@ -307,5 +311,5 @@ def test_museval_sdr_against_museval():
     stems[1, :, 2000:4000] = 0
     estimates = 0.7 * stems + 0.2 * stems[::-1] + hiss(2, 2, 9500, seed=1) / 3
     theirs = museval.evaluate(stems.swapaxes(1, 2), estimates.swapaxes(1, 2), win=2000, hop=2000)[0]
-    ours = metrics.museval_scores(["a", "b"], stems, estimates, 2000)
+    ours = museval_scores(["a", "b"], stems, estimates, 2000)
     assert list(ours.values()) == pytest.approx(np.nanmedian(theirs, axis=1), abs=1e-3)

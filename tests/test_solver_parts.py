@@ -5,9 +5,11 @@ import pytest
 import torch
 from support import arguments, assert_same
 
-from common.augment import augment, repitch
-from common.averages import Average, swapped
-from common.quantise import Quantiser, svd_penalty, unpack
+from common.optim import EMA, using_weights
+from common.packing import unpack
+from tasks.separate.augment import augment, repitch
+from tasks.separate.quantise import Quantiser
+from tasks.separate.svd import svd_penalty
 
 NOTHING = "--repitch_share 0 --shift_seconds 0 --stem_speed 0 --stem_eq_db 0 --widen_share 0"
 NOTHING += " --even_stems 0 --flip false --gain 1 1 --remix_group 1"
@@ -102,11 +104,11 @@ def test_the_equaliser_has_the_asked_deviation():
 @pytest.mark.parametrize("every", [1, 3])
 def test_an_average_against_its_closed_form(every):
     model = torch.nn.Linear(1, 1)
-    average, steps = Average(model, 0.8, every), np.arange(every, 11, every)
+    average, steps = EMA(model, 0.8, every), np.arange(every, 11, every)
     for step in range(1, 11):
         model.bias.data.fill_(step)
         average.update(step)
-    with swapped(model, average.weights):
+    with using_weights(model, average.weights):
         assert model.bias.item() == pytest.approx(np.average(steps, weights=0.8 ** np.arange(len(steps))[::-1]))
     assert model.bias.item() == 10
 

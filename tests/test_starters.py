@@ -7,9 +7,10 @@ import pytest
 from support import ROOT, band, infer, load, rows, run_main, save, score, snr
 
 import train_enhance
-from common import checkpoint, metrics
+from common import checkpoint
 from common.audio import resample
 from common.flags import parse
+from common.metrics.waveform import ratio_db
 
 STARTERS = ROOT / "pretrained"
 
@@ -56,7 +57,7 @@ def test_denoising_and_then_extending(real, tmp_path):
     infer("pretrained/bwe", tmp_path / "clean", "--output_dir", tmp_path / "wide")
     (result,), rate = load(tmp_path / "wide/call.wav")
     assert rate == 48000 and snr(narrow, resample(result, 48000, 16000)) > snr(narrow, noisy) + 6
-    treble = [metrics.decibels(band(x, 48000, 9000, 16000), x) for x in (result, wide)]
+    treble = [ratio_db(band(x, 48000, 9000, 16000), x) for x in (result, wide)]
     assert treble[0] == pytest.approx(treble[1], abs=15)  # plain resampling is 100 dB short
 
 

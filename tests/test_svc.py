@@ -31,14 +31,26 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import models
 import train_svc
-from common import checkpoint, data, demo, singing, singing_scores, sources, takes
+from common import checkpoint, data, demo
 from common.audio import Sound, resample
+from common.data.sources import folder_items
 from common.errors import UserError
 from models import features
 from models.source_filter import pulses
 from models.sovits import SoVits, SoVitsConfig, window_of
 from models.sovits_parts import Attention
 from models.voices import HOP, VoiceConfig, Voices, oscillator
+from tasks.svc.dataset import split_on_silence
+from tasks.svc.features import (
+    TARGET_RMS,
+    FeatureExtractors,
+    extract_content,
+    extract_f0_and_loudness,
+    frame_phases,
+    frame_rms,
+)
+from tasks.svc.inference import AnalysedVocal
+from tasks.svc.scoring import mel_distance, pitch_scores
 
 RATE = 44100
 PAPER = "--preset paper --width 8 --decoder_width 16 --harmonics 4 --critic_width 4"
@@ -85,7 +97,7 @@ def convert(run, folder, audio, *flags, speaker="bass"):
 
 def vocal_of(run, audio):
     model, _ = checkpoint.load_model(str(run), models.networks(), "cpu")
-    return singing.Vocal(model, singing.Ears.of(features, model), audio)
+    return AnalysedVocal(model, FeatureExtractors.of(model), audio)
 
 
 def tiny_sovits(frames=40):
@@ -96,14 +108,14 @@ def tiny_sovits(frames=40):
         parameter.data += 0.05 * torch.randn_like(parameter)
     f0 = 200 + 20 * torch.rand(1, frames)
     batch = {"content": torch.randn(1, frames, 6), "f0": f0, "voicing": torch.ones(1, frames)}
-    batch |= {"phase": torch.tensor(singing.phases(f0[0].numpy(), 0, HOP / RATE)).float()[None]}
+    batch |= {"phase": torch.tensor(frame_phases(f0[0].numpy(), 0, HOP / RATE)).float()[None]}
     batch |= {"noise": torch.randn(1, frames * HOP), "wave": 0.1 * torch.randn(1, frames * HOP)}
     return model, batch | {"singer": torch.tensor([0]), "mask": torch.ones(1, frames), "stretch": torch.ones(1)}
 
 
 def test_paper_has_the_published_sizes():
     model = SoVits(SoVitsConfig(content_width=256, kept_frames=4, singers=tuple(map(str, range(200)))))
-    assert (count(model), count(train_svc.WaveCritics())) == (35_316_339, 46_747_132)
+    assert (count(model), count(train_svc.MultiPeriodDiscriminator())) == (35_316_339, 46_747_132)
 
 
 def test_relative_attention_against_its_definition():
@@ -160,7 +172,7 @@ def test_the_prior_does_not_hear_the_f0_predictor():
 
 def test_harmonic_64_is_still_pure_after_an_hour():
     frames = 3600 * RATE // HOP
-    phase = singing.phases(np.full(frames, 440, np.float32), 0, HOP / RATE)[-8:]
+    phase = frame_phases(np.full(frames, 440, np.float32), 0, HOP / RATE)[-8:]
     cycles = oscillator(torch.full((1, 8), 440.0), torch.tensor(phase).float()[None], RATE)[1][0].numpy()
     exact = np.arange((frames - 8) * HOP, frames * HOP) * 440 % RATE / RATE
     assert snr(np.sin(128 * np.pi * exact), np.sin(128 * np.pi * cycles)) > 60
@@ -190,16 +202,16 @@ def test_pitch_agrees_with_a_real_annotation(real):
 
 def test_loudness_is_centred_and_in_rms():
     audio = np.concatenate([np.zeros(300 * HOP), np.ones(20 * HOP + 1)]).astype(np.float32)
-    level = singing.loudness(Sound.of(audio, RATE).blocks(), HOP)
+    level = frame_rms(Sound.of(audio, RATE).blocks(), HOP)
     assert len(level) == 321
     np.testing.assert_allclose(level[[297, 300, 303]], [0, 0.5**0.5, 1], atol=1e-6)
 
 
 def test_content_stays_on_its_frames_at_any_speed():
-    ears = singing.Ears(None, lambda audio, times: audio[(times * 16000).astype(int)])
-    step = np.repeat(np.float32([0, singing.LEVEL]), 50 * HOP + HOP // 2)
+    extractors = FeatureExtractors(None, lambda audio, times: audio[(times * 16000).astype(int)])
+    step = np.repeat(np.float32([0, TARGET_RMS]), 50 * HOP + HOP // 2)
     for speed in (0.8, 1, 1.25):
-        assert (singing.content_of(step, RATE, HOP, ears, speed) > 0.5).argmax() == 51
+        assert (extract_content(step, RATE, HOP, extractors, speed) > 0.5).argmax() == 51
 
 
 def test_blend_moves_towards_the_singers_nearest_frames():
@@ -210,8 +222,8 @@ def test_blend_moves_towards_the_singers_nearest_frames():
 
 def test_a_take_is_cut_at_its_silences_and_loses_no_sound(tmp_path):
     take = np.concatenate([note(200, 7), np.zeros(RATE // 5), note(200, 6), np.zeros(20 * RATE), note(300, 23)])
-    items = sources.folder_items(save(tmp_path / "take.wav", take, RATE), "speech")
-    clips = data.clips(takes.phrases(data.decode(items, "Data", RATE)[0]))
+    items = folder_items(save(tmp_path / "take.wav", take, RATE), "speech")
+    clips = data.clips(split_on_silence(data.cache_items(items, "Data", RATE)[0]))
     assert 7 < clips[0].seconds < 7.2
     assert max(clip.seconds for clip in clips) <= 10.01
     assert sum(clip.seconds for clip in clips) < 37.5
@@ -248,7 +260,9 @@ def test_an_unfit_encoder_is_named(tmp_path, choir):
 
 def test_features_are_extracted_once_and_again_for_a_changed_encoder(tmp_path, choir, monkeypatch):
     encoder, calls = shutil.copytree(ENCODER, tmp_path / "encoder"), []
-    monkeypatch.setattr(takes, "follow", lambda *values: calls.append(1) or singing.follow(*values))
+    monkeypatch.setattr(
+        "tasks.svc.dataset.extract_f0_and_loudness", lambda *values: calls.append(1) or extract_f0_and_loudness(*values)
+    )
     counts = []
     for name in ("first", "second", "changed"):
         if name == "changed":
@@ -272,9 +286,9 @@ def test_scores_against_known_values():
     source = {"f0": np.full(4, 100.0), "voicing": np.array([1, 1, 1, 0])}
     sung = {"f0": 200 * 2 ** (np.array([20, -80, 0, 0]) / 1200), "voicing": np.array([1, 1, 0, 0])}
     wanted = {"pitch_cents": 50, "in_tune": 1 / 3, "voicing": 0.75}
-    assert singing_scores.pitch_scores(source, sung, 12) == pytest.approx(wanted)
+    assert pitch_scores(source, sung, 12) == pytest.approx(wanted)
     loud, quiet = (Sound.of(gain * hiss(16000), 16000) for gain in (1, 0.1))
-    assert singing_scores.mel_distance(loud, quiet) == pytest.approx(20, abs=0.01)
+    assert mel_distance(loud, quiet) == pytest.approx(20, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -306,7 +320,7 @@ def test_silence_and_tiny_clips_convert(request, tmp_path, run):
 def test_chunks_join_without_a_click_or_a_phase_jump(singer):
     time = np.arange(9 * RATE + 100) / RATE
     vocal = vocal_of(singer, Sound.of(0.1 * np.sin(2 * np.pi * (180 * time + 4 * time**2)), RATE))
-    vocal.ears.content = lambda audio, times: np.zeros((len(times), 16), np.float32)  # alike in any chunk
+    vocal.extractors.content = lambda audio, times: np.zeros((len(times), 16), np.float32)  # alike in any chunk
     whole = vocal.convert(0, 3).read()[0]
     vocal.model.chunk_seconds = 3.1
     assert np.abs(vocal.convert(0, 3).read()[0] - whole).max() < 0.01 * whole.std()

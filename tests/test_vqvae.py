@@ -22,10 +22,12 @@ from support import (
     words,
 )
 
-from common import checkpoint, demo, judges, units
+from common import checkpoint, demo
 from common.audio import Sound, resample
 from common.errors import UserError
 from models.vqvae import FADE, FOLD, HOP, VQVAE, Codebook, VQVAEConfig, jittered, join, mu_law
+from tasks.vqvae.inference import encode
+from tasks.vqvae.scoring import UnitSpeakerClassifier, unit_statistics
 
 PAPER = (
     "--preset paper --codes 16 --code_width 4 --context_width 4 --sample_width 8 --decoder_width 8 --restart_after 2 "
@@ -223,10 +225,10 @@ def test_chunked_units_are_those_of_the_whole_file():
     for _ in range(50):  # in training mode, this starts the codebook and settles the batch norms
         model.encode(wave / wave.abs().max())
     model.eval()
-    whole, model.chunk_seconds = units.encode(model, sound), 2.5
+    whole, model.chunk_seconds = encode(model, sound), 2.5
     assert len(whole) == 351
     assert len(set(whole)) > 4
-    np.testing.assert_array_equal(units.encode(model, sound), whole)
+    np.testing.assert_array_equal(encode(model, sound), whole)
 
 
 def test_a_unit_file_decodes_to_the_conversion(converter, tmp_path, capsys):
@@ -264,10 +266,10 @@ def test_init_from_adds_speakers_and_keeps_the_known_ones(converter, tmp_path, c
 
 
 def test_unit_statistics_and_the_unit_judge():
-    assert units.usage([np.array([0, 0, 5]), np.array([7])], 12, 2) == {
+    assert unit_statistics([np.array([0, 0, 5]), np.array([7])], 12, 2) == {
         "bitrate": 3,
         "perplexity": 2**1.5,
         "code_usage": 0.25,
     }
-    judge = judges.UnitJudge({"a": [np.array([0, 0, 1])], "b": [np.array([1, 2, 2])]}, 4)
+    judge = UnitSpeakerClassifier({"a": [np.array([0, 0, 1])], "b": [np.array([1, 2, 2])]}, 4)
     assert (judge(np.array([0, 1, 3])), judge(np.array([2, 1]))) == ("a", "b")

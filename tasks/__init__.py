@@ -1,0 +1,45 @@
+"""What each task does between a network and audio. Losses, examples and the training loop are in the scripts.
+
+Each task's folder has inference.py, which begins with the contract that a network must meet, and scoring.py.
+
+    base.py      the base of those contracts, the flags that tasks read, and `Task`
+    job.py       what infer.py does to one input
+    arrays.py    calling a network on NumPy arrays, at any sample rate and channel count
+"""
+
+from common.errors import require
+from tasks.base import AudioModel, InferOptions, Task
+from tasks.bwe.inference import bwe_job
+from tasks.bwe.scoring import bwe_test
+from tasks.enhance.inference import enhance_job
+from tasks.enhance.scoring import enhance_test
+from tasks.job import Job
+from tasks.separate.inference import separate_job
+from tasks.separate.scoring import separate_test
+from tasks.svc.inference import svc_job
+from tasks.svc.scoring import svc_test
+from tasks.vqvae.inference import vqvae_job
+from tasks.vqvae.scoring import vqvae_test
+
+TASKS = {
+    "enhance": Task(enhance_job, enhance_test),
+    "separate": Task(separate_job, separate_test, ("two_stems", "shifts", "overlap", "batch_size")),
+    "bwe": Task(bwe_job, bwe_test, ("input_rate",)),
+    "vqvae": Task(vqvae_job, vqvae_test, ("speaker", "units")),
+    "svc": Task(svc_job, svc_test, ("speaker", "transpose", "blend", "auto_f0", "noise_scale", "content_model")),
+}
+INFER_FLAGS = sorted({name for task in TASKS.values() for name in task.infer_flags})
+
+
+def find_task(name: str) -> Task:
+    require(name in TASKS, f"the checkpoint is a model for {name}, but the tasks are {', '.join(TASKS)}")
+    return TASKS[name]
+
+
+def make_job(model: AudioModel, task: str, args: InferOptions) -> Job:
+    """What infer.py does to each input with this model. Another task's flags are refused."""
+    found = find_task(task)
+    for name in INFER_FLAGS:
+        is_default = getattr(args, name) == getattr(InferOptions, name)
+        require(is_default or name in found.infer_flags, f"--{name} does not apply to a model for {task}")
+    return found.make_job(model, args)

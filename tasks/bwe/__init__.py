@@ -1,0 +1,1 @@
+"""Bandwidth extension: restoring the high band of narrow-band speech."""

@@ -1,0 +1,1 @@
+"""Music source separation: splitting a song into stems."""

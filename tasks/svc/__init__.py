@@ -1,0 +1,1 @@
+"""Singing voice conversion: singing a vocal again in another voice."""
