@@ -1,5 +1,7 @@
 """The exact definition behind each score's name, for tables and model cards."""
 
+from collections.abc import Iterable
+
 VARIANTS = {
     "loss": "the training loss",
     "pesq": "wide-band P.862.2 at 16 kHz",
@@ -33,8 +35,29 @@ VARIANTS = {
     "likeness": "log-likelihood of a frame under the voice judge's model of that singer; higher is more alike",
 }
 
+HIGHER_IS_BETTER = {
+    "pesq", "stoi", "si_sdr", "ssnr", "csig", "cbak", "covl", "nsdr", "museval_sdr", "snr",
+    "heard_as_target", "in_tune", "voicing", "likeness_target", "similarity_target", "dnsmos", "mos",
+}  # fmt: skip
+LOWER_IS_BETTER = {
+    "loss", "lsd", "mse", "cross_entropy", "cer", "speaker_from_units", "mel_distance", "pitch_cents",
+    "likeness_source", "similarity_source", "buzz", "abx",
+}  # fmt: skip
+
+
+def _longest_prefix(name: str, keys: Iterable[str]) -> str | None:
+    """The longest of `keys` that is `name` itself or its first words, as nsdr is for nsdr_bass."""
+    prefixes = [key for key in keys if f"{name}_".startswith(f"{key}_")]
+    return max(prefixes, key=len, default=None)
+
 
 def variant(name: str) -> str:
-    """Scores of one source, such as nsdr_bass, share the variant of their mean."""
-    prefixes = [key for key in VARIANTS if f"{name}_".startswith(f"{key}_")]
-    return VARIANTS[max(prefixes, key=len)] if prefixes else ""
+    """The definition of a score. Scores of one source, such as nsdr_bass, share the definition of their mean."""
+    key = _longest_prefix(name, VARIANTS)
+    return VARIANTS[key] if key else ""
+
+
+def higher_is_better(name: str) -> bool | None:
+    """Whether a higher score is the better one. None for an unknown score, or where neither is, as for bitrate."""
+    key = _longest_prefix(name, HIGHER_IS_BETTER | LOWER_IS_BETTER)
+    return key in HIGHER_IS_BETTER if key else None
