@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint benchmark
+.PHONY: setup demo test test-slow lint benchmark
 
 setup: .venv/installed
 
@@ -17,7 +17,10 @@ demo: setup
 	@echo "The report is at $(CURDIR)/runs/demo/report.html"
 
 test: setup
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest -n 2 -m slow
 
 benchmark: setup
 	$(BIN)/pip install -r benchmarks/requirements.txt

@@ -25,6 +25,10 @@ os.environ.update(
 pytest.register_assert_rewrite("support")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-slow`")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     """So that no test depends on which ran before it."""

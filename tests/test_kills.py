@@ -64,6 +64,7 @@ def assert_alike(resumed, whole):
     assert (resumed / "report.html").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TINY)
 def test_random_kills_lose_nothing(task, tmp_path):
     whole, rng, kills = train(task, tmp_path / "whole", FLAGS), random.Random(task), 0
