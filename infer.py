@@ -9,6 +9,7 @@
 CHECKPOINT is a run folder, a model folder, a Hub id, or a starter model: pretrained/enhance or pretrained/bwe.
 """
 
+import itertools
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +18,12 @@ from typing import Literal
 from simple_parsing import field
 from tqdm import tqdm
 
-import models
-from common.checkpoint import load_model
 from common.data.sources import audio_files
 from common.errors import UserError, plain_errors, progress, require, warn
 from common.flags import Parser
 from tasks import make_job
 from tasks.base import InferOptions
+from tasks.loading import load_checkpoint
 
 
 @dataclass
@@ -40,47 +40,61 @@ class _Command:
 class Args(InferOptions, _Command):
     """Inference."""
 
+    # Python file that defines the checkpoint's network, if that is your own; the file is imported, so it runs code
+    network_file: Path | None = None
 
-def plan_outputs(args: Args, reads_units: bool) -> dict[Path, Path]:
-    """For each input, its output's path without an extension. No two are alike, whatever their case."""
+
+def find_inputs(args: Args, reads_units: bool) -> dict[Path, Path]:
+    """Each input file, and its name without an extension: its path within the input folder, or its own name."""
+    output_dir = args.output_dir.resolve()
     names: dict[Path, Path] = {}
-    out = args.output_dir.resolve()
     for given in args.inputs:
         require(given.exists(), f"{given} does not exist")
-        files = audio_files(given) if given.is_dir() else [given]
-        if reads_units and not files:  # beside audio, text files are transcripts
+        if not given.is_dir():
+            names.setdefault(given, Path(given.stem))
+            continue
+        files = audio_files(given)
+        if reads_units and not files:  # text files beside audio are transcripts, not units
             files = audio_files(given, {".txt"})
-        if given.resolve() in out.parents:  # earlier results inside an input folder are not inputs
-            files = [file for file in files if out not in file.resolve().parents]
+        if given.resolve() in output_dir.parents:  # earlier results inside an input folder are not inputs
+            files = [file for file in files if output_dir not in file.resolve().parents]
         require(files, f"{given} holds no audio files")
         for file in files:
-            names.setdefault(file, (file.relative_to(given) if given.is_dir() else Path(file.name)).with_suffix(""))
-    wanted, taken, bases = {str(name).casefold() for name in names.values()}, set(), {}
+            names.setdefault(file, file.relative_to(given).with_suffix(""))
+    return names
+
+
+def plan_outputs(args: Args, reads_units: bool) -> dict[Path, Path]:
+    """For each input, its output's path without an extension. No two are alike, even where case is ignored."""
+    names = find_inputs(args, reads_units)
+    own_names = {str(name).casefold() for name in names.values()}
+    taken = set()
+    outputs = {}
     for file, name in names.items():
-        free, copy = str(name), 1
-        while free.casefold() in taken or (copy > 1 and free.casefold() in wanted):
-            copy += 1
-            free = f"{name}_{copy}"
-        if copy > 1:
-            warn(f"another input is also called {name}, so {file} is written as {free}")
-        taken.add(free.casefold())
-        bases[file] = args.output_dir / free
-    return bases
+        unique = str(name)
+        if unique.casefold() in taken:
+            numbered = (f"{name}_{number}" for number in itertools.count(2))
+            unique = next(new for new in numbered if new.casefold() not in taken and new.casefold() not in own_names)
+            warn(f"another input is also called {name}, so {file} is written as {unique}")
+        taken.add(unique.casefold())
+        outputs[file] = args.output_dir / unique
+    return outputs
 
 
 def main(args: Args) -> None:
-    model, task = load_model(args.checkpoint, models.networks(), args.device)
+    model, task = load_checkpoint(args.checkpoint, args.device, args.network_file)
     job = make_job(model, task, args)
-    outputs = {file: job.paths(base, args.format) for file, base in plan_outputs(args, bool(job.from_units)).items()}
+    bases = plan_outputs(args, reads_units=job.from_units is not None)
+    outputs = {file: job.paths(base, args.format) for file, base in bases.items()}
     inputs = {file.resolve() for file in outputs}
-    for path in (path for paths in outputs.values() for path in paths):
+    for path in itertools.chain(*outputs.values()):
         require(path.resolve() not in inputs, f"{path} is an input and would be replaced: choose another --output_dir")
 
     failed = 0
     for file, paths in progress(outputs.items(), unit="file", disable=len(outputs) == 1):
         try:
             job.run(file, paths, args.format)
-        except UserError as error:
+        except UserError as error:  # one bad file does not stop the others
             tqdm.write(f"error: {file}: {error}", file=sys.stderr)
             failed += 1
     print(f"Wrote the results of {len(outputs) - failed} of {len(outputs)} files to {args.output_dir}.")

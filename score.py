@@ -25,7 +25,7 @@ from common.errors import UserError, plain_errors, progress, require, warn
 from common.files import write_text
 from common.flags import DataArgs, Parser
 from common.metrics import Scores
-from common.run.report import TASKS
+from common.run.summary import TASKS
 from tasks import find_task
 from tasks.base import ScoreOptions
 

@@ -1,41 +1,30 @@
-"""Bandwidth extension: learns to restore the treble of narrow-band speech.
+"""Bandwidth extension: learns to restore the high band of narrow-band speech.
 
     accelerate launch train_bwe.py --dataset demo --max_minutes 2 --output_dir runs/demo_bwe
     accelerate launch train_bwe.py --dataset SPEECH --max_minutes 10 --output_dir runs/small
     accelerate launch train_bwe.py --preset paper --dataset VCTK --output_dir runs/paper
 
-`small` predicts the missing band's envelope and `paper` is mdctGAN. See docs/bwe.md.
+`small` predicts the missing band's spectral envelope and `paper` is mdctGAN.
+See docs/bwe.md for the task, and docs/code.md for what each `run.*` call does.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from common import data, gan, launch, metrics
+from common import checkpoint, data, degrade, gan, launch, metrics
 from common.audio import Sound
-from common.checkpoint import build, load_weights, read_weights
 from common.data import Batch, Example, Examples, Item
-from common.degrade import (
-    NOISE_OFFSETS,
-    apply_lowpass,
-    apply_to_one,
-    crop_for_speed,
-    eq_response,
-    normalise_rms,
-    sample_eq,
-    sample_lowpass,
-    speed_perturb,
-    to_waveform,
-    white_noise_spectrum,
-)
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse, require_positive
+from common.flags import TrainArgs, parse, require_positive, without_flag
+from common.gan import DiscriminatorOutputs
 from common.metrics import Scores
 from common.optim import make_optimizer
 from common.run import Run, state
@@ -48,131 +37,166 @@ from models.discriminators import (
 from models.extender import Extender, ExtenderConfig
 from models.layers import power, stft
 from models.mdctgan import Mdct, MdctGAN, MdctGANConfig, with_magnitude
+from tasks.base import check_contract
 from tasks.bwe.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
-from tasks.bwe.inference import extend
+from tasks.bwe.inference import BandwidthExtender, extend
 from tasks.bwe.scoring import bandwidth_scores
 
 TASK = "bwe"
 VALID_SECONDS = 10
+# Axes: B batch, T samples, N frames, F frequency bins.
+# The losses compare audio in up to three forms, by these keys:
+#   "wave": the waveform (B, T)    "level": its log10 power (B, N, F)    "image": its compressed MDCT (B, N, F)
+Outputs = dict[str, Tensor]
+# In this script a preset's `objective` is the generator's forward pass, since both presets share the losses.
+ForwardFn = Callable[[Any, Any, Batch, Mdct, set[str]], Outputs]  # (model, raw_model, batch, mdct, needed forms)
 
 
 @dataclass
 class Args(TrainArgs):
     """Bandwidth extension. The defaults shown are those of the chosen preset."""
 
-    input_rates: tuple[int, int] = (6800, 34_000)  # the range that one model serves, unless --input_rate is set
-    speed: float = 0.0  # largest relative change of an example's speed
-    eq_db: float = 0.0  # deviation of its random equaliser
-    gain_db: float = 0.0  # deviation of its level
-    hiss_share: float = 0.0  # of the examples, which get a faint noise floor of another colour
-    lsd_weight: float = 0.0  # of the log-spectral distance
-    mdct_l1_weight: float = 0.0  # of the L1 error of the compressed MDCT
-    mdct_critic: float = 0.0  # weight of mdctGAN's discriminators; 0 leaves them out
-    wave_critic: float = 0.0  # weight of the waveform and period discriminators
-    stft_critic: float = 0.0  # weight of the multi-resolution STFT discriminators
-    critic_width: int = 64
-    fine_only_steps: int = 0  # mdctGAN: leave the coarse path as it is for this many steps
-    valid_seconds: float = VALID_SECONDS  # validate on the start of each file
+    objective: ForwardFn = without_flag()
+    # lowest and highest input sample rate to train for, unless --input_rate fixes one
+    input_rates: tuple[int, int] = (6800, 34_000)
+    speed: float = 0.0  # largest relative speed perturbation of an example
+    eq_db: float = 0.0  # standard deviation of an example's random equaliser, in dB
+    gain_db: float = 0.0  # standard deviation of an example's random gain, in dB
+    hiss_share: float = 0.0  # probability of adding a faint coloured noise floor to an example
+    lsd_weight: float = 0.0  # weight of the log-spectral distance loss
+    mdct_l1_weight: float = 0.0  # weight of the L1 loss on the compressed MDCT
+    mdct_critic: float = 0.0  # weight of the GAN losses from mdctGAN's multi-scale patch discriminator; 0 omits it
+    wave_critic: float = 0.0  # weight of the GAN losses from the multi-period discriminator; 0 omits it
+    stft_critic: float = 0.0  # weight of the GAN losses from the multi-resolution STFT discriminator; 0 omits it
+    critic_width: int = 64  # base channel count of the discriminators; 64 is the published size
+    fine_only_steps: int = 0  # freeze mdctGAN's coarse path for this many steps at the start (paper only)
+    valid_seconds: float = VALID_SECONDS  # validate on this many seconds from the start of each file
 
     def check(self) -> None:
         super().check()
         require_positive(self, "valid_seconds")
-        low, high = (self.model.input_rate,) * 2 if self.model.input_rate else self.input_rates
-        rates = f"between {2 * MIN_BANDWIDTH} and the model's {self.model.sample_rate} Hz"
+        input_rates = [self.model.input_rate] if self.model.input_rate else self.input_rates
         require(
-            2 * MIN_BANDWIDTH <= low <= high < self.model.sample_rate,
-            f"--input_rate and --input_rates must lie {rates}",
+            2 * MIN_BANDWIDTH <= input_rates[0] <= input_rates[-1] < self.model.sample_rate,
+            f"--input_rate and --input_rates must lie between {2 * MIN_BANDWIDTH} "
+            f"and the model's {self.model.sample_rate} Hz",
         )
         require(self.critics or self.lsd_weight or self.mdct_l1_weight, "every loss has a weight of zero")
         gan.check_width(self.critic_width)
-        require(not self.fine_only_steps or hasattr(self.model, "fine_depth"), "--fine_only_steps needs --preset paper")
+        if self.fine_only_steps:
+            require(isinstance(self.model, MdctGANConfig), "--fine_only_steps needs --preset paper")
         require(self.speed < 0.5, "--speed must be under 0.5")
 
     @property
     def critics(self) -> dict[str, float]:
+        """The discriminators in use, by their names in DISCRIMINATORS, with their weights."""
         weights = {"mdct": self.mdct_critic, "wave": self.wave_critic, "stft": self.stft_critic}
         return {name: weight for name, weight in weights.items() if weight}
 
 
-# For each family: its class, and its published weights of the critic, fooling and feature losses.
-FAMILIES = {
-    "mdct": (MultiScalePatchDiscriminator, 0.5, 1, 10 / 3),
-    "wave": (MultiPeriodDiscriminator, 1, 0.5, 1),
-    "stft": (MultiResolutionDiscriminator, 1, 0.5, 1),
+class DiscriminatorRecipe(NamedTuple):
+    """A discriminator's class, and the published weights of its three losses."""
+
+    network: Callable[[int], nn.Module]
+    discriminator_weight: float
+    adversarial_weight: float
+    feature_weight: float
+
+
+DISCRIMINATORS = {
+    "mdct": DiscriminatorRecipe(MultiScalePatchDiscriminator, 0.5, adversarial_weight=1, feature_weight=10 / 3),
+    "wave": DiscriminatorRecipe(MultiPeriodDiscriminator, 1, adversarial_weight=0.5, feature_weight=1),
+    "stft": DiscriminatorRecipe(MultiResolutionDiscriminator, 1, adversarial_weight=0.5, feature_weight=1),
 }
 
 
-def has_treble(item: Item) -> str | None:
+def reject_narrow_band(item: Item) -> str | None:
+    """The reason to skip a recording that has no high band to learn from, or None to keep it."""
     clip = item.parts["audio"]
-    found = find_bandwidth(clip.part(0, 5 * clip.rate).sound())
-    return f"it has no treble to learn from: it ends at {found / 1000:.1f} kHz" if found < 0.3 * clip.rate else None
+    bandwidth = find_bandwidth(clip.part(0, 5 * clip.rate).sound())
+    if bandwidth < 0.3 * clip.rate:
+        return f"it has no treble to learn from: it ends at {bandwidth / 1000:.1f} kHz"
+    return None
 
 
-def draw_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
-    """A crop, and the choices with which `band_pairs` finishes it."""
-    clip, samples = item.parts["audio"], args.segment_samples
-    (crop, source), gain = crop_for_speed(clip, samples, args.speed, rng), 10 ** (rng.normal(0, args.gain_db) / 20)
-    hiss, hiss_eq = rng.integers(NOISE_OFFSETS), sample_eq(rng, 1.5, (-6, 0))
-    hiss_level = clip.std * 10 ** rng.uniform(-3, -1.5) * (rng.random() < args.hiss_share)
-    eq = sample_eq(rng, args.eq_db, (-args.eq_db / 2, args.eq_db / 2)) + np.float32(math.log(gain))
-    bandwidth = (args.model.input_rate or math.exp(rng.uniform(*np.log(args.input_rates)))) / 2
-    # Above `top` there is nothing to learn: the recording was slowed down, or made at a lower rate.
-    top = min(clip.rate, min(clip.rate, clip.native_rate) * source / samples) / 2
+def sample_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
+    """A random crop, and the random parameters with which `make_pairs` augments and low-passes it."""
+    clip = item.parts["audio"]
+    crop, crop_samples = degrade.crop_for_speed(clip, args.segment_samples, args.speed, rng)
+    gain = 10 ** (rng.normal(0, args.gain_db) / 20)
+
+    hiss_offset = rng.integers(degrade.NOISE_OFFSETS)
+    hiss_eq = degrade.sample_eq(rng, ripple=1.5, tilt=(-6, 0))
+    hiss_rms = clip.std * 10 ** rng.uniform(-3, -1.5)
+    if rng.random() >= args.hiss_share:
+        hiss_rms = 0
+    eq = degrade.sample_eq(rng, ripple=args.eq_db, tilt=(-args.eq_db / 2, args.eq_db / 2))
+
+    input_rate = args.model.input_rate or math.exp(rng.uniform(*np.log(args.input_rates)))  # log-uniform
+    bandwidth = input_rate / 2
+    # The target itself is band-limited if it was recorded at a lower sample rate, or is slowed down here.
+    target_rate = min(clip.rate, clip.native_rate) * crop_samples / args.segment_samples
     return {
         "crop": crop,
-        "host_samples": source,
-        "hiss": hiss,
+        "host_samples": crop_samples,  # keys that begin with host_ stay on the CPU
+        "hiss": hiss_offset,
         "hiss_eq": hiss_eq,
-        "hiss_level": np.float32(hiss_level),
-        "eq": eq,
-        "filter": sample_lowpass(bandwidth, rng),
-        "keep": np.float32(PASSBAND_SHARE * bandwidth),
-        "top": np.float32(top),
+        "hiss_level": np.float32(hiss_rms),
+        "eq": eq + np.float32(math.log(gain)),  # log gains
+        "filter": degrade.sample_lowpass(bandwidth, rng),
+        "keep": np.float32(PASSBAND_SHARE * bandwidth),  # Hz below which the generator passes its input through
+        "top": np.float32(min(clip.rate, target_rate) / 2),  # Hz above which the target has nothing to learn
     }
 
 
-def band_pairs(drawn: Batch, args: Args) -> Batch:
-    """Wide and narrow waveforms, made on the batch's device."""
-    samples, rate = args.segment_samples, args.model.sample_rate
-    hiss = white_noise_spectrum(drawn["hiss"], samples) * eq_response(drawn["hiss_eq"], samples, rate)
-    speech = speed_perturb(samples, drawn["crop"], drawn["host_samples"])
-    spectra = (speech + normalise_rms(hiss, drawn["hiss_level"][:, None])) * eq_response(drawn["eq"], samples, rate)
-    narrowed = apply_lowpass(spectra, torch.fft.rfftfreq(samples, 1 / rate, device=spectra.device), drawn["filter"])
-    wide, narrow = to_waveform(spectra, samples), to_waveform(narrowed, samples)
-    return {"wide": wide, "narrow": narrow, "keep": drawn["keep"], "top": drawn["top"]}
-
-
-def band_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
-    """One finished pair, to look at or listen to."""
-    return apply_to_one(partial(band_pairs, args=args), draw_example(item, rng, args))
+def make_pairs(params: Batch, args: Args) -> Batch:
+    """Turns a batch of `sample_example` into wide-band targets and narrow-band inputs, (B, T), on its device."""
+    samples = args.segment_samples
+    rate = args.model.sample_rate
+    # All of these are complex spectra of the whole segment.
+    hiss = degrade.white_noise_spectrum(params["hiss"], samples) * degrade.eq_response(params["hiss_eq"], samples, rate)
+    hiss = degrade.normalise_rms(hiss, params["hiss_level"][:, None])
+    speech = degrade.speed_perturb(samples, params["crop"], params["host_samples"])
+    wide = (speech + hiss) * degrade.eq_response(params["eq"], samples, rate)
+    frequencies = torch.fft.rfftfreq(samples, 1 / rate, device=wide.device)
+    narrow = degrade.apply_lowpass(wide, frequencies, params["filter"])
+    return {
+        "wide": degrade.to_waveform(wide, samples),
+        "narrow": degrade.to_waveform(narrow, samples),
+        "keep": params["keep"],
+        "top": params["top"],
+    }
 
 
 def log_power(wave: Tensor) -> Tensor:
-    return power(stft(wave, torch.hann_window(2048, device=wave.device), 512)).clamp(min=1e-8).log10()
+    """(B, T) to log10 power (B, N, F), as the log-spectral distance defines it."""
+    window = torch.hann_window(2048, device=wave.device)
+    return power(stft(wave, window, 512)).clamp(min=1e-8).log10()
 
 
-def extender_views(model: Any, network: Any, batch: Batch, mdct: Mdct, wanted: set[str]) -> dict[str, Tensor]:
-    """Each preset gives its output in the forms that the losses want: log power, waveform, compressed MDCT."""
-    views = {"level": model(batch["narrow"], batch["keep"])}
-    if wanted - {"level"}:
-        views["wave"] = network.render(batch["narrow"], batch["keep"], views["level"])
-        views["image"] = mdct(views["wave"])
-    return views
+def extender_outputs(model: nn.Module, raw_model: Extender, batch: Batch, mdct: Mdct, needed: set[str]) -> Outputs:
+    """The forward pass of `small`, which predicts log power. The other forms are derived only if a loss needs them."""
+    outputs = {"level": model(batch["narrow"], batch["keep"])}
+    if "wave" in needed or "image" in needed:
+        outputs["wave"] = raw_model.render(batch["narrow"], batch["keep"], outputs["level"])
+        outputs["image"] = mdct(outputs["wave"])
+    return outputs
 
 
-def mdctgan_views(model: Any, network: Any, batch: Batch, mdct: Mdct, wanted: set[str]) -> dict[str, Tensor]:
-    views = {"image": model(batch["narrow"], batch["keep"])}
-    if wanted - {"image"}:
-        views["wave"] = mdct.inverse(views["image"], batch["wide"].shape[-1])
-        views["level"] = log_power(views["wave"])
-    return views
+def mdctgan_outputs(model: nn.Module, raw_model: MdctGAN, batch: Batch, mdct: Mdct, needed: set[str]) -> Outputs:
+    """The forward pass of `paper`, which predicts the MDCT. The other forms are derived only if a loss needs them."""
+    outputs = {"image": model(batch["narrow"], batch["keep"])}
+    if "wave" in needed or "level" in needed:
+        outputs["wave"] = mdct.inverse(outputs["image"], batch["wide"].shape[-1])
+        outputs["level"] = log_power(outputs["wave"])
+    return outputs
 
 
 PRESETS = {
     "small": Args(
         network=Extender,
         model=ExtenderConfig(),
-        objective=extender_views,
+        objective=extender_outputs,
         max_steps=10_000,
         batch_size=16,
         segment_seconds=0.768,
@@ -188,7 +212,7 @@ PRESETS = {
     "paper": Args(
         network=MdctGAN,
         model=MdctGANConfig(),
-        objective=mdctgan_views,
+        objective=mdctgan_outputs,
         max_steps=260_000,
         batch_size=20,
         segment_seconds=32_512 / 48_000,
@@ -204,113 +228,173 @@ PRESETS = {
 }
 
 
-def reconstruction_losses(fake: dict[str, Tensor], batch: Batch, mdct: Mdct, args: Args) -> dict[str, Tensor]:
+def needed_outputs(args: Args) -> set[str]:
+    """The forms of the generator's output that the chosen losses read."""
+    needed = set()
+    if args.lsd_weight:
+        needed.add("level")
+    if args.mdct_l1_weight or args.critics:
+        needed.add("image")
+    if args.wave_critic or args.stft_critic:
+        needed.add("wave")
+    return needed
+
+
+def reconstruction_losses(fake: Outputs, batch: Batch, mdct: Mdct, args: Args) -> dict[str, Tensor]:
+    """The weighted losses that compare the generator's output with the target directly."""
     losses = {}
     if args.lsd_weight:
-        hertz = torch.fft.rfftfreq(2048, 1 / args.model.sample_rate, device=batch["top"].device)
-        error = (fake["level"] - log_power(batch["wide"])) * (hertz <= batch["top"][:, None, None])
+        frequencies = torch.fft.rfftfreq(2048, 1 / args.model.sample_rate, device=batch["top"].device)
+        in_target_band = frequencies <= batch["top"][:, None, None]
+        error = (fake["level"] - log_power(batch["wide"])) * in_target_band
         losses["loss_lsd"] = args.lsd_weight * (error.square().mean(-1) + 1e-8).sqrt().mean()
     if args.mdct_l1_weight:
         losses["loss_mdct_l1"] = args.mdct_l1_weight * F.l1_loss(fake["image"], mdct(batch["wide"]))
     return losses
 
 
-def critic_inputs(views: dict[str, Tensor], narrow_image: Tensor, args: Args) -> dict[str, Tensor]:
-    pairing = torch.cat([narrow_image[:, None], with_magnitude(views["image"])], 1)
-    return {name: pairing if name == "mdct" else views["wave"] for name in args.critics}
+def discriminator_inputs(outputs: Outputs, narrow_mdct: Tensor, args: Args) -> dict[str, Tensor]:
+    """Each discriminator's input. mdctGAN's is conditional, so it also gets the narrow-band MDCT."""
+    conditioned = torch.cat([narrow_mdct[:, None], with_magnitude(outputs["image"])], 1)  # (B, 3, N, F)
+    return {name: conditioned if name == "mdct" else outputs["wave"] for name in args.critics}
 
 
-def validate(network: Any, items: list[tuple[Item, int]]) -> tuple[Scores, dict[str, Sound]]:
-    """Scores each item from its own input rate. Without a network, the scores are those of plain resampling."""
+def discriminator_loss(
+    discriminator: nn.Module, real: dict[str, Tensor], fake: dict[str, Tensor]
+) -> tuple[Tensor, dict[str, DiscriminatorOutputs]]:
+    """The discriminators' summed LSGAN loss, and their feature maps of the real audio."""
+    outputs = discriminator({name: torch.cat([real[name], fake[name].detach()]) for name in real})  # one pass for both
+    real_outputs = {}
+    losses = []
+    for name in outputs:
+        real_outputs[name], fake_outputs = gan.split_real_fake(outputs[name])
+        loss = gan.discriminator_loss(real_outputs[name], fake_outputs)
+        losses.append(DISCRIMINATORS[name].discriminator_weight * loss)
+    return torch.stack(losses).sum(), real_outputs
 
-    def sounds(item: Item, input_rate: int) -> dict[str, Sound]:
-        wide = item.parts["audio"].sound()
-        narrow = wide.to(input_rate, 1)
-        plain = narrow.to(wide.rate, 1)
-        extended = extend(network, narrow, input_rate / 2) if network else plain
-        return {"input": plain, "extended": Sound.of(extended.read(), wide.rate), "original": wide}
+
+def adversarial_losses(
+    raw_discriminator: nn.Module, real_outputs: dict[str, DiscriminatorOutputs], fake: dict[str, Tensor], args: Args
+) -> dict[str, Tensor]:
+    """The generator's weighted LSGAN and feature-matching losses."""
+    with gan.frozen(raw_discriminator):  # it gets no gradients here, so there are none to synchronise
+        fake_outputs = raw_discriminator(fake)
+    losses = {}
+    for name, weight in args.critics.items():
+        recipe = DISCRIMINATORS[name]
+        # mdctGAN leaves the logits out of feature matching.
+        feature_loss = gan.feature_loss(real_outputs[name], fake_outputs[name], with_scores=name != "mdct")
+        losses[f"loss_{name}_fool"] = weight * recipe.adversarial_weight * gan.generator_loss(fake_outputs[name])
+        losses[f"loss_{name}_features"] = weight * recipe.feature_weight * feature_loss
+    return losses
+
+
+def with_input_rates(items: list[Item], args: Args) -> list[tuple[Item, int]]:
+    """Gives validation items the input rates 16, 8 and 24 kHz in turn, as far as the model is trained for them."""
+    lowest, highest = args.input_rates
+    rates = [args.model.input_rate or min(max(rate, lowest), highest) for rate in (16000, 8000, 24000)]
+    return [(item, rates[index % 3]) for index, item in enumerate(items)]
+
+
+def validate(raw_model: BandwidthExtender | None, items: list[tuple[Item, int]]) -> tuple[Scores, dict[str, Sound]]:
+    """Mean scores of the (item, input rate) pairs, and the first one's audio. Without a model it scores resampling."""
+
+    def restore(item: Item, input_rate: int) -> dict[str, Sound]:
+        original = item.parts["audio"].sound()
+        narrow = original.to(input_rate, channels=1)
+        resampled = narrow.to(original.rate, channels=1)
+        extended = extend(raw_model, narrow, input_rate / 2) if raw_model else resampled
+        return {"input": resampled, "extended": Sound.of(extended.read(), original.rate), "original": original}
 
     def score(pair: tuple[Item, int]) -> Scores:
-        _, estimate, wide = sounds(*pair).values()
-        return bandwidth_scores(wide.read()[0], estimate.read()[0], wide.rate, pair[1], full=False)
+        item, input_rate = pair
+        sounds = restore(item, input_rate)
+        original = sounds["original"]
+        return bandwidth_scores(original.read()[0], sounds["extended"].read()[0], original.rate, input_rate, full=False)
 
-    return metrics.score_all(items, score), sounds(*items[0])
+    return metrics.score_all(items, score), restore(*items[0])
 
 
 def main(args: Args) -> None:
     accelerator = launch.start(args)
-    if hasattr(args.model, "chunk_samples"):
+    if isinstance(args.model, MdctGANConfig):  # its attention knows only the training length, so inference uses it too
         args.model = replace(args.model, chunk_samples=args.segment_samples)
-    network, mdct = build(args.network, args.model), Mdct().to(accelerator.device)
-    judge = DiscriminatorDict({name: FAMILIES[name][0](args.critic_width) for name in args.critics})
+    check_contract(args, BandwidthExtender)
+
+    # Generator and discriminators. With no GAN loss, the dictionary of discriminators is empty.
+    raw_model = checkpoint.build(args.network, args.model)
+    mdct = Mdct().to(accelerator.device)
+    raw_discriminator = DiscriminatorDict(
+        {name: DISCRIMINATORS[name].network(args.critic_width) for name in args.critics}
+    )
     if args.init_from:
-        load_weights(network, read_weights(args.init_from), args.init_from)
+        checkpoint.load_weights(raw_model, checkpoint.read_weights(args.init_from), args.init_from)
         if args.critics:
-            accelerator.print(state.warm_start_part(args.init_from, "critic", judge))
+            accelerator.print(state.warm_start_part(args.init_from, "critic", raw_discriminator))
 
-    speech = data.load(args, "speech", args.model.sample_rate, check=has_treble)
-    examples = Examples(speech.train, partial(draw_example, args=args), args)
-    low, high = args.input_rates
-    rates = [args.model.input_rate or min(max(rate, low), high) for rate in (16000, 8000, 24000)]
-    valid = [
-        (item, rates[index % 3]) for index, item in enumerate(data.first_seconds(speech.valid, args.valid_seconds))
-    ]
-    needs = {
-        "level": args.lsd_weight,
-        "image": args.mdct_l1_weight or args.critics,
-        "wave": set(args.critics) - {"mdct"},
-    }
-    wanted = {view for view, needed in needs.items() if needed}
+    # Data.
+    speech = data.load(args, "speech", args.model.sample_rate, check=reject_narrow_band)
+    examples = Examples(speech.train, partial(sample_example, args=args), args)
+    valid_items = with_input_rates(data.first_seconds(speech.valid, args.valid_seconds), args)
+    baseline, _ = validate(None, valid_items)
 
-    groups = [{"params": network.parameters()}, {"params": judge.parameters(), "plain": True}]
-    model, optimizer = accelerator.prepare(network, make_optimizer(args, *groups[: 1 + bool(args.critics)]))
-    critic = accelerator.prepare(judge) if args.critics else judge
-    run = Run(accelerator, args, TASK, speech, network, validate(None, valid)[0], optimizer=optimizer, critic=judge)
+    # One optimiser serves both networks. "plain" makes Muon use AdamW for that group.
+    groups: list[dict[str, Any]] = [{"params": raw_model.parameters()}]
+    if args.critics:
+        groups.append({"params": raw_discriminator.parameters(), "plain": True})
+    # Call `model` and `discriminator` for forward passes, since they synchronise gradients between processes.
+    # The raw modules are only for attributes and for methods other than `forward`.
+    model, optimizer = accelerator.prepare(raw_model, make_optimizer(args, *groups))
+    discriminator = accelerator.prepare(raw_discriminator) if args.critics else raw_discriminator
+    # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.
+    run = Run(accelerator, args, TASK, speech, raw_model, baseline, optimizer=optimizer, critic=raw_discriminator)
 
-    for drawn in run.batches(examples):
-        batch = band_pairs(drawn, args)  # wide and narrow: (B, samples)
-        with accelerator.accumulate(model, critic):
-            fake = args.objective(model, network, batch, mdct, wanted)
-            losses = reconstruction_losses(fake, batch, mdct, args)
+    def validate_and_keep_best() -> None:
+        raw_model.eval()
+        scores, samples = validate(raw_model, valid_items)
+        raw_model.train()
+        samples |= run.previews(lambda narrow: {"extended": extend(raw_model, narrow, find_bandwidth(narrow))})
+        run.keep_best(scores, samples, by="lsd", lowest=True)
+
+    if run.starts_fine_tuning:  # --init_from: record the scores before any fine-tuning
+        validate_and_keep_best()
+
+    for params in run.batches(examples):  # resumes in place, and ends at the budget or on Ctrl-C or SIGTERM
+        batch = make_pairs(params, args)
+        with accelerator.accumulate(model, discriminator):
+            outputs = args.objective(model, raw_model, batch, mdct, needed_outputs(args))
+            losses = reconstruction_losses(outputs, batch, mdct, args)
             if args.critics:
-                real, narrow = {"wave": batch["wide"], "image": mdct(batch["wide"])}, mdct(batch["narrow"])
-                real, fake = critic_inputs(real, narrow, args), critic_inputs(fake, narrow, args)
+                # Discriminator: tell real audio from generated.
+                narrow_mdct = mdct(batch["narrow"])
+                real = discriminator_inputs({"wave": batch["wide"], "image": mdct(batch["wide"])}, narrow_mdct, args)
+                fake = discriminator_inputs(outputs, narrow_mdct, args)
+                loss_d, real_outputs = discriminator_loss(discriminator, real, fake)
+                accelerator.backward(loss_d)
+                run.log(loss_critic=loss_d)
+                losses |= adversarial_losses(raw_discriminator, real_outputs, fake, args)
 
-                # Critic: tell real from generated.
-                verdicts = critic({name: torch.cat([real[name], fake[name].detach()]) for name in real})
-                verdicts = {name: gan.split_real_fake(both) for name, both in verdicts.items()}
-                terms = [FAMILIES[name][1] * gan.discriminator_loss(*pair) for name, pair in verdicts.items()]
-                loss_critic = torch.stack(terms).sum()
-                accelerator.backward(loss_critic)
-
-                # Generator: fool the critic and match its features. `judge` is `critic` without gradient sync.
-                with gan.frozen(judge):
-                    on_fake = judge(fake)
-                for name, weight in args.critics.items():
-                    _, _, fooling, matching = FAMILIES[name]
-                    features = gan.feature_loss(verdicts[name][0], on_fake[name], with_scores=name != "mdct")
-                    losses[f"loss_{name}_fool"] = weight * fooling * gan.generator_loss(on_fake[name])
-                    losses[f"loss_{name}_features"] = weight * matching * features
-                run.log(loss_critic=loss_critic)
+            # Generator: reconstruction, adversarial and feature-matching losses.
             loss = torch.stack(list(losses.values())).sum()
             accelerator.backward(loss)
         run.log(loss=loss, **losses)
-        if not accelerator.sync_gradients:
+        if not accelerator.sync_gradients:  # gradients are still accumulating
             continue
 
         if run.step < args.fine_only_steps:
-            network.coarse.zero_grad()
-        run.set_rate(optimizer)
-        norm = accelerator.clip_grad_norm_(model.parameters(), args.clip_norm or math.inf)  # also undoes fp16's scale
+            raw_model.coarse.zero_grad()
+        run.set_rate(optimizer)  # the learning-rate schedule
+        # Accelerate's clipping also undoes fp16's loss scale for the whole optimiser, so it may be called only once.
+        max_norm = args.clip_norm or math.inf
+        grad_norm = accelerator.clip_grad_norm_(model.parameters(), max_norm)
         if args.critics:
-            norm = norm.hypot(torch.nn.utils.clip_grad_norm_(critic.parameters(), args.clip_norm or math.inf))
-        if run.advance(norm):
+            grad_norm = grad_norm.hypot(nn.utils.clip_grad_norm_(discriminator.parameters(), max_norm))
+        if run.advance(grad_norm):  # counts the step; false if a gradient is not finite
             optimizer.step()  # both networks
         optimizer.zero_grad()
 
         if run.due(args.eval_every):
-            run.keep_best(*validate(network.eval(), valid), by="lsd", lowest=True)
-            network.train()
+            validate_and_keep_best()
         run.save_if_due()
     run.finish()
 

@@ -4,10 +4,12 @@
     accelerate launch train_enhance.py --dataset SPEECH --noise_dataset NOISE --max_minutes 10 --output_dir runs/small
     accelerate launch train_enhance.py --preset paper --dataset VOICEBANK --output_dir runs/paper
 
-`small` is a band-split masker and `paper` is DB-AIAT. See docs/enhance.md.
+`small` is a band-split masking network and `paper` is DB-AIAT.
+See docs/enhance.md for the task, and docs/code.md for what each `run.*` call does.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -16,14 +18,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from simple_parsing import field as flag
-from torch import Tensor
+from torch import Tensor, nn
 
-from common import data, launch, metrics
+from common import checkpoint, data, launch, metrics
 from common.audio import SILENCE_RMS, Sound
-from common.checkpoint import build, load_weights, read_weights
-from common.data import Batch, Example, Examples, Item, find
+from common.data import Batch, Example, Examples, Item
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse, require_positive
+from common.flags import TrainArgs, parse, require_positive, without_flag
 from common.metrics import Scores
 from common.optim import make_optimizer
 from common.run import Run
@@ -31,29 +32,35 @@ from models.bandsplit import BandSplit, BandSplitConfig
 from models.dbaiat import DBAIAT, DBAIATConfig
 from models.layers import power, stft
 from tasks.arrays import device_of
+from tasks.base import check_contract
 from tasks.enhance.dataset import reject_bad_pair, require_clean_only, require_pairs
-from tasks.enhance.inference import enhance
+from tasks.enhance.inference import Enhancer, enhance
 from tasks.enhance.mixing import Mixer, mix_batch
 from tasks.enhance.scoring import speech_scores
 
 TASK = "enhance"
 VALID_SECONDS = 15
+# Axes: B batch, T samples, N frames, F frequency bins.
+LossFn = Callable[[Any, Any, Batch], Tensor]  # (model, raw_model, batch) to the loss
 
 
 @dataclass
 class Args(TrainArgs):
     """Speech enhancement. The defaults shown are those of the chosen preset."""
 
-    noise_dataset: list[str] = field(default_factory=list)  # with it, --dataset is clean speech, mixed on the fly
-    snr: tuple[float, float] = flag(default=(-3.0, 20.0), metadata={"signed": True})  # range of the mixtures, dB
-    speed: float = 0.12  # largest relative change of the speech's speed in a mixture
-    babble_share: float = 0.3  # of the mixtures, whose noise is summed from the training speech
-    coloured_share: float = 0.3  # of the mixtures, whose noise is synthetic
-    clean_share: float = 0.06  # of the mixtures, left nearly clean
-    best_by: Literal["pesq", "loss"] = "pesq"  # what validation judges by
-    halve_after: int = 0  # validations without a new best before the rate halves; 0 never
-    stop_after: int = 0  # validations without a new best before the run ends; 0 never
-    valid_seconds: float = VALID_SECONDS  # validate on the start of each file
+    objective: LossFn = without_flag()
+    # noise to mix with --dataset on the fly; --dataset is then clean speech instead of clean and noisy pairs
+    noise_dataset: list[str] = field(default_factory=list)
+    # lowest and highest signal-to-noise ratio of a mixture, in dB
+    snr: tuple[float, float] = flag(default=(-3.0, 20.0), metadata={"signed": True})
+    speed: float = 0.12  # largest relative speed perturbation of the speech in a mixture
+    babble_share: float = 0.3  # probability that a mixture's noise is babble, summed from the training speech
+    coloured_share: float = 0.3  # probability that a mixture's noise is synthetic coloured noise
+    clean_share: float = 0.06  # probability that a mixture is left nearly clean, with 30 dB less noise
+    best_by: Literal["pesq", "loss"] = "pesq"  # validation score that chooses the best model
+    halve_after: int = 0  # halve the learning rate after this many validations without a new best; 0 never does
+    stop_after: int = 0  # stop early after this many validations without a new best; 0 never does
+    valid_seconds: float = VALID_SECONDS  # validate on this many seconds from the start of each file
 
     def check(self) -> None:
         super().check()
@@ -64,68 +71,96 @@ class Args(TrainArgs):
 
 
 def paired_example(item: Item, rng: np.random.Generator, samples: int) -> Example:
-    """Both signals are scaled by the level of the whole noisy utterance."""
-    real = min(samples, data.length(item))
-    start = int(rng.integers(data.length(item) - real + 1))
-    scale = max(item.parts["noisy"].std, SILENCE_RMS)
-    pair = {role: item.parts[role].part(start, real).read(0, samples)[0] / scale for role in ("noisy", "clean")}
-    return pair | {"samples": real}
+    """A random crop of a recorded pair, zero-padded to `samples` and divided by the whole noisy utterance's RMS."""
+    unpadded_samples = min(samples, data.length(item))
+    start = int(rng.integers(data.length(item) - unpadded_samples + 1))
+    crop = data.part(item, start, unpadded_samples)
+    rms = max(item.parts["noisy"].std, SILENCE_RMS)
+    return {
+        "noisy": crop.parts["noisy"].read(0, samples)[0] / rms,
+        "clean": crop.parts["clean"].read(0, samples)[0] / rms,
+        "samples": unpadded_samples,
+    }
 
 
 def mixed_example(item: Item, rng: np.random.Generator, samples: int, mixer: Mixer, finish: bool = True) -> Example:
-    """Without `finish`, only the ingredients, which the loop mixes on its device."""
+    """A noisy and clean pair from clean speech.
+
+    With `finish=False` it is only the crops and random parameters, which `mix_batch` mixes on the training device.
+    """
     if not finish:
         return mixer.draw(item.parts["audio"], samples, rng)
     noisy, clean = mixer.mix(item.parts["audio"], samples, rng)
     return {"noisy": noisy, "clean": clean, "samples": samples}
 
 
-def load_data(args: Args) -> tuple[data.Data, Any]:
-    """The data, and the function that makes an example of one item."""
+def load_data(args: Args) -> tuple[data.Data, Callable[..., Example]]:
+    """The cached audio, and the function (item, rng, samples) that makes an example from it."""
     rate = args.model.sample_rate
     if not args.noise_dataset:
-        return data.load(args, "pairs", rate, prepare=require_pairs, check=reject_bad_pair), paired_example
-    noises = find(args.noise_dataset, "noise", args, "train")
+        pairs = data.load(args, "pairs", rate, prepare=require_pairs, check=reject_bad_pair)
+        return pairs, paired_example
+
+    noise_items = data.find(args.noise_dataset, "noise", args, "train")
     speech = data.load(args, "speech", rate, prepare=require_clean_only)
-    speech.extra = data.cache_items(noises, "Noise", rate)
-    shares = (args.babble_share, args.coloured_share, args.clean_share)
-    mixer = Mixer(data.clips(speech.extra), data.clips(speech.train), args.snr, args.speed, *shares)
+    speech.extra = data.cache_items(noise_items, "Noise", rate)
+    mixer = Mixer(
+        noises=data.clips(speech.extra),
+        talkers=data.clips(speech.train),
+        snr=args.snr,
+        speed=args.speed,
+        babble_share=args.babble_share,
+        coloured_share=args.coloured_share,
+        clean_share=args.clean_share,
+    )
     return speech, partial(mixed_example, mixer=mixer)
 
 
-def masker_loss(model: Any, network: Any, batch: Batch) -> Tensor:
-    """Errors of the compressed magnitude, the compressed complex spectrum and the waveform."""
-    estimate, clean = model(batch["noisy"][:, None])[:, 0, 0], batch["clean"]
-    size = 2 ** round(math.log2(0.032 * network.config.sample_rate))
-    window = F.normalize(torch.hann_window(size, device=clean.device), dim=0)
-
-    def compressed(wave: Tensor) -> tuple[Tensor, Tensor]:
-        spectrum = stft(wave, window, size // 2)
-        energy = power(spectrum) + 1e-8
-        gain = (-0.35 * energy.log()).exp()  # raises the magnitude to the power 0.3
-        return energy.sqrt() * gain, torch.view_as_real(spectrum * gain)
-
-    (magnitude, parts), (true_magnitude, true_parts) = compressed(estimate), compressed(clean)
-    excess = magnitude - true_magnitude  # noise left in is more audible than speech taken out
-    spectral = 0.8 * excess.square().mean() + 0.5 * excess.relu().square().mean() + 0.4 * F.mse_loss(parts, true_parts)
-    return spectral + 0.01 * ((estimate - clean).square().mean(-1) / 1e-3 + 1).log10().mean()
+def compressed_spectrum(wave: Tensor, rate: int) -> tuple[Tensor, Tensor]:
+    """The STFT with its magnitude raised to the power 0.3: the magnitude, and the real and imaginary parts."""
+    n_fft = 2 ** round(math.log2(0.032 * rate))  # about 32 ms
+    window = F.normalize(torch.hann_window(n_fft, device=wave.device), dim=0)
+    spectrum = stft(wave, window, n_fft // 2)
+    energy = power(spectrum) + 1e-8
+    gain = (-0.35 * energy.log()).exp()  # magnitude ** -0.7
+    return energy.sqrt() * gain, torch.view_as_real(spectrum * gain)
 
 
-def dbaiat_loss(model: Any, network: Any, batch: Batch) -> Tensor:
-    """Half complex and half magnitude error, both compressed, over the frames that are not padding."""
-    noisy, clean = (torch.view_as_real(network.spectrum(batch[role])) for role in ("noisy", "clean"))
-    valid = network.valid_frames(batch["samples"], noisy.shape[1])  # (B, T)
-    estimate = model(noisy, valid)  # (B, T, F, 2)
-    magnitude, true_magnitude = ((x.square().sum(-1) + 1e-12).sqrt() for x in (estimate, clean))
-    error = 0.5 * (estimate - clean).square().mean((2, 3)) + 0.5 * (magnitude - true_magnitude).square().mean(2)
-    return (error * valid).sum() / valid.sum()
+def band_split_loss(model: nn.Module, raw_model: BandSplit, batch: Batch) -> Tensor:
+    """The loss of `small`: errors of the compressed magnitude, the compressed complex spectrum and the waveform."""
+    clean = batch["clean"]  # (B, T)
+    estimate = model(batch["noisy"][:, None])[:, 0, 0]  # the network has axes for sources and channels
+    magnitude, spectrum = compressed_spectrum(estimate, raw_model.config.sample_rate)
+    clean_magnitude, clean_spectrum = compressed_spectrum(clean, raw_model.config.sample_rate)
+
+    excess = magnitude - clean_magnitude
+    magnitude_loss = excess.square().mean()
+    residual_noise_loss = excess.relu().square().mean()  # noise left in is more audible than speech taken out
+    complex_loss = F.mse_loss(spectrum, clean_spectrum)
+    waveform_loss = ((estimate - clean).square().mean(-1) / 1e-3 + 1).log10().mean()
+    return 0.8 * magnitude_loss + 0.5 * residual_noise_loss + 0.4 * complex_loss + 0.01 * waveform_loss
+
+
+def complex_and_magnitude_loss(model: nn.Module, raw_model: DBAIAT, batch: Batch) -> Tensor:
+    """The loss of `paper`: the MSE of the compressed complex spectrum and of its magnitude, without padded frames."""
+    noisy = torch.view_as_real(raw_model.spectrum(batch["noisy"]))  # (B, N, F, 2)
+    clean = torch.view_as_real(raw_model.spectrum(batch["clean"]))
+    frame_mask = raw_model.valid_frames(batch["samples"], noisy.shape[1])  # (B, N), false in the padding
+    estimate = model(noisy, frame_mask)
+
+    magnitude = (estimate.square().sum(-1) + 1e-12).sqrt()
+    clean_magnitude = (clean.square().sum(-1) + 1e-12).sqrt()
+    complex_error = (estimate - clean).square().mean((2, 3))
+    magnitude_error = (magnitude - clean_magnitude).square().mean(2)
+    error = 0.5 * complex_error + 0.5 * magnitude_error
+    return (error * frame_mask).sum() / frame_mask.sum()
 
 
 PRESETS = {
     "small": Args(
         network=BandSplit,
         model=BandSplitConfig(),
-        objective=masker_loss,
+        objective=band_split_loss,
         max_steps=20_000,
         segment_seconds=1.536,
         learning_rate=6e-3,
@@ -135,7 +170,7 @@ PRESETS = {
     "paper": Args(
         network=DBAIAT,
         model=DBAIATConfig(),
-        objective=dbaiat_loss,
+        objective=complex_and_magnitude_loss,
         max_steps=214_000,  # 80 epochs of VoiceBank at the published batch of 4
         batch_size=2,
         segment_seconds=3.0,
@@ -156,17 +191,25 @@ PRESETS = {
 
 @dataclass
 class Plateau:
-    """Counts validations since the best one. Counting since the previous one would miss an oscillating run."""
+    """Halves the learning rate when validation stops improving, and is saved with the run.
 
-    best: float = math.inf
-    stale: int = 0
-    rate_factor: float = 1.0
+    It counts validations since the best one. Counting since the previous one would miss an oscillating run.
+    """
+
+    best: float = math.inf  # the lowest validation error so far
+    stale: int = 0  # validations since then
+    rate_factor: float = 1.0  # multiplies the learning rate
 
     def update(self, error: float, halve_after: int) -> None:
-        if not math.isnan(error):
-            self.best, self.stale = (error, 0) if error < self.best else (self.best, self.stale + 1)
-            if halve_after and self.stale and self.stale % halve_after == 0:
-                self.rate_factor /= 2
+        if math.isnan(error):
+            return
+        if error < self.best:
+            self.best = error
+            self.stale = 0
+            return
+        self.stale += 1
+        if halve_after and self.stale % halve_after == 0:
+            self.rate_factor /= 2
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -176,72 +219,100 @@ class Plateau:
 
 
 @torch.no_grad()
-def validate(network: Any, examples: list[Example], args: Args) -> tuple[Scores, dict[str, Sound]]:
-    """Scores whole utterances, the same ones every time."""
-    rate, device = network.config.sample_rate, device_of(network)
+def validate(raw_model: Enhancer, examples: list[Example], args: Args) -> tuple[Scores, dict[str, Sound]]:
+    """Mean PESQ, SI-SDR and loss over whole utterances, and the first one's audio for the report."""
+    rate = raw_model.config.sample_rate
 
-    def cleaned(example: Example) -> Sound:
-        return Sound.of(enhance(network, Sound.of(example["noisy"], rate)).read(), rate)
+    def denoise(example: Example) -> np.ndarray:
+        return enhance(raw_model, Sound.of(example["noisy"], rate)).read()[0]  # as infer.py does it
 
     def score(example: Example) -> Scores:
-        batch = {name: torch.as_tensor(value, device=device)[None] for name, value in example.items()}
-        scores = speech_scores(example["clean"], cleaned(example).read()[0], rate, full=False)
-        return scores | {"loss": args.objective(network, network, batch).item()}
+        scores = speech_scores(example["clean"], denoise(example), rate, full=False)
+        batch = {name: torch.as_tensor(value, device=device_of(raw_model))[None] for name, value in example.items()}
+        scores["loss"] = args.objective(raw_model, raw_model, batch).item()
+        return scores
 
-    network.eval()
-    scores, first = metrics.score_all(examples, score), examples[0]
+    raw_model.eval()
+    scores = metrics.score_all(examples, score)  # shares the examples among the processes, and averages
     samples = {
-        "noisy": Sound.of(first["noisy"], rate),
-        "enhanced": cleaned(first),
-        "clean": Sound.of(first["clean"], rate),
+        "noisy": Sound.of(examples[0]["noisy"], rate),
+        "enhanced": Sound.of(denoise(examples[0]), rate),
+        "clean": Sound.of(examples[0]["clean"], rate),
     }
-    network.train()
+    raw_model.train()
     return scores, samples
 
 
 def main(args: Args) -> None:
     accelerator = launch.start(args)
-    network = build(args.network, args.model)
-    if args.init_from:
-        load_weights(network, read_weights(args.init_from), args.init_from)
+    check_contract(args, Enhancer)
+    rate = args.model.sample_rate
 
-    rate, segment = args.model.sample_rate, args.segment_samples
+    # Model.
+    raw_model = checkpoint.build(args.network, args.model)
+    if args.init_from:
+        checkpoint.load_weights(raw_model, checkpoint.read_weights(args.init_from), args.init_from)
+
+    # Data. Each validation example has a fixed seed, so that it is the same mixture every time.
     audio, make_example = load_data(args)
-    draw = partial(make_example, finish=False) if args.noise_dataset else make_example
-    examples = Examples(audio.train, partial(draw, samples=segment), args)
-    valid = [
+    make_train_example = partial(make_example, samples=args.segment_samples)
+    if args.noise_dataset:
+        make_train_example = partial(make_train_example, finish=False)  # the loop mixes whole batches
+    examples = Examples(audio.train, make_train_example, args)
+    valid_examples = [
         make_example(item, np.random.default_rng(index), data.length(item))
         for index, item in enumerate(data.first_seconds(audio.valid, args.valid_seconds))
     ]
-    baseline = metrics.score_all(valid, lambda pair: speech_scores(pair["clean"], pair["noisy"], rate, full=False))
-    best_by = "loss" if math.isnan(baseline["pesq"]) else args.best_by
-    if best_by != args.best_by:
+
+    # The baseline is the noisy input's own scores.
+    baseline = metrics.score_all(
+        valid_examples, lambda pair: speech_scores(pair["clean"], pair["noisy"], rate, full=False)
+    )
+    best_by = args.best_by
+    if best_by == "pesq" and math.isnan(baseline["pesq"]):
         accelerator.print("PESQ cannot score any validation file, so the best model is chosen by loss.")
+        best_by = "loss"
 
-    model, optimizer = accelerator.prepare(network, make_optimizer(args, {"params": network.parameters()}))
+    # Call `model` for the forward pass, since it synchronises gradients between processes.
+    # `raw_model` is only for attributes and for methods other than `forward`.
+    optimizer = make_optimizer(args, {"params": raw_model.parameters()})
+    model, optimizer = accelerator.prepare(raw_model, optimizer)
     plateau = Plateau()
-    run = Run(accelerator, args, TASK, audio, network, baseline, optimizer=optimizer, plateau=plateau)
+    # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.
+    run = Run(accelerator, args, TASK, audio, raw_model, baseline, optimizer=optimizer, plateau=plateau)
 
-    for drawn in run.batches(examples):
-        batch = mix_batch(drawn, segment, rate) if args.noise_dataset else drawn  # noisy and clean: (B, samples)
+    def validate_and_keep_best() -> Scores:
+        scores, samples = validate(raw_model, valid_examples, args)
+        samples |= run.previews(lambda noisy: {"enhanced": enhance(raw_model, noisy)})
+        run.keep_best(scores, samples, by=best_by, lowest=best_by == "loss")
+        return scores
+
+    if run.starts_fine_tuning:  # --init_from: record the scores before any fine-tuning
+        validate_and_keep_best()
+
+    for batch in run.batches(examples):  # resumes in place, and ends at the budget or on Ctrl-C or SIGTERM
+        if args.noise_dataset:
+            batch = mix_batch(batch, args.segment_samples, rate)
         with accelerator.accumulate(model):
-            loss = args.objective(model, network, batch)
+            loss = args.objective(model, raw_model, batch)  # batch: noisy and clean (B, T), samples (B,)
             accelerator.backward(loss)
         run.log(loss=loss)
-        if not accelerator.sync_gradients:
+        if not accelerator.sync_gradients:  # gradients are still accumulating
             continue
 
-        run.set_rate(optimizer, plateau.rate_factor)
-        if run.advance(accelerator.clip_grad_norm_(model.parameters(), args.clip_norm or math.inf)):
+        run.set_rate(optimizer, plateau.rate_factor)  # the learning-rate schedule, times this factor
+        grad_norm = accelerator.clip_grad_norm_(model.parameters(), args.clip_norm or math.inf)
+        if run.advance(grad_norm):  # counts the step; false if the gradient is not finite
             optimizer.step()
         optimizer.zero_grad()
 
         if run.due(args.eval_every):
-            scores, samples = validate(network, valid, args)
-            run.keep_best(scores, samples, by=best_by, lowest=best_by == "loss")
-            if run.step % args.eval_every == 0:  # the extra validation at the end must not affect a longer run
-                plateau.update(scores["loss"] if best_by == "loss" else -scores["pesq"], args.halve_after)
-                if 0 < args.stop_after <= plateau.stale:
+            scores = validate_and_keep_best()
+            # The extra validation at a run's last step must not count, or carrying on would change the schedule.
+            if run.step % args.eval_every == 0:
+                error = scores["loss"] if best_by == "loss" else -scores["pesq"]
+                plateau.update(error, args.halve_after)
+                if args.stop_after and plateau.stale >= args.stop_after:
                     run.stop(f"{plateau.stale} validations brought no better {best_by}")
         run.save_if_due()
     run.finish()

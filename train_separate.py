@@ -1,78 +1,86 @@
-"""Music source separation: learns to split songs into the stems that name their files.
+"""Music source separation: learns to split songs into stems, which are named by the training files.
 
     accelerate launch train_separate.py --dataset demo --max_minutes 2 --output_dir runs/demo_stems
     accelerate launch train_separate.py --dataset SONGS --max_minutes 10 --output_dir runs/small
     accelerate launch train_separate.py --preset paper --dataset MUSDB --test_dataset MUSDB --output_dir runs/paper
 
-`small` is a band-split masker and `paper` is Hybrid Demucs v3. See docs/separate.md.
+`small` is a band-split masking network and `paper` is Hybrid Demucs v3.
+See docs/separate.md for the task, and docs/code.md for what each `run.*` call does.
 """
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
 import torchaudio
-from torch import Tensor
+from torch import Tensor, nn
 
 from common import checkpoint, data, launch, metrics
 from common.audio import SILENCE_RMS, Sound, write
-from common.data import Example, Examples, Item, find, reject_unequal_lengths
+from common.data import Example, Examples, Item
 from common.errors import plain_errors, require, warn
-from common.flags import parse, require_positive
+from common.flags import parse, require_positive, without_flag
 from common.metrics import Scores
 from common.optim import EMA, make_optimizer, using_weights
 from common.packing import MAX_BITS
 from common.run import Run, state
 from models.bandsplit import BandSplit, BandSplitConfig
 from models.hdemucs import BUNDLES, HybridDemucs, HybridDemucsConfig
+from tasks.base import check_contract
+from tasks.separate import validation
 from tasks.separate.augment import AugmentArgs, augment
 from tasks.separate.dataset import mark_musdb_validation, require_stems
-from tasks.separate.inference import separate
+from tasks.separate.inference import Separator
 from tasks.separate.quantise import Quantiser
 from tasks.separate.scoring import museval_medians, museval_scores, stem_scores
 from tasks.separate.svd import svd_penalty
 
 TASK = "separate"
-SILENT = 0.02  # of a song's level
+SILENT = 0.02  # a stem under this fraction of its song's RMS counts as silent
+# Axes: B batch, S sources, C channels, T samples.
+LossFn = Callable[[Tensor, Tensor, str], Tensor]  # (estimated stems, true stems, --loss) to a loss for each source
 
 
 @dataclass
 class Args(AugmentArgs):
     """Music source separation. The defaults shown are those of the chosen preset."""
 
-    sources: list[str] = field(default_factory=list)  # the stems to learn (default: all that the files name)
-    redraw_silence: int = 0  # tries to replace a silent stem with one from another song of its dataset
-    loss: Literal["l1", "mse", "rmse"] = "l1"  # on the waveform; rmse takes the root for each stem
-    source_weights: list[str] = field(default_factory=list)  # such as vocals=2; the others weigh 1
-    ema: tuple[float, ...] = ()  # decays of the averages that follow every step
-    slow_ema: tuple[float, ...] = ()  # decays of the averages that are kept on the CPU
-    slow_ema_every: int = 4800  # steps between their updates
-    svd_penalty: float = 0.0  # weight of the squared top singular values
-    svd_method: Literal["lowrank", "power"] = "lowrank"
-    svd_share: float = 1.0  # of the steps that pay it, each at its weight divided by this
-    svd_min_mb: float = 1.0  # smaller tensors are exempt
-    svd_convolutions_only: bool = False
-    diffq: float = 0.0  # cost of a megabyte; above 0, bit widths are learned (try 1e-4 or 3e-4)
-    diffq_rate: float = 1e-3  # learning rate of the bit widths
-    quantise_bits: int = 0  # train for this fixed bit width instead
-    quantise_min_mb: float = 0.2  # smaller tensors stay in float32
-    best_by: Literal["nsdr", "loss"] = "nsdr"  # what validation judges by
-    valid_seconds: float | None = None  # validate on the start of each track (default: whole tracks)
-    train_on_valid: bool = False  # for a final run: train on the validation tracks too
-    diverged_loss: tuple[float, ...] = ()  # stop if the validation loss is above one of these ...
-    diverged_after: tuple[int, ...] = ()  # ... from the matching step on
-    test_dataset: list[str] = field(default_factory=list)  # scored, but never used to choose a model
-    test_every: int = 96_000  # steps; also at the end
-    test_weights: Literal["best", "latest"] = "best"
+    objective: LossFn = without_flag()
+    sources: list[str] = field(default_factory=list)  # names of the stems to learn (default: all that the files name)
+    redraw_silence: int = 0  # try this many times to replace a silent stem by one from another song of its data set
+    loss: Literal["l1", "mse", "rmse"] = "l1"  # waveform loss; rmse takes the root for each stem of each example
+    source_weights: list[str] = field(default_factory=list)  # loss weights, such as vocals=2; the others weigh 1
+    ema: tuple[float, ...] = ()  # decay of each EMA of the weights that is updated at every step
+    slow_ema: tuple[float, ...] = ()  # decay of each EMA of the weights that is kept on the CPU and seldom updated
+    slow_ema_every: int = 4800  # update the --slow_ema averages every N optimiser steps
+    svd_penalty: float = 0.0  # weight of the penalty on each large weight matrix's squared top singular value
+    svd_method: Literal["lowrank", "power"] = "lowrank"  # find that singular value by randomised SVD or power iteration
+    svd_share: float = 1.0  # probability of applying the SVD penalty in a step; its weight is rescaled to match
+    svd_min_mb: float = 1.0  # tensors under this size in MB are exempt from the SVD penalty
+    svd_convolutions_only: bool = False  # apply the SVD penalty only to convolutions
+    diffq: float = 0.0  # DiffQ's penalty per MB of model size; above 0, bit widths are learned (try 1e-4 or 3e-4)
+    diffq_rate: float = 1e-3  # learning rate of DiffQ's bit widths
+    quantise_bits: int = 0  # quantisation-aware training at this fixed bit width, instead of DiffQ; 0 is off
+    quantise_min_mb: float = 0.2  # tensors under this size in MB are not quantised
+    best_by: Literal["nsdr", "loss"] = "nsdr"  # validation score that chooses the best model
+    valid_seconds: float | None = None  # validate on this many seconds from the start of each song (default: all)
+    train_on_valid: bool = False  # train on the validation songs too, for a final run
+    diverged_loss: tuple[float, ...] = ()  # stop if the validation loss is above one of these limits
+    diverged_after: tuple[int, ...] = ()  # step from which each --diverged_loss limit applies
+    test_dataset: list[str] = field(default_factory=list)  # songs that are scored, but never used to choose a model
+    test_every: int = 96_000  # score --test_dataset every N optimiser steps, and at the end
+    test_weights: Literal["best", "latest"] = "best"  # which weights are scored on --test_dataset
     museval: bool = False  # add museval's SDR to the last test
     save_stems: bool = False  # write the last test's stems into the run folder
-    init_optimizer: bool = False  # also take the optimiser from the --init_from run
-    one_batch: bool = False  # repeat the first batch, to debug
+    init_optimizer: bool = False  # also take the optimiser's state from the --init_from run
+    one_batch: bool = False  # repeat the first batch, to check that the model can overfit it
+    # hold out validation audio from every --dataset source, even from one with few songs
+    valid_each_dataset: bool = field(default=False, metadata={"kept_on_resume": True})
 
     def check(self) -> None:
         super().check()
@@ -81,68 +89,94 @@ class Args(AugmentArgs):
         require(not (self.diffq and self.quantise_bits), "choose one of --diffq and --quantise_bits")
         require(self.quantise_bits <= MAX_BITS, f"--quantise_bits is at most {MAX_BITS}")
         require(len(self.diverged_loss) == len(self.diverged_after), "give a --diverged_after for each --diverged_loss")
-        waits = not self.test_dataset or self.test_weights == "latest" or self.test_every >= self.eval_every
-        require(waits, "--test_every cannot be under --eval_every, which finds the best weights to test")
+        if self.test_dataset and self.test_weights == "best":
+            message = "--test_every cannot be under --eval_every, which finds the best weights to test"
+            require(self.test_every >= self.eval_every, message)
         require(self.init_from or not self.init_optimizer, "--init_optimizer needs --init_from")
 
 
 def song_level(item: Item) -> float:
-    """The mixture's deviation, taking the stems as uncorrelated. It is the same with or without a mixture file."""
-    return max(math.hypot(*(clip.std for role, clip in item.parts.items() if role != "mixture")), SILENCE_RMS)
+    """The mixture's RMS, taking the stems as uncorrelated. It is the same with or without a mixture file."""
+    stem_levels = [clip.std for role, clip in item.parts.items() if role != "mixture"]
+    return max(math.hypot(*stem_levels), SILENCE_RMS)
 
 
 def song_example(item: Item, rng: np.random.Generator, songs: list[Item], args: Args) -> Example:
-    def excerpt(song: Item, names: Sequence[str]) -> np.ndarray:
+    """A random crop of a song's stems, (S, C, T), divided by the song's RMS. `augment` shortens it to a segment."""
+
+    def random_crop(song: Item, names: Sequence[str]) -> np.ndarray:
         start = int(rng.integers(max(data.length(song) - args.loaded_samples, 0) + 1))
         stems = np.stack([song.parts[name].read(start, args.loaded_samples) for name in names])
-        return np.divide(stems, song_level(song), out=stems)
+        stems /= song_level(song)
+        return stems
 
-    stems = excerpt(item, args.model.sources)
-    for stem, name in zip(stems, args.model.sources, strict=True):
+    stems = random_crop(item, args.model.sources)
+    for index, name in enumerate(args.model.sources):
         for _ in range(args.redraw_silence):
-            if stem[:, ::16].std() < SILENT:
-                alike = [song for song in songs if song.source == item.source]
-                stem[:] = excerpt(alike[rng.integers(len(alike))], [name])[0]
+            if stems[index, :, ::16].std() < SILENT:  # every 16th sample is enough to tell
+                same_dataset = [song for song in songs if song.source == item.source]
+                other_song = same_dataset[rng.integers(len(same_dataset))]
+                stems[index] = random_crop(other_song, [name])[0]
     return {"stems": stems}
 
 
 def load_data(args: Args) -> tuple[data.Data, list[Item]]:
-    """The data and the test set. Sets the model's sources from the files."""
+    """The training and validation songs, and the test songs. It also sets `args.model.sources` from the files."""
+    rate = args.model.sample_rate
+    channels = args.model.audio_channels
+    test_songs = data.find(args.test_dataset, "songs", args, "test")
 
-    def prepare(items: list[Item]) -> None:
+    def before_decoding(items: list[Item]) -> None:
         names = require_stems(items, args.sources)
-        if not args.init_from or set(names) != set(args.model.sources):
+        if not args.init_from or set(names) != set(args.model.sources):  # else keep the checkpoint's order
             args.model = replace(args.model, sources=tuple(names))
-        mark_musdb_validation([] if args.valid_dataset else items)
-        require_stems(tests, names)
+        if not args.valid_dataset:
+            mark_musdb_validation(items)
+        require_stems(test_songs, names)
 
-    shape = args.model.sample_rate, args.model.audio_channels
-    tests = find(args.test_dataset, "songs", args, "test")
-    songs = data.load(args, "songs", *shape, prepare=prepare, check=reject_unequal_lengths, join=args.train_on_valid)
-    return songs, data.cache_items(tests, "Test data", *shape, reject_unequal_lengths) if tests else []
+    check = data.reject_unequal_lengths
+    songs = data.load(args, "songs", rate, channels, prepare=before_decoding, check=check, join=args.train_on_valid)
+    if args.valid_each_dataset and not args.valid_dataset and not args.train_on_valid:
+        validation.hold_out_from_each_dataset(songs, args.valid_share)
+    if test_songs:
+        test_songs = data.cache_items(test_songs, "Test data", rate, channels, check)
+    return songs, test_songs
 
 
 def source_weights(args: Args) -> Tensor:
+    """Each source's weight in the loss, (S,), from --source_weights. They sum to 1."""
     weights = dict.fromkeys(args.model.sources, 1.0)
-    for name, _, value in (pair.partition("=") for pair in args.source_weights):
-        sound = name in weights and value.replace(".", "", 1).isdecimal()
-        require(sound, f"--source_weights takes NAME=NUMBER for {', '.join(weights)}, not {name}={value}")
+    for pair in args.source_weights:
+        name, _, value = pair.partition("=")
+        is_valid = name in weights and value.replace(".", "", 1).isdecimal()
+        require(is_valid, f"--source_weights takes NAME=NUMBER for {', '.join(weights)}, not {name}={value}")
         weights[name] = float(value)
     require(any(weights.values()), "--source_weights cannot all be zero")
     return torch.tensor(list(weights.values())) / sum(weights.values())
 
 
 def source_errors(estimate: Tensor, stems: Tensor, kind: str) -> Tensor:
-    """(B, S, C, T) twice, to an error for each source."""
+    """The waveform loss of each source, (S,), from estimated and true stems (B, S, C, T)."""
     difference = estimate.float() - stems
-    errors = (difference.abs() if kind == "l1" else difference.square()).mean((2, 3))
-    return ((errors + 1e-5).sqrt() if kind == "rmse" else errors).mean(0)
+    if kind == "l1":
+        return difference.abs().mean((2, 3)).mean(0)
+    mse = difference.square().mean((2, 3))
+    return (mse + 1e-5).sqrt().mean(0) if kind == "rmse" else mse.mean(0)
+
+
+def sampled_svd_penalty(raw_model: nn.Module, args: Args, step: int, bf16: bool = False) -> Tensor | float:
+    """The SVD penalty in a random --svd_share of the steps, else 0. All processes draw the same steps."""
+    if random.Random(f"{args.seed} {step}").random() >= args.svd_share:
+        return 0.0
+    return svd_penalty(raw_model, args.svd_method, args.svd_min_mb, args.svd_convolutions_only, bf16) / args.svd_share
 
 
 PRESETS = {
     "small": Args(
         network=BandSplit,
-        model=BandSplitConfig(44100, 2, frame_ms=93, bands=8, points=48, width=96, depth=4, local_width=16),
+        model=BandSplitConfig(
+            sample_rate=44100, audio_channels=2, frame_ms=93, bands=8, points=48, width=96, depth=4, local_width=16
+        ),
         objective=source_errors,
         loss="mse",
         max_steps=10_000,
@@ -159,6 +193,7 @@ PRESETS = {
         redraw_silence=3,
         gain=(0.3, 1.4),
         ema=(0.999,),
+        valid_each_dataset=True,
     ),
     "paper": Args(  # an epoch of MUSDB is about 4,800 steps at this batch size
         network=HybridDemucs,
@@ -181,148 +216,169 @@ PRESETS = {
         save_every=2400,
         diverged_loss=(0.25, 0.18),
         diverged_after=(100 * 4800, 180 * 4800),
+        valid_each_dataset=True,
     ),
 }
 
 
 def import_bundle(name: str) -> str:
-    """Lets --init_from name one of torchaudio's released models."""
+    """Turns an --init_from that names one of torchaudio's pretrained bundles into a cached model folder."""
     if name not in BUNDLES:
         return name
-    fetch = getattr(torchaudio.pipelines, name).get_model
-    return checkpoint.import_weights(name, TASK, HybridDemucs, HybridDemucsConfig(), lambda: fetch().state_dict())
-
-
-def penalty(network: Any, args: Args, step: int, bf16: bool = False) -> Tensor | float:
-    """The draw depends on the step alone, so that all processes pay in the same steps."""
-    if random.Random(f"{args.seed} {step}").random() >= args.svd_share:
-        return 0.0
-    return svd_penalty(network, args.svd_method, args.svd_min_mb, args.svd_convolutions_only, bf16) / args.svd_share
-
-
-def separated(network: Any, item: Item, overlap: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A track's mixture, true stems and estimated stems."""
-    parts = {role: clip.read(0, data.length(item)) for role, clip in item.parts.items()}
-    stems = np.stack([parts[name] for name in network.config.sources])
-    mixture = parts["mixture"] if "mixture" in parts else stems.sum(0)
-    estimate = separate(network, Sound.of(mixture, network.config.sample_rate), overlap=overlap)
-    return mixture, stems, estimate.read().reshape(stems.shape)
+    download = getattr(torchaudio.pipelines, name).get_model
+    return checkpoint.import_weights(name, TASK, HybridDemucs, HybridDemucsConfig(), lambda: download().state_dict())
 
 
 @torch.no_grad()
-def validate(network: Any, items: list[Item], args: Args) -> tuple[Scores, dict[str, Sound]]:
-    names, rate = network.config.sources, network.config.sample_rate
+def validate(raw_model: Separator, items: list[Item], args: Args) -> tuple[Scores, dict[str, Sound]]:
+    """Mean nSDR and loss over the songs, and excerpts for the report."""
+    sources = raw_model.config.sources
 
-    def score(item: Item) -> Scores:
-        _, stems, estimate = separated(network, item, overlap=0)
-        errors = args.objective(*(torch.from_numpy(x / song_level(item))[None] for x in (estimate, stems)), args.loss)
-        losses = {f"loss_{name}": error for name, error in zip(names, errors.tolist(), strict=True)}
-        return stem_scores(names, stems, estimate) | {"loss": float(errors @ source_weights(args))} | losses
+    def score(item: Item) -> tuple[str, Scores]:
+        _, stems, estimate = validation.separate_track(raw_model, item, overlap=0)
+        scores = stem_scores(sources, stems, estimate)
+        rms = song_level(item)  # the loss is taken at the level of the training examples
+        errors = args.objective(torch.from_numpy(estimate / rms)[None], torch.from_numpy(stems / rms)[None], args.loss)
+        scores["loss"] = float(errors @ source_weights(args))
+        scores |= {f"loss_{name}": error for name, error in zip(sources, errors.tolist(), strict=True)}
+        return item.source, scores
 
-    network.eval()
-    scores = metrics.score_all(items, score)
+    raw_model.eval()
+    scores = validation.means_by_dataset(items, metrics.gather_scores(items, score))
     if args.svd_penalty:
-        scores["svd_penalty"] = svd_penalty(network, "exact", args.svd_min_mb, args.svd_convolutions_only).item()
-    mixture, _, estimate = separated(network, data.part(items[0], data.length(items[0]) // 3, 8 * rate), overlap=0.25)
-    network.train()
-    return scores, {name: Sound.of(x, rate) for name, x in zip(("mixture", *names), (mixture, *estimate), strict=True)}
+        penalty = svd_penalty(cast(nn.Module, raw_model), "exact", args.svd_min_mb, args.svd_convolutions_only)
+        scores["svd_penalty"] = penalty.item()
+    samples = validation.sample_stems(raw_model, items)
+    raw_model.train()
+    return scores, samples
 
 
-def test(network: Any, items: list[Item], args: Args, final: bool) -> Scores:
-    names, rate = network.config.sources, network.config.sample_rate
+def validate_and_keep_best(run: Run, items: list[Item], emas: dict[str, EMA], quantiser: Quantiser | None) -> float:
+    """Validates the current weights and each EMA, any of which may become best/. Returns the lowest loss."""
+    args: Args = run.args
+    candidates: dict[str, dict[str, Tensor]] = {"raw": {}}  # the weights to swap in, by name
+    candidates |= {name: ema.weights for name, ema in emas.items() if ema.count}
+    lowest_loss = math.inf
+    for name, weights in candidates.items():
+        with using_weights(run.model, weights), using_weights(run.model, quantiser.rounded() if quantiser else {}):
+            scores, samples = validate(run.model, items, args)
+            samples |= run.previews(partial(validation.separate_preview, run.model))
+            run.keep_best(scores, samples, by=args.best_by, lowest=args.best_by == "loss", weights=name)
+        lowest_loss = min(lowest_loss, scores["loss"])
+    return lowest_loss
+
+
+def score_test_songs(raw_model: Separator, items: list[Item], args: Args, final: bool) -> Scores:
+    """Mean scores on --test_dataset. The `final` test may add museval's SDR and save the stems."""
+    sources = raw_model.config.sources
+    rate = raw_model.config.sample_rate
 
     def score(item: Item) -> Scores:
-        _, stems, estimate = separated(network, item, overlap=0.25)
+        _, stems, estimate = validation.separate_track(raw_model, item, overlap=0.25)
+        scores = stem_scores(sources, stems, estimate)
+        if final and args.museval:
+            scores |= museval_scores(sources, stems, estimate, rate)
         if final and args.save_stems:
-            paths = [args.output_dir / "test" / item.name / f"{name}.wav" for name in names]
+            paths = [args.output_dir / "test" / item.name / f"{name}.wav" for name in sources]
             write(paths, Sound.of(np.concatenate(estimate), rate))
-        windowed = museval_scores(names, stems, estimate, rate) if final and args.museval else {}
-        return stem_scores(names, stems, estimate) | windowed
+        return scores
 
-    best = args.output_dir / "best"
-    with using_weights(network.eval(), checkpoint.read_weights(str(best)) if args.test_weights == "best" else {}):
+    weights = checkpoint.read_weights(str(args.output_dir / "best")) if args.test_weights == "best" else {}
+    with using_weights(raw_model.eval(), weights):
         rows = metrics.gather_scores(items, score)
-    network.train()
+    raw_model.train()
     return metrics.mean_scores(rows) | museval_medians(rows)
+
+
+def warn_of_unused_parameters(raw_model: nn.Module) -> None:
+    unused = [name for name, weight in raw_model.named_parameters() if weight.requires_grad and weight.grad is None]
+    if unused:
+        warn(f"no gradient reaches {', '.join(unused)}")
 
 
 def main(args: Args) -> None:
     accelerator = launch.start(args)
-    songs, tests = load_data(args)
-    network, names = checkpoint.build(args.network, args.model), args.model.sources
+    check_contract(args, Separator)
+
+    # Data. --balance evens out the data sets, not the songs.
+    songs, test_songs = load_data(args)
+    make_example = partial(song_example, songs=songs.train, args=args)
+    examples = Examples(songs.train, make_example, args, group_of=lambda item: item.source)
+    valid_songs = data.first_seconds(songs.valid, args.valid_seconds) if args.valid_seconds else songs.valid
+    sources = args.model.sources
+    loss_weights = source_weights(args).to(accelerator.device)
+    baseline = validation.baseline_scores(valid_songs, sources)
+
+    # Model, with an output for each source in the data.
+    raw_model = checkpoint.build(args.network, args.model)
     if args.init_from:
-        accelerator.print(checkpoint.transfer(network, args.init_from, "sources", network.source_axes()))
+        accelerator.print(checkpoint.transfer(raw_model, args.init_from, "sources", raw_model.source_axes()))
+    groups: list[dict[str, Any]] = [{"params": list(raw_model.parameters())}]
+    extra_state: dict[str, Any] = {}  # saved in each checkpoint, beside the model and the optimiser
 
-    examples = Examples(
-        songs.train, partial(song_example, songs=songs.train, args=args), args, group_of=lambda item: item.source
-    )
-    valid = data.first_seconds(songs.valid, args.valid_seconds) if args.valid_seconds else songs.valid
-    weights = source_weights(args).to(accelerator.device)
-
-    def share_equally(item: Item) -> Scores:
-        stems = np.stack([item.parts[name].read(0, data.length(item)) for name in names])
-        return stem_scores(names, stems, stems.mean(0, keepdims=True))
-
-    groups: list[dict[str, Any]] = [{"params": list(network.parameters())}]
-    quantiser, parts = None, {}
+    # Optional quantisation-aware training. The quantiser wraps the model, and DiffQ learns its bit widths.
+    quantiser = None
     if args.diffq or args.quantise_bits:
-        quantiser = Quantiser(network, args.quantise_bits, args.quantise_min_mb)
+        quantiser = Quantiser(raw_model, args.quantise_bits, args.quantise_min_mb)
         require(quantiser.large, "no tensor is large enough to quantise: lower --quantise_min_mb")
         if args.diffq:
-            factor = args.diffq_rate / args.learning_rate
-            groups.append({"params": list(quantiser.logits), "rate_factor": factor, "weight_decay": 0})
-            parts["bit_widths"] = quantiser.logits
-    model, optimizer = accelerator.prepare(quantiser or network, make_optimizer(args, *groups))
+            rate_factor = args.diffq_rate / args.learning_rate
+            groups.append({"params": list(quantiser.logits), "rate_factor": rate_factor, "weight_decay": 0})
+            extra_state["bit_widths"] = quantiser.logits
+
+    # Call `model` for the forward pass, since it synchronises gradients between processes.
+    # `raw_model` is only for attributes and for methods other than `forward`.
+    model, optimizer = accelerator.prepare(quantiser or raw_model, make_optimizer(args, *groups))
     if args.init_from and args.init_optimizer:
         state.warm_start_optimizer(args.init_from, optimizer)
-    averages = {f"ema_{decay}": EMA(network, decay) for decay in args.ema}
-    averages |= {f"slow_ema_{decay}": EMA(network, decay, args.slow_ema_every, "cpu") for decay in args.slow_ema}
-    baseline, export = metrics.score_all(valid, share_equally), quantiser.packed if quantiser else None
-    run = Run(accelerator, args, TASK, songs, network, baseline, export, optimizer=optimizer, **averages, **parts)
+    emas = {f"ema_{decay}": EMA(raw_model, decay) for decay in args.ema}
+    emas |= {f"slow_ema_{decay}": EMA(raw_model, decay, args.slow_ema_every, "cpu") for decay in args.slow_ema}
+    extra_state |= emas
+    export = quantiser.packed if quantiser else None  # gives the tensors for best/ and last/
+    # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.
+    run = Run(accelerator, args, TASK, songs, raw_model, baseline, export, optimizer=optimizer, **extra_state)
 
-    for batch in run.batches(examples, repeat=args.one_batch):
+    if run.starts_fine_tuning:  # --init_from: record the scores before any fine-tuning
+        validate_and_keep_best(run, valid_songs, emas, quantiser)
+
+    for batch in run.batches(examples, repeat=args.one_batch):  # resumes in place, and ends at the budget or on Ctrl-C
         stems = augment(batch["stems"], args)  # (B, S, C, T)
         with accelerator.accumulate(model):
-            errors = args.objective(model(stems.sum(1)), stems, args.loss)
-            loss = errors @ weights
-            run.log(loss=loss, **{f"loss_{name}": error for name, error in zip(names, errors, strict=True)})
+            estimate = model(stems.sum(1))
+            errors = args.objective(estimate, stems, args.loss)  # (S,)
+            loss = errors @ loss_weights
+            run.log(loss=loss, **{f"loss_{name}": error for name, error in zip(sources, errors, strict=True)})
             if args.svd_penalty:
-                paid = penalty(network, args, run.step, bf16=accelerator.mixed_precision == "bf16")
-                spectral = torch.as_tensor(paid, device=loss.device)
-                loss = loss + args.svd_penalty * spectral
-                run.log(svd_penalty=spectral)
+                penalty = sampled_svd_penalty(raw_model, args, run.step, bf16=accelerator.mixed_precision == "bf16")
+                loss = loss + args.svd_penalty * penalty
+                run.log(svd_penalty=penalty)
             if quantiser:
                 megabytes = quantiser.megabytes()
                 loss = loss + args.diffq * megabytes
                 run.log(megabytes=megabytes)
             accelerator.backward(loss)
-        if not accelerator.sync_gradients:
+        if not accelerator.sync_gradients:  # gradients are still accumulating
             continue
 
-        learners = (pair for pair in network.named_parameters() if pair[1].requires_grad)
-        if run.step == 0 and (unused := [name for name, p in learners if p.grad is None]):
-            warn(f"no gradient reaches {', '.join(unused)}")
-        run.set_rate(optimizer)
-        if run.advance(accelerator.clip_grad_norm_(model.parameters(), args.clip_norm or math.inf)):
+        if run.step == 0:
+            warn_of_unused_parameters(raw_model)
+        run.set_rate(optimizer)  # the learning-rate schedule
+        grad_norm = accelerator.clip_grad_norm_(model.parameters(), args.clip_norm or math.inf)
+        if run.advance(grad_norm):  # counts the step; false if the gradient is not finite
             optimizer.step()
         optimizer.zero_grad()
-        for average in averages.values():
-            average.update(run.step)
+        for ema in emas.values():
+            ema.update(run.step)
 
         if run.due(args.eval_every):
-            lowest, ready = math.inf, {key: average.weights for key, average in averages.items() if average.count}
-            for name, values in [("raw", {}), *ready.items()]:
-                with using_weights(network, values), using_weights(network, quantiser.rounded() if quantiser else {}):
-                    scores, samples = validate(network, valid, args)
-                    run.keep_best(scores, samples, by=args.best_by, lowest=args.best_by == "loss", weights=name)
-                lowest = min(lowest, scores["loss"])
-            for limit, after in zip(args.diverged_loss, args.diverged_after, strict=True):
-                if run.step >= after and lowest > limit:
-                    run.stop(f"the run diverged, with a validation loss of {lowest:.3g} against a limit of {limit}")
-        if tests and run.due(args.test_every):
-            accelerator.wait_for_everyone()  # for the best weights to be written
-            with using_weights(network, quantiser.rounded() if quantiser else {}):
-                run.record("test", test(network, tests, args, final=run.done))
+            valid_loss = validate_and_keep_best(run, valid_songs, emas, quantiser)
+            for limit, first_step in zip(args.diverged_loss, args.diverged_after, strict=True):
+                if run.step >= first_step and valid_loss > limit:
+                    run.stop(f"the run diverged, with a validation loss of {valid_loss:.3g} against a limit of {limit}")
+        if test_songs and run.due(args.test_every):
+            accelerator.wait_for_everyone()  # until the main process has written best/
+            with using_weights(raw_model, quantiser.rounded() if quantiser else {}):
+                run.record("test", score_test_songs(raw_model, test_songs, args, final=run.done))
         run.save_if_due()
     run.finish()
 

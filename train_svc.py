@@ -1,69 +1,92 @@
-"""Singing voice conversion: learns the voices in a folder of takes, with no preprocessing step.
+"""Singing voice conversion: learns the voices in a folder of recordings, with no preprocessing step.
 
     accelerate launch train_svc.py --dataset demo --max_minutes 2 --output_dir runs/demo_svc
     accelerate launch train_svc.py --dataset SINGERS --max_minutes 10 --output_dir runs/small
     accelerate launch train_svc.py --preset paper --dataset SINGERS --output_dir runs/paper
 
-`small` is a source-filter synthesiser and `paper` is so-vits-svc 4.0-v2. See docs/svc.md.
+Both presets learn to resynthesise a phrase from its content features, F0, loudness and singer id.
+`small` is a source-filter synthesiser and `paper` is so-vits-svc 4.0-v2.
+See docs/svc.md for the task, and docs/code.md for what each `run.*` call does.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from accelerate import DistributedDataParallelKwargs
-from torch import Tensor
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import Tensor, nn
 
 from common import checkpoint, data, gan, launch, metrics
 from common.audio import Sound
-from common.data import Batch, Example, Examples, Item
+from common.data import Example, Examples, Item
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse
+from common.flags import TrainArgs, parse, without_flag
+from common.gan import DiscriminatorOutputs
 from common.metrics import Scores
 from common.optim import make_optimizer
 from common.run import Run, state
 from models.discriminators import MultiPeriodDiscriminator
-from models.layers import power, stft
+from models.layers import power, slice_segments, stft
 from models.source_filter import SourceFilter, SourceFilterConfig, triangles
-from models.sovits import SoVits, SoVitsConfig, window_of
-from models.voices import HOP
-from tasks.svc.dataset import (
-    CachedFeatures,
-    cache_features,
-    feature_key,
-    read_normalised,
-    sample_content_frames,
-    split_on_silence,
-)
-from tasks.svc.features import FeatureExtractors, Tracks, frame_phases, median_f0
-from tasks.svc.inference import AnalysedVocal
+from models.sovits import SoVits, SoVitsConfig
+from models.voices import HOP, Voices
+from tasks.base import check_contract
+from tasks.svc.dataset import CachedFeatures, cache_features, feature_key, read_normalised, split_on_silence
+from tasks.svc.features import FeatureExtractors, frame_phases
+from tasks.svc.inference import VoiceConverter
 from tasks.svc.scoring import mel_distance, pitch_scores, validation_figures
+from tasks.svc.training import convert_to_voices, resynthesise, store_singers
 
 TASK = "svc"
-FLOOR = 1e-7  # of the power in small's losses, 50 dB under white noise at the level of a take
+FLOOR = 1e-7  # added to powers before their log in the losses of `small`; 50 dB under the normalised audio
+
+
+class SingingBatch(TypedDict):
+    """A batch of `make_example`. Axes: B batch, N frames, T = N * HOP samples."""
+
+    wave: Tensor  # (B, T) the target
+    content: Tensor  # (B, N, width) features from the pretrained speech encoder
+    f0: Tensor  # (B, N) in Hz, interpolated through unvoiced frames
+    voicing: Tensor  # (B, N) from 0 to 1
+    loudness: Tensor  # (B, N) RMS
+    phase: Tensor  # (B, N) the oscillator's phase, in cycles
+    noise: Tensor  # (B, T) white noise, the source of the model's randomness
+    singer: Tensor  # (B,) ids
+    mask: Tensor  # (B, N) 0 in the padding after a short phrase
+    stretch: Tensor  # (B,) random scale of the pitch contour that so-vits-svc's F0 predictor is given
+    judged_from: Tensor  # (B,) first frame of the short segment that the discriminator sees
+    donor: Tensor  # (B,) id of the singer towards whom `perturb_content` moves the content
+    swap: Tensor  # (B,) how far it does so, from 0 to 1
+
+
+# (model, raw_model, batch, args) to the named losses, and the generated segment that the discriminator sees.
+LossFn = Callable[[Any, Any, SingingBatch, "Args"], tuple[dict[str, Tensor], Tensor]]
 
 
 @dataclass
 class Args(TrainArgs):
     """Singing voice conversion. The defaults shown are those of the chosen preset."""
 
-    speeds: tuple[float, ...] = ()  # content is also extracted with pitch and formants scaled by each of these
-    swap_share: float = 0.0  # of the examples, whose content moves towards that of a random singer
-    envelope_weight: float = 0.0  # small: of the error of the envelopes themselves, which holds at any pitch
-    mel_weight: float = 45.0  # of the spectral losses of waveforms
-    wave_critic: float = 0.0  # weight of the waveform and period discriminators; 0 leaves them out
-    critic_width: int = 64
-    spectral_norm: bool = False  # in the discriminators, in place of weight norm
-    judged_frames: int = 20  # of each example, which the discriminators hear and `paper` synthesises
-    epoch_decay: float = 1.0  # the learning rate is multiplied by this after each epoch
+    objective: LossFn = without_flag()
+    speeds: tuple[float, ...] = ()  # also extract content features with pitch and formants scaled by each of these
+    swap_share: float = 0.0  # probability of blending an example's content features with a random singer's
+    envelope_weight: float = 0.0  # weight of the spectral-envelope loss (small only)
+    mel_weight: float = 45.0  # weight of the mel and STFT losses on the generated waveform
+    wave_critic: float = 0.0  # weight of the GAN losses from the multi-period discriminator; 0 omits it
+    critic_width: int = 64  # base channel count of the discriminator; 64 is the published size
+    spectral_norm: bool = False  # use spectral norm instead of weight norm in the discriminator
+    judged_frames: int = 20  # frames in the segment that the discriminator sees; paper synthesises only this segment
+    epoch_decay: float = 1.0  # multiply the learning rate by this after each epoch
 
     @property
     def frames(self) -> int:
+        """The length of a training example, in frames."""
         return round(self.segment_samples / HOP)
 
     def check(self) -> None:
@@ -74,81 +97,126 @@ class Args(TrainArgs):
         gan.check_width(self.critic_width)
 
 
-def sung_example(item: Item, rng: np.random.Generator, cached: dict[str, CachedFeatures], args: Args) -> Example:
-    """The frames that models/voices.py describes, and the choices that the losses need. A short phrase is padded."""
-    tracks, views, frames = cached[feature_key(item)].tracks, cached[feature_key(item)].content, args.frames
-    real = min(frames, len(tracks["f0"]))
-    first = int(rng.integers(len(tracks["f0"]) - real + 1))
-    index, mask = first + np.arange(frames).clip(max=real - 1), (np.arange(frames) < real).astype(np.float32)
-    return {
-        "wave": read_normalised(item.parts["audio"], first * HOP, frames * HOP),
-        "content": views[rng.integers(len(views)), index],
+def make_example(item: Item, rng: np.random.Generator, cached: dict[str, CachedFeatures], args: Args) -> Example:
+    """A random crop of a phrase with its features: one row of a `SingingBatch`. A short phrase is padded."""
+    features = cached[feature_key(item)]
+    tracks = features.tracks  # F0, voicing and loudness
+    phrase_frames = len(tracks["f0"])
+    unpadded_frames = min(args.frames, phrase_frames)
+    first = int(rng.integers(phrase_frames - unpadded_frames + 1))
+    index = first + np.arange(args.frames).clip(max=unpadded_frames - 1)  # the padding repeats the last frame
+    mask = (np.arange(args.frames) < unpadded_frames).astype(np.float32)
+    speed_index = rng.integers(len(features.content))  # content as recorded, or at one of --speeds
+    phase = frame_phases(tracks["f0"][index], rng.random(), HOP / args.model.sample_rate)
+    example = {
+        "wave": read_normalised(item.parts["audio"], first * HOP, args.frames * HOP),
+        "content": features.content[speed_index, index],
         "f0": tracks["f0"][index],
         "voicing": tracks["voicing"][index] * mask,
         "loudness": tracks["loudness"][index] * mask,
-        "phase": frame_phases(tracks["f0"][index], rng.random(), HOP / args.model.sample_rate).astype(np.float32),
-        "noise": rng.standard_normal(frames * HOP, np.float32),
+        "phase": phase.astype(np.float32),
+        "noise": rng.standard_normal(args.frames * HOP, np.float32),
         "singer": args.model.singers.index(item.group),
         "mask": mask,
         "stretch": np.float32(rng.uniform(0.8, 1.2)),
-        "judged_from": rng.integers(max(real - args.judged_frames, 0) + 1),
+        "judged_from": rng.integers(max(unpadded_frames - args.judged_frames, 0) + 1),
         "donor": rng.integers(len(args.model.singers)),
-        "swap": np.float32(rng.uniform(0.5, 1) * (rng.random() < args.swap_share)),
+        "swap": np.float32(rng.uniform(0.5, 1)),
     }
+    if rng.random() >= args.swap_share:
+        example["swap"] = np.float32(0)
+    return example
 
 
-def disguised(voices: Any, batch: Batch) -> Tensor:
-    """Content that resembles any singer's while the target stays, so that only the singer's id gives the voice."""
+def perturb_content(voices: Voices, batch: SingingBatch) -> Tensor:
+    """Moves content towards a random singer's by kNN-VC matching, so that only the singer id can give the voice."""
     content = batch["content"].float()
-    if content.is_cpu:  # where looking at the shares is free, and spares the examples that have none
-        swaps = zip(content, batch["donor"].tolist(), batch["swap"].tolist(), strict=True)
-        return torch.stack([voices.blend(*swap) for swap in swaps])
+    # On a CPU, loop so that unblended examples are skipped. On a GPU, `.tolist()` would synchronise.
+    if content.is_cpu:
+        rows = zip(content, batch["donor"].tolist(), batch["swap"].tolist(), strict=True)
+        return torch.stack([voices.blend(frames, donor, share) for frames, donor, share in rows])
     return voices.blend_each(content, batch["donor"], batch["swap"])
 
 
 @cache
-def pooling(bands: int, size: int, rate: int, device: torch.device) -> Tensor:
-    return F.normalize(triangles(bands, size, rate), 1).T.to(device)
+def filterbank(bands: int, n_fft: int, rate: int, device: torch.device) -> Tensor:
+    """A (bins, bands) mel-like filterbank, in which each band is a weighted mean."""
+    return F.normalize(triangles(bands, n_fft, rate), p=1).T.to(device)
 
 
-def band_levels(wave: Tensor, size: int, bands: int, rate: int) -> Tensor:
-    """(B, frames, bands) log magnitudes, which are 0 for white noise of unit power."""
-    window = torch.hann_window(size, device=wave.device) / (0.375 * size) ** 0.5
-    return (
-        0.5 * (power(stft(wave, window, min(size // 2, HOP))) @ pooling(bands, size, rate, wave.device) + FLOOR).log()
-    )
+def log_bands(wave: Tensor, n_fft: int, bands: int, rate: int) -> Tensor:
+    """(B, T) to log magnitudes (B, frames, bands), which are 0 for white noise of unit power."""
+    window = torch.hann_window(n_fft, device=wave.device) / (0.375 * n_fft) ** 0.5  # unit energy
+    spectrum = stft(wave, window, min(n_fft // 2, HOP))
+    band_power = power(spectrum) @ filterbank(bands, n_fft, rate, wave.device)
+    return 0.5 * (band_power + FLOOR).log()
 
 
-def source_filter_losses(model: Any, network: Any, batch: Batch, args: Args) -> tuple[dict[str, Tensor], Tensor]:
-    """Each preset gives its losses, and the stretch of its voice that the discriminators hear."""
-    envelopes, parts = model(batch)
-    voice, rate, errors = parts.sum(1), args.model.sample_rate, []
-    for size, bands in ((512, 32), (2048, 200)):  # sharp in time, and sharp enough to tell harmonics from noise
-        errors.append(F.l1_loss(band_levels(voice, size, bands, rate), band_levels(batch["wave"], size, bands, rate)))
+def spectrum_and_envelope_losses(
+    model: nn.Module, raw_model: SourceFilter, batch: SingingBatch, args: Args
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The losses of `small`: a multi-resolution spectral loss on the waveform, and one on the predicted envelopes."""
+    rate = args.model.sample_rate
+    envelopes, harmonic_and_noise = model(batch)  # log magnitudes (B, N, 2, points), waveforms (B, 2, T)
+    fake = harmonic_and_noise.sum(1)
+
+    errors = []
+    for n_fft, bands in ((512, 32), (2048, 200)):  # one resolves time, the other tells harmonics from noise
+        errors.append(F.l1_loss(log_bands(fake, n_fft, bands, rate), log_bands(batch["wave"], n_fft, bands, rate)))
     losses = {"loss_spectrum": args.mel_weight * torch.stack(errors).mean()}
-    # A singer's own notes test the envelope only at their harmonics. This says what lies between and below them.
-    energy = (2 * envelopes @ network.spread).exp().sum(2) @ pooling(24, 2 * HOP, rate, voice.device)
-    target = band_levels(batch["wave"], 2 * HOP, 24, rate)[:, :-1]
-    losses["loss_envelope"] = args.envelope_weight * F.l1_loss(0.5 * (energy + FLOOR).log(), target)
-    return losses, window_of(voice, batch["judged_from"] * HOP, args.judged_frames * HOP)
+
+    # The waveform tests an envelope only at this note's harmonics. Other pitches need what lies between them too.
+    bin_power = (2 * envelopes @ raw_model.spread).exp().sum(2)  # `spread` interpolates from points to bins
+    predicted = 0.5 * (bin_power @ filterbank(24, 2 * HOP, rate, fake.device) + FLOOR).log()
+    target = log_bands(batch["wave"], 2 * HOP, 24, rate)[:, :-1]
+    losses["loss_envelope"] = args.envelope_weight * F.l1_loss(predicted, target)
+    return losses, slice_segments(fake, batch["judged_from"] * HOP, args.judged_frames * HOP)
 
 
-def sovits_losses(model: Any, network: Any, batch: Batch, args: Args) -> tuple[dict[str, Tensor], Tensor]:
-    waves, terms = model(batch, batch["judged_from"], args.judged_frames)
-    real = window_of(batch["wave"], batch["judged_from"] * HOP, args.judged_frames * HOP)
-    (mel, stft_level), (voice_mel, _), (dsp_mel, dsp_stft) = map(
-        network.loss_spectra, (real, waves[:, 0], waves[:, 1] + waves[:, 2])
-    )
-    pairs = {"mel": (voice_mel, mel), "dsp_mel": (dsp_mel, mel), "dsp_stft": (dsp_stft, stft_level)}
-    terms = {name: args.mel_weight * F.l1_loss(*pair) for name, pair in pairs.items()} | terms
-    return {f"loss_{name}": term for name, term in terms.items()}, waves[:, 0]
+def cvae_losses(
+    model: nn.Module, raw_model: SoVits, batch: SingingBatch, args: Args
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The losses of `paper`: spectral losses on the decoder's and the DSP synthesiser's audio, and the model's own."""
+    waves, model_losses = model(batch, batch["judged_from"], args.judged_frames)  # the KL, mel and F0 losses
+    fake = waves[:, 0]
+    dsp_wave = waves[:, 1] + waves[:, 2]  # harmonics and noise
+    real = slice_segments(batch["wave"], batch["judged_from"] * HOP, args.judged_frames * HOP)
+
+    real_mel, real_stft = raw_model.loss_spectra(real)
+    fake_mel, _ = raw_model.loss_spectra(fake)
+    dsp_mel, dsp_stft = raw_model.loss_spectra(dsp_wave)
+    losses = {
+        "loss_mel": args.mel_weight * F.l1_loss(fake_mel, real_mel),
+        "loss_dsp_mel": args.mel_weight * F.l1_loss(dsp_mel, real_mel),
+        "loss_dsp_stft": args.mel_weight * F.l1_loss(dsp_stft, real_stft),
+    }
+    return losses | {f"loss_{name}": loss for name, loss in model_losses.items()}, fake
+
+
+def discriminator_loss(discriminator: nn.Module, real: Tensor, fake: Tensor) -> tuple[Tensor, DiscriminatorOutputs]:
+    """The discriminator's LSGAN loss, and its feature maps of the real audio."""
+    outputs = discriminator(torch.cat([real, fake.detach()]))  # one pass for both
+    real_outputs, fake_outputs = gan.split_real_fake(outputs)
+    return gan.discriminator_loss(real_outputs, fake_outputs), real_outputs
+
+
+def adversarial_losses(
+    raw_discriminator: nn.Module, real_outputs: DiscriminatorOutputs, fake: Tensor, args: Args
+) -> dict[str, Tensor]:
+    """The generator's weighted LSGAN and feature-matching losses."""
+    with gan.frozen(raw_discriminator):  # it gets no gradients here, so there are none to synchronise
+        fake_outputs = raw_discriminator(fake)
+    return {
+        "loss_fool": args.wave_critic * 0.5 * gan.generator_loss(fake_outputs),
+        "loss_features": args.wave_critic * gan.feature_loss(real_outputs, fake_outputs, with_scores=True),
+    }
 
 
 PRESETS = {
     "small": Args(
         network=SourceFilter,
         model=SourceFilterConfig(),
-        objective=source_filter_losses,
+        objective=spectrum_and_envelope_losses,
         max_steps=6000,
         batch_size=8,
         segment_seconds=64 * HOP / 44100,
@@ -165,7 +233,7 @@ PRESETS = {
     "paper": Args(
         network=SoVits,
         model=SoVitsConfig(),
-        objective=sovits_losses,
+        objective=cvae_losses,
         max_steps=500_000,
         batch_size=6,
         segment_seconds=540 * HOP / 44100,
@@ -183,107 +251,119 @@ PRESETS = {
 }
 
 
-def rebuilt(network: Any, extractors: FeatureExtractors, item: Item) -> tuple[dict[str, Sound], dict[str, Tracks]]:
-    """A held-out phrase in its own singer's voice, by the code that infer.py runs."""
-    source = Sound.of(item.parts["audio"].read(), network.config.sample_rate)
-    vocal = AnalysedVocal(network, extractors, source)
-    waves = vocal.convert(network.config.singers.index(item.group), parts=True).read()
-    sounds = {name: Sound.of(x, source.rate) for name, x in zip(("output", "harmonic", "noise"), waves, strict=True)}
-    return {"source": source} | sounds, {
-        "source": vocal.tracks,
-        "output": AnalysedVocal(network, extractors, sounds["output"]).tracks,
-    }
-
-
 def validate(
-    network: Any, extractors: FeatureExtractors, items: list[Item]
+    raw_model: VoiceConverter, extractors: FeatureExtractors, items: list[Item]
 ) -> tuple[Scores, dict[str, Sound], dict[str, Any]]:
-    shown = rebuilt(network, extractors, items[0])
+    """Mean scores of the phrases resynthesised in their own voices, and the first one's audio and figures."""
+    first_sounds, first_tracks = resynthesise(raw_model, extractors, items[0])
 
     def score(item: Item) -> Scores:
-        sounds, tracks = shown if item is items[0] else rebuilt(network, extractors, item)
+        sounds, tracks = (first_sounds, first_tracks) if item is items[0] else resynthesise(raw_model, extractors, item)
         distance = mel_distance(sounds["source"], sounds["output"])
         return {"mel_distance": distance} | pitch_scores(tracks["source"], tracks["output"])
 
-    return metrics.score_all(items, score), shown[0], validation_figures(*shown, HOP / network.config.sample_rate)
+    scores = metrics.score_all(items, score)  # shares the phrases among the processes, and averages
+    source = first_sounds["source"]
+    samples = {f"source, sung by {items[0].group}": source} | convert_to_voices(raw_model, extractors, source)
+    return scores, samples, validation_figures(first_sounds, first_tracks, HOP / source.rate)
 
 
-def prepare(args: Args, accelerator: Any) -> tuple[Any, FeatureExtractors, data.Data, dict[str, CachedFeatures]]:
-    """The network, which has met its singers; the extractors; the phrases; and their cached frames."""
-    folder = Path(args.model.content_model).expanduser()
-    encoder = str(folder.resolve()) if folder.is_dir() else args.model.content_model
+def load_model_and_data(
+    args: Args, accelerator: Accelerator
+) -> tuple[Any, FeatureExtractors, data.Data, dict[str, CachedFeatures]]:
+    """The model, the F0 and content extractors, the phrases, and each training phrase's cached features."""
+    encoder = args.model.content_model
+    if Path(encoder).expanduser().is_dir():  # stored as an absolute path, so that the model loads from any folder
+        encoder = str(Path(encoder).expanduser().resolve())
     if args.init_from:
-        stored = checkpoint.read_config(args.init_from)["settings"]["content_layer"]
-        require(stored == args.model.content_layer, f"{args.init_from} has learned from --content_layer {stored}")
+        layer = checkpoint.read_config(args.init_from)["settings"]["content_layer"]
+        require(layer == args.model.content_layer, f"{args.init_from} has learned from --content_layer {layer}")
     extractors = FeatureExtractors.load(encoder, args.model.content_layer, accelerator.device)
+
+    # The model can sing only as its training singers, so whole singers are never held out.
     phrases = data.load(args, "speech", args.model.sample_rate, new_groups=False, cut=split_on_silence)
-    singers = data.speaker_names(phrases, args.model.singers if args.init_from else (), "singers")
+    known_singers = args.model.singers if args.init_from else ()
+    singers = data.speaker_names(phrases, known_singers, "singers")
     args.model = replace(args.model, singers=singers, content_model=encoder, content_width=extractors.content.width)
-    network = checkpoint.build(args.network, args.model)
+    raw_model = checkpoint.build(args.network, args.model)
     if args.init_from:
-        accelerator.print(checkpoint.transfer(network, args.init_from, "singers", network.singer_axes()))
+        accelerator.print(checkpoint.transfer(raw_model, args.init_from, "singers", raw_model.singer_axes()))
 
     cached = cache_features(phrases.train, extractors, args.model, HOP, args.speeds)
-    for name in {item.group for item in phrases.train}:
-        own = [cached[feature_key(item)] for item in phrases.train if item.group == name]
-        pitch = median_f0({key: np.concatenate([x.tracks[key] for x in own]) for key in ("f0", "voicing")})
-        content = torch.from_numpy(sample_content_frames(own, args.model.kept_frames))
-        network.voices.remember(singers.index(name), content, pitch)
+    store_singers(raw_model, phrases.train, cached)
     if not args.init_from:
-        network.voices.fit_scale()
-    return network, extractors, phrases, cached
+        raw_model.voices.fit_scale()  # the mean and deviation by which content features are normalised
+    return raw_model, extractors, phrases, cached
 
 
 def main(args: Args) -> None:
-    # The singers' stored content is large, and alike in all processes.
+    # The singers' stored content frames are large buffers that never change, so DDP need not broadcast them.
     accelerator = launch.start(args, DistributedDataParallelKwargs(broadcast_buffers=False))
-    network, extractors, phrases, cached = prepare(args, accelerator)
-    examples = Examples(phrases.train, partial(sung_example, cached=cached, args=args), args)
-    judge = MultiPeriodDiscriminator(args.critic_width, args.spectral_norm) if args.wave_critic else torch.nn.Identity()
-    if args.init_from and args.wave_critic:
-        accelerator.print(state.warm_start_part(args.init_from, "critic", judge))
+    check_contract(args, VoiceConverter)
+    raw_model, extractors, phrases, cached = load_model_and_data(args, accelerator)
+    examples = Examples(phrases.train, partial(make_example, cached=cached, args=args), args)
 
-    groups = [{"params": network.parameters()}, {"params": judge.parameters(), "plain": True}]
-    model, optimizer = accelerator.prepare(network, make_optimizer(args, *groups[: 1 + bool(args.wave_critic)]))
-    critic = accelerator.prepare(judge) if args.wave_critic else judge
-    run = Run(accelerator, args, TASK, phrases, network, {}, optimizer=optimizer, critic=judge)
+    # One optimiser serves both networks. "plain" makes Muon use AdamW for that group.
+    groups: list[dict[str, Any]] = [{"params": raw_model.parameters()}]
+    raw_discriminator: nn.Module = nn.Identity()  # a placeholder, without --wave_critic
+    if args.wave_critic:
+        raw_discriminator = MultiPeriodDiscriminator(args.critic_width, args.spectral_norm)
+        groups.append({"params": raw_discriminator.parameters(), "plain": True})
+        if args.init_from:
+            accelerator.print(state.warm_start_part(args.init_from, "critic", raw_discriminator))
 
-    for batch in run.batches(examples):
-        batch["content"] = disguised(network.voices, batch) if args.swap_share else batch["content"]
-        with accelerator.accumulate(model, critic):
-            losses, fake = args.objective(model, network, batch, args)  # fake: (B, judged_frames * HOP)
+    # Call `model` and `discriminator` for forward passes, since they synchronise gradients between processes.
+    # The raw modules are only for attributes and for methods other than `forward`.
+    model, optimizer = accelerator.prepare(raw_model, make_optimizer(args, *groups))
+    discriminator = accelerator.prepare(raw_discriminator) if args.wave_critic else raw_discriminator
+    # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.
+    run = Run(accelerator, args, TASK, phrases, raw_model, baseline={}, optimizer=optimizer, critic=raw_discriminator)
+
+    def validate_and_keep_best() -> None:
+        raw_model.eval()
+        scores, samples, figures = validate(raw_model, extractors, phrases.valid)
+        raw_model.train()
+        samples |= run.previews(partial(convert_to_voices, raw_model, extractors))
+        run.keep_best(scores, samples, by="mel_distance", lowest=True)
+        run.show(figures)
+
+    if run.starts_fine_tuning:  # --init_from: record the scores before any fine-tuning
+        validate_and_keep_best()
+
+    for tensors in run.batches(examples):  # resumes in place, and ends at the budget or on Ctrl-C or SIGTERM
+        batch = cast(SingingBatch, tensors)
+        if args.swap_share:
+            batch["content"] = perturb_content(raw_model.voices, batch)
+        with accelerator.accumulate(model, discriminator):
+            losses, fake = args.objective(model, raw_model, batch, args)  # fake: (B, judged_frames * HOP)
             if args.wave_critic:
-                # Critic: tell real from generated.
-                real = window_of(batch["wave"], batch["judged_from"] * HOP, fake.shape[1])
-                on_real, on_fake = gan.split_real_fake(critic(torch.cat([real, fake.detach()])))
-                loss_critic = gan.discriminator_loss(on_real, on_fake)
-                accelerator.backward(loss_critic)
+                # Discriminator: tell real audio from generated.
+                real = slice_segments(batch["wave"], batch["judged_from"] * HOP, fake.shape[1])
+                loss_d, real_outputs = discriminator_loss(discriminator, real, fake)
+                accelerator.backward(loss_d)
+                run.log(loss_critic=loss_d)
+                losses |= adversarial_losses(raw_discriminator, real_outputs, fake, args)
 
-                # Generator: fool the critic and match its features. `judge` is `critic` without gradient sync.
-                with gan.frozen(judge):
-                    on_fake = judge(fake)
-                losses["loss_fool"] = args.wave_critic * 0.5 * gan.generator_loss(on_fake)
-                losses["loss_features"] = args.wave_critic * gan.feature_loss(on_real, on_fake, with_scores=True)
-                run.log(loss_critic=loss_critic)
+            # Generator: reconstruction, adversarial and feature-matching losses.
             loss = torch.stack(list(losses.values())).sum()
             accelerator.backward(loss)
         run.log(loss=loss, **losses)
-        if not accelerator.sync_gradients:
+        if not accelerator.sync_gradients:  # gradients are still accumulating
             continue
 
-        run.set_rate(optimizer, args.epoch_decay ** ((run.progress.samples - 1) // examples.per_epoch))
-        norm = accelerator.clip_grad_norm_(model.parameters(), args.clip_norm or math.inf)  # also undoes fp16's scale
+        epoch = (run.progress.samples - 1) // examples.per_epoch
+        run.set_rate(optimizer, args.epoch_decay**epoch)  # the learning-rate schedule, times this factor
+        # Accelerate's clipping also undoes fp16's loss scale for the whole optimiser, so it may be called only once.
+        max_norm = args.clip_norm or math.inf
+        grad_norm = accelerator.clip_grad_norm_(model.parameters(), max_norm)
         if args.wave_critic:
-            norm = norm.hypot(torch.nn.utils.clip_grad_norm_(critic.parameters(), args.clip_norm or math.inf))
-        if run.advance(norm):
+            grad_norm = grad_norm.hypot(nn.utils.clip_grad_norm_(discriminator.parameters(), max_norm))
+        if run.advance(grad_norm):  # counts the step; false if a gradient is not finite
             optimizer.step()  # both networks
         optimizer.zero_grad()
 
         if run.due(args.eval_every):
-            scores, samples, figures = validate(network.eval(), extractors, phrases.valid)
-            run.keep_best(scores, samples, by="mel_distance", lowest=True)
-            run.show(figures)
-            network.train()
+            validate_and_keep_best()
         run.save_if_due()
     run.finish()
 

@@ -4,10 +4,12 @@
     accelerate launch train_vqvae.py --dataset SPEAKERS --max_minutes 10 --output_dir runs/small
     accelerate launch train_vqvae.py --preset paper --dataset ZEROSPEECH --output_dir runs/paper
 
-`small` has scalar quantisation and a parallel decoder; `paper` is the ZeroSpeech 2020 VQ-VAE. See docs/vqvae.md.
+`small` has finite scalar quantisation (FSQ) and a non-autoregressive decoder. `paper` is the ZeroSpeech 2020 VQ-VAE.
+See docs/vqvae.md for the task, and docs/code.md for a walk through this script.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -16,33 +18,38 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import torchaudio
-from torch import Tensor
+from torch import Tensor, nn
 
 from common import checkpoint, data, launch, metrics
 from common.audio import Sound
 from common.data import Batch, Example, Examples, Item
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse, require_positive
+from common.flags import TrainArgs, parse, require_positive, without_flag
 from common.metrics import Scores
 from common.optim import make_optimizer
-from common.run import Run
+from common.run import MAX_SAMPLE_VOICES, SAMPLE_SECONDS, Run
 from models.fsq import FsqUnits, FsqUnitsConfig
 from models.vqvae import CLASSES, HOP, VQVAE, VQVAEConfig, mu_law
 from tasks.arrays import device_of
-from tasks.vqvae.inference import convert
+from tasks.base import check_contract
+from tasks.vqvae.inference import UnitModel, convert
 from tasks.vqvae.scoring import unit_statistics
 
 TASK = "vqvae"
+# Axes: B batch, T samples, N frames, F frequency bins, U units.
+# (model, raw_model, batch, args) to the named losses, of which "loss" is the total, and the unit ids (B, U).
+LossFn = Callable[[Any, Any, Batch, "Args"], tuple[dict[str, Tensor], Tensor]]
 
 
 @dataclass
 class Args(TrainArgs):
     """Speech units. The defaults shown are those of the chosen preset."""
 
-    halve_at: tuple[int, ...] = ()  # steps from which the learning rate is halved
-    commitment: float = 0.25  # paper: weight of the distance between the encoder's vectors and their codes
-    decoded_frames: int = 0  # paper: train the decoder on only this many 10 ms frames of a segment; 0 is all
-    valid_seconds: float = 10.0  # validate on the start of each file
+    objective: LossFn = without_flag()
+    halve_at: tuple[int, ...] = ()  # steps at which the learning rate is halved
+    commitment: float = 0.25  # weight of the VQ commitment loss (paper only)
+    decoded_frames: int = 0  # train the decoder on only this many 10 ms frames of each segment; 0 uses all (paper only)
+    valid_seconds: float = 10.0  # validate on this many seconds from the start of each file
 
     def check(self) -> None:
         super().check()
@@ -51,10 +58,13 @@ class Args(TrainArgs):
 
 
 def speech_example(item: Item, rng: np.random.Generator | None, samples: int, args: Args) -> Example:
-    """Whole units' worth of speech, with the margins that the network reads. Without `rng`, from the start."""
-    clip, unit, margin = item.parts["audio"], args.network.unit_samples, args.network.margin
-    samples = math.ceil(samples / unit) * unit
-    wave = clip.read((clip.random_start(samples, rng) if rng else 0) - margin, samples + 2 * margin)[0]
+    """A random crop of whole units, with the context that the network needs. Without `rng` it begins at the start."""
+    clip = item.parts["audio"]
+    unit_samples = args.network.unit_samples
+    margin = args.network.margin
+    samples = math.ceil(samples / unit_samples) * unit_samples
+    start = clip.random_start(samples, rng) if rng else 0
+    wave = clip.read(start - margin, samples + 2 * margin)[0]
     return {
         "wave": wave * args.network.input_gain(clip.std, clip.peak),
         "speaker": args.model.speakers.index(item.group),
@@ -62,41 +72,54 @@ def speech_example(item: Item, rng: np.random.Generator | None, samples: int, ar
 
 
 @cache
-def liftered_cosines(bands: int, device: torch.device) -> Tensor:
-    return (torchaudio.functional.create_dct(24, bands, "ortho") * torch.arange(24).clamp(1, 12) / 12).to(device)
+def liftered_dct(bands: int, device: torch.device) -> Tensor:
+    """The (bands, 24) matrix from log-mel bands to cepstra, with a lifter that plays down level and spectral tilt."""
+    dct = torchaudio.functional.create_dct(24, bands, "ortho")
+    return (dct * torch.arange(24).clamp(1, 12) / 12).to(device)
 
 
-def fsq_losses(model: Any, network: Any, batch: Batch, args: Args) -> tuple[dict[str, Tensor], Tensor]:
-    """Each preset gives its losses, the total first, and its units. Here all are L1 errors of log spectra."""
-    predicted, target, ids = model(batch["wave"], batch["speaker"])  # (B, T, F) twice, (B, U)
-    weights = 1 / (torch.linspace(0, 8, target.shape[-1], device=target.device) + 1)  # words are in the low bins
-    linear = ((predicted - target).abs() * weights).mean() / weights.mean()
-    error = network.log_mel(predicted) - network.log_mel(target)
-    # Level and tilt dominate those errors. Formants and their movement, which carry the words, need terms of their own.
-    formants = error @ liftered_cosines(error.shape[-1], error.device)
+def spectral_losses(
+    model: nn.Module, raw_model: FsqUnits, batch: Batch, args: Args
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The losses of `small`: L1 errors of the log spectrum, the log-mel spectrum, the cepstra and their deltas."""
+    predicted, target, ids = model(batch["wave"], batch["speaker"])  # log magnitudes (B, N, F) twice, ids (B, U)
+    bin_weights = 1 / (torch.linspace(0, 8, target.shape[-1], device=target.device) + 1)  # low bins carry the words
+    linear_loss = ((predicted - target).abs() * bin_weights).mean() / bin_weights.mean()
+    mel_error = raw_model.log_mel(predicted) - raw_model.log_mel(target)
+    # Level and tilt dominate those two errors, so formants and their movement get terms of their own.
+    cepstral_error = mel_error @ liftered_dct(mel_error.shape[-1], mel_error.device)
     losses = {
-        "loss_linear": linear,
-        "loss_mel": error.abs().mean(),
-        "loss_formants": 4 * formants.abs().mean(),
-        "loss_movement": 3 * (formants[:, 3:] - formants[:, :-3]).abs().mean(),
+        "loss_linear": linear_loss,
+        "loss_mel": mel_error.abs().mean(),
+        "loss_formants": 4 * cepstral_error.abs().mean(),
+        "loss_movement": 3 * (cepstral_error[:, 3:] - cepstral_error[:, :-3]).abs().mean(),
     }
-    return {"loss": torch.stack(list(losses.values())).sum()} | losses, ids
+    total = torch.stack(list(losses.values())).sum()
+    return {"loss": total, **losses}, ids
 
 
-def vqvae_losses(model: Any, network: Any, batch: Batch, args: Args) -> tuple[dict[str, Tensor], Tensor]:
-    frames = (batch["wave"].shape[1] - 2 * network.margin) // HOP
-    decoded = min(args.decoded_frames or frames, frames) if network.training else frames
-    first = int(torch.randint(frames - decoded + 1, ()))
-    logits, classes, distance, ids = model(batch["wave"], batch["speaker"], slice(first, first + decoded))
-    entropy = F.cross_entropy(logits.flatten(0, 1), classes.flatten())
-    return {"loss": entropy + args.commitment * distance, "cross_entropy": entropy, "loss_vq": distance}, ids
+def autoregressive_losses(
+    model: nn.Module, raw_model: VQVAE, batch: Batch, args: Args
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The losses of `paper`: the cross-entropy of each next mu-law sample, and the VQ commitment loss."""
+    frames = (batch["wave"].shape[1] - 2 * raw_model.margin) // HOP
+    decoded_frames = frames
+    if raw_model.training and args.decoded_frames:
+        decoded_frames = min(args.decoded_frames, frames)
+    first = int(torch.randint(frames - decoded_frames + 1, ()))
+    span = slice(first, first + decoded_frames)
+
+    logits, targets, commitment_loss, ids = model(batch["wave"], batch["speaker"], span)
+    cross_entropy = F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+    total = cross_entropy + args.commitment * commitment_loss
+    return {"loss": total, "cross_entropy": cross_entropy, "loss_vq": commitment_loss}, ids
 
 
 PRESETS = {
     "small": Args(
         network=FsqUnits,
         model=FsqUnitsConfig(),
-        objective=fsq_losses,
+        objective=spectral_losses,
         max_steps=20_000,
         batch_size=12,
         segment_seconds=1.92,
@@ -107,7 +130,7 @@ PRESETS = {
     "paper": Args(
         network=VQVAE,
         model=VQVAEConfig(),
-        objective=vqvae_losses,
+        objective=autoregressive_losses,
         max_steps=500_000,
         batch_size=52,
         segment_seconds=0.32,
@@ -125,77 +148,111 @@ PRESETS = {
 
 
 def perplexity(ids: Tensor, codes: int) -> Tensor:
-    shares = torch.zeros(codes, device=ids.device).index_add_(0, ids.flatten(), torch.ones_like(ids.flatten()).float())
-    return torch.special.entr(shares / ids.numel()).sum().exp()
+    """The codebook perplexity of a batch of unit ids. It avoids `bincount`, which would synchronise a GPU."""
+    ids = ids.flatten()
+    counts = torch.zeros(codes, device=ids.device).index_add_(0, ids, torch.ones_like(ids).float())
+    return torch.special.entr(counts / len(ids)).sum().exp()
 
 
 def previous_sample_baseline(train: list[Item], valid: list[Example], args: Args) -> Scores:
-    """The held-out cross-entropy of predicting each sample from the one before, by counts in the training audio."""
+    """The validation cross-entropy of a bigram model of mu-law samples, counted on up to 500 training files."""
 
-    def transitions(example: Example) -> Tensor:
+    def bigrams(example: Example) -> Tensor:
         classes = mu_law(torch.from_numpy(example["wave"][VQVAE.margin - 1 : -VQVAE.margin]))
         return classes[:-1] * CLASSES + classes[1:]
 
-    counts = torch.full((CLASSES**2,), 0.1, dtype=torch.float64)
-    for item in data.first_seconds(train[:: len(train) // 500 + 1], 30):
-        counts += transitions(speech_example(item, None, data.length(item), args)).bincount(minlength=CLASSES**2)
-    surprise = -F.normalize(counts.view(CLASSES, CLASSES), 1).log().flatten()
-    return {"cross_entropy": metrics.mean(surprise[transitions(example)].mean().item() for example in valid)}
+    counts = torch.full((CLASSES**2,), 0.1, dtype=torch.float64)  # additive smoothing
+    stride = len(train) // 500 + 1
+    for item in data.first_seconds(train[::stride], 30):
+        example = speech_example(item, None, data.length(item), args)
+        counts += bigrams(example).bincount(minlength=CLASSES**2)
+    log_probabilities = F.normalize(counts.view(CLASSES, CLASSES), p=1).log().flatten()
+    return {"cross_entropy": metrics.mean(-log_probabilities[bigrams(example)].mean().item() for example in valid)}
+
+
+def convert_to_voices(raw_model: UnitModel, speech: Sound) -> dict[str, Sound]:
+    """The speech in each of the model's voices, for the report."""
+    speakers = raw_model.config.speakers[:MAX_SAMPLE_VOICES]
+    return {f"converted to {name}": convert(raw_model, speech, index) for index, name in enumerate(speakers)}
 
 
 @torch.no_grad()
-def validate(network: Any, examples: list[Example], shown: Item, args: Args) -> tuple[Scores, dict[str, Sound]]:
+def validate(
+    raw_model: UnitModel, examples: list[Example], sample_item: Item, args: Args
+) -> tuple[Scores, dict[str, Sound]]:
+    """The mean losses and the codebook's statistics on `examples`, and conversions of `sample_item` for the report."""
+
     def score(example: Example) -> tuple[Scores, np.ndarray]:
-        batch = {name: torch.as_tensor(x, device=device_of(network))[None] for name, x in example.items()}
-        losses, ids = args.objective(network, network, batch, args)
+        batch = {name: torch.as_tensor(value, device=device_of(raw_model))[None] for name, value in example.items()}
+        losses, ids = args.objective(raw_model, raw_model, batch, args)
         return {name: loss.item() for name, loss in losses.items()}, ids[0].cpu().numpy()
 
-    network.eval()
-    rows, sequences = zip(*metrics.gather_scores(examples, score), strict=True)
-    seconds = sum(map(len, sequences)) * network.unit_samples / args.model.sample_rate
-    source, speakers = shown.parts["audio"].sound(), args.model.speakers
-    own = speakers.index(shown.group)
-    samples = {"source": source, "rebuilt": convert(network, source, own)}
-    if len(speakers) > 1:
-        samples["converted"] = convert(network, source, (own + 1) % len(speakers))
-    network.train()
-    return metrics.mean_scores(rows) | unit_statistics(sequences, network.codes, seconds), samples
+    raw_model.eval()
+    results = metrics.gather_scores(examples, score)  # shares the examples among the processes
+    mean_losses = metrics.mean_scores([losses for losses, _ in results])
+    sequences = [ids for _, ids in results]
+    seconds = sum(map(len, sequences)) * raw_model.unit_samples / args.model.sample_rate
+    scores = mean_losses | unit_statistics(sequences, raw_model.codes, seconds)
+
+    source = sample_item.parts["audio"].part(0, SAMPLE_SECONDS * args.model.sample_rate).sound()
+    samples = {f"source, spoken by {sample_item.group}": source} | convert_to_voices(raw_model, source)
+    raw_model.train()
+    return scores, samples
 
 
 def main(args: Args) -> None:
     accelerator = launch.start(args)
+    check_contract(args, UnitModel)
+
+    # Data. The model can speak only as its training speakers, so whole speakers are never held out.
     speech = data.load(args, "speech", args.model.sample_rate, new_groups=False)
-    known = args.model.speakers if args.init_from else ()
-    args.model = replace(args.model, speakers=data.speaker_names(speech, known, "speakers"))
-    network = checkpoint.build(args.network, args.model)
-    if args.init_from:
-        accelerator.print(checkpoint.transfer(network, args.init_from, "speakers", network.speaker_axes()))
-
     examples = Examples(speech.train, partial(speech_example, samples=args.segment_samples, args=args), args)
-    held_out = data.first_seconds(speech.valid, args.valid_seconds)
-    valid = [speech_example(item, None, data.length(item), args) for item in held_out]
-    baseline = previous_sample_baseline(speech.train, valid, args) if isinstance(network, VQVAE) else {}
+    valid_items = data.first_seconds(speech.valid, args.valid_seconds)
 
-    model, optimizer = accelerator.prepare(network, make_optimizer(args, {"params": network.parameters()}))
-    run = Run(accelerator, args, TASK, speech, network, baseline, optimizer=optimizer)
+    # Model, with an embedding for each speaker in the data.
+    known_speakers = args.model.speakers if args.init_from else ()
+    args.model = replace(args.model, speakers=data.speaker_names(speech, known_speakers, "speakers"))
+    raw_model = checkpoint.build(args.network, args.model)
+    if args.init_from:
+        accelerator.print(checkpoint.transfer(raw_model, args.init_from, "speakers", raw_model.speaker_axes()))
 
-    for batch in run.batches(examples):  # wave: (B, samples), speaker: (B,)
+    valid_examples = [speech_example(item, None, data.length(item), args) for item in valid_items]
+    baseline = previous_sample_baseline(speech.train, valid_examples, args) if isinstance(raw_model, VQVAE) else {}
+
+    # Call `model` for the forward pass, since it synchronises gradients between processes.
+    # `raw_model` is only for attributes and for methods other than `forward`.
+    optimizer = make_optimizer(args, {"params": raw_model.parameters()})
+    model, optimizer = accelerator.prepare(raw_model, optimizer)
+    # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.
+    run = Run(accelerator, args, TASK, speech, raw_model, baseline, optimizer=optimizer)
+
+    def validate_and_keep_best() -> None:
+        scores, samples = validate(raw_model, valid_examples, valid_items[0], args)
+        samples |= run.previews(partial(convert_to_voices, raw_model))  # the --preview files
+        run.keep_best(scores, samples, by="loss", lowest=True)  # logs the scores, and saves best/ if they improved
+
+    if run.starts_fine_tuning:  # --init_from: record the scores before any fine-tuning
+        validate_and_keep_best()
+
+    for batch in run.batches(examples):  # reseeds torch for each batch, and ends at the budget or on Ctrl-C or SIGTERM
         with accelerator.accumulate(model):
-            losses, ids = args.objective(model, network, batch, args)
+            losses, ids = args.objective(model, raw_model, batch, args)  # batch: wave (B, T), speaker (B,)
             accelerator.backward(losses["loss"])
-        run.log(**losses, perplexity=perplexity(ids, network.codes))
-        if not accelerator.sync_gradients:
+        run.log(**losses, perplexity=perplexity(ids, raw_model.codes))  # averaged until the next --log_every
+        if not accelerator.sync_gradients:  # gradients are still accumulating
             continue
 
-        run.set_rate(optimizer, 0.5 ** sum(run.step >= step for step in args.halve_at))
-        if run.advance(accelerator.clip_grad_norm_(model.parameters(), args.clip_norm or math.inf)):
+        halvings = len([step for step in args.halve_at if run.step >= step])
+        run.set_rate(optimizer, 0.5**halvings)  # the warm-up, stable, decay schedule, times this factor
+        grad_norm = accelerator.clip_grad_norm_(model.parameters(), args.clip_norm or math.inf)
+        if run.advance(grad_norm):  # counts the step and writes the log; false if the gradient is not finite
             optimizer.step()
         optimizer.zero_grad()
 
-        if run.due(args.eval_every):
-            run.keep_best(*validate(network, valid, held_out[0], args), by="loss", lowest=True)
-        run.save_if_due()
-    run.finish()
+        if run.due(args.eval_every):  # every so many steps, and at the last one
+            validate_and_keep_best()
+        run.save_if_due()  # writes a checkpoint and last/
+    run.finish()  # writes the report, and uploads best/ with --push_to_hub
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from typing import Any
 
 # For each old module, where its names went: "module:name", "module" for the same name, or ":name" for a new name
 # in the default module. "*" gives that default, which is otherwise the old module itself.
+# "module:MODULE" is that module.
 MOVED: dict[str, dict[str, str]] = {
     "common.audio": {"fit": ":pad_or_trim"},
     "common.augment": {
@@ -93,7 +94,7 @@ MOVED: dict[str, dict[str, str]] = {
         "is_full_band": "tasks.bwe.inference",
         "extend": "tasks.bwe.inference",
     },
-    "common.journal": {"*": "common.run.logger", "Journal": ":RunLogger"},
+    "common.journal": {"*": "common.run.logger", "SAMPLE_SECONDS": "common.run.samples", "Journal": ":RunLogger"},
     "common.judges": {
         "*": "common.metrics.voice",
         "RATE": ":SCORING_RATE",
@@ -174,10 +175,16 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "common.report": {
         "*": "common.run.report",
-        "About": ":RunSummary",
-        "plain": ":escape_markdown",
-        "embedded": ":data_url",
-        "picture": ":figure_html",
+        "TASKS": "common.run.summary",
+        "About": "common.run.summary:RunSummary",
+        "plain": "common.run.card:escape_markdown",
+        "indented": "common.run.card",
+        "model_card": "common.run.card",
+        "embedded": "common.run.figures:data_url",
+        "new_axes": "common.run.figures",
+        "picture": "common.run.figures:figure_html",
+        "curves": "common.run.figures",
+        "players": "common.run.figures",
     },
     "common.run": {"*": "common.run.core", "MOST_BAD_STEPS": ":MAX_BAD_STEPS"},
     "common.sampler": {"*": "common.data.sampler", "MOST_REPEATS": ":MAX_REPEATS", "shuffled": ":epoch_order"},
@@ -230,6 +237,7 @@ MOVED: dict[str, dict[str, str]] = {
         "write_units": "tasks.job",
         "usage": "tasks.vqvae.scoring:unit_statistics",
     },
+    "api": {"import_script": "tasks._legacy", "infer": "infer:MODULE", "sounds": "common.audio:MODULE"},
     "infer": {
         "plan": ":plan_outputs",
         "with_bar": "tasks.job:with_progress_bar",
@@ -243,6 +251,11 @@ MOVED: dict[str, dict[str, str]] = {
         "JOBS": "tasks._legacy",
         "TASK_FLAGS": "tasks._legacy",
         "make_job": "tasks",
+        "load_model": "common.checkpoint",
+        "models": "models:MODULE",
+        "units": "common.units:MODULE",
+        "inference": "common.inference:MODULE",
+        "singing": "common.singing:MODULE",
     },
     "score": {
         "JUDGE_FILES": "common.metrics.voice:MAX_REFERENCE_FILES",
@@ -255,6 +268,37 @@ MOVED: dict[str, dict[str, str]] = {
         "svc_test": "tasks.svc.scoring",
         "TESTS": "tasks._legacy",
     },
+    "train_bwe": {
+        "FAMILIES": ":DISCRIMINATORS",
+        "has_treble": ":reject_narrow_band",
+        "draw_example": ":sample_example",
+        "band_pairs": ":make_pairs",
+        "band_example": "tasks._legacy",
+        "extender_views": ":extender_outputs",
+        "mdctgan_views": ":mdctgan_outputs",
+        "critic_inputs": ":discriminator_inputs",
+    },
+    "train_enhance": {"masker_loss": ":band_split_loss", "dbaiat_loss": ":complex_and_magnitude_loss"},
+    "train_separate": {
+        "penalty": ":sampled_svd_penalty",
+        "separated": "tasks.separate.validation:separate_track",
+        "test": ":score_test_songs",
+    },
+    "train_svc": {
+        "sung_example": ":make_example",
+        "disguised": ":perturb_content",
+        "pooling": ":filterbank",
+        "band_levels": ":log_bands",
+        "source_filter_losses": ":spectrum_and_envelope_losses",
+        "sovits_losses": ":cvae_losses",
+        "rebuilt": "tasks.svc.training:resynthesise",
+        "prepare": ":load_model_and_data",
+    },
+    "train_vqvae": {
+        "liftered_cosines": ":liftered_dct",
+        "fsq_losses": ":spectral_losses",
+        "vqvae_losses": ":autoregressive_losses",
+    },
 }
 # For each old function whose parameters were renamed, their old and new names. A function that gets pickled, such as
 # a preset's loss, must be renamed too: pickle refuses one that is not the very object found under its name.
@@ -262,8 +306,27 @@ RENAMED_PARAMETERS: dict[str, dict[str, str]] = {
     "common.singing.follow": {"ears": "extractors"},
     "common.singing.content_of": {"ears": "extractors"},
     "common.takes.extract": {"ears": "extractors"},
-    "train_svc.rebuilt": {"ears": "extractors"},
-    "train_svc.validate": {"ears": "extractors"},
+    "train_bwe.band_pairs": {"drawn": "params"},
+    "train_bwe.extender_views": {"network": "raw_model", "wanted": "needed"},
+    "train_bwe.mdctgan_views": {"network": "raw_model", "wanted": "needed"},
+    "train_bwe.critic_inputs": {"views": "outputs", "narrow_image": "narrow_mdct"},
+    "train_bwe.validate": {"network": "raw_model"},
+    "train_enhance.masker_loss": {"network": "raw_model"},
+    "train_enhance.dbaiat_loss": {"network": "raw_model"},
+    "train_enhance.validate": {"network": "raw_model"},
+    "train_separate.penalty": {"network": "raw_model"},
+    "train_separate.separated": {"network": "model"},
+    "train_separate.validate": {"network": "raw_model"},
+    "train_separate.test": {"network": "raw_model"},
+    "train_svc.pooling": {"size": "n_fft"},
+    "train_svc.band_levels": {"size": "n_fft"},
+    "train_svc.source_filter_losses": {"network": "raw_model"},
+    "train_svc.sovits_losses": {"network": "raw_model"},
+    "train_svc.rebuilt": {"network": "model", "ears": "extractors"},
+    "train_svc.validate": {"network": "raw_model", "ears": "extractors"},
+    "train_vqvae.fsq_losses": {"network": "raw_model"},
+    "train_vqvae.vqvae_losses": {"network": "raw_model"},
+    "train_vqvae.validate": {"network": "raw_model", "shown": "sample_item"},
 }
 PREFIX = __name__.removesuffix("common._compat")  # "fivefold." in the installed package
 
@@ -295,7 +358,8 @@ def _forward(module: ModuleType, name: str) -> Any:
     if name.startswith("__") or not (name in moved or "*" in moved):
         raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
     new_module, _, new_name = moved.get(name, "").partition(":")
-    return getattr(import_module(PREFIX + (new_module or default)), new_name or name)
+    found = import_module(PREFIX + (new_module or default))
+    return found if new_name == "MODULE" else getattr(found, new_name or name)
 
 
 class _OldModule(ModuleType):

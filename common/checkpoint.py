@@ -1,6 +1,7 @@
 """Model folders: model.safetensors beside config.json, found on disk or on the Hub and loaded strictly."""
 
 import json
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import cache
@@ -15,20 +16,23 @@ import torch
 from torch import Tensor, nn
 
 from . import hub
-from .errors import UserError, as_user_error, first_line, require
+from .errors import UserError, as_user_error, first_line, require, warn
 from .files import atomic_write, write_text
 from .packing import unpack
 
 FORMAT_VERSION = 1
 MAX_PARAMETERS = 2_000_000_000
-WEIGHTS, CONFIG, CARD, TRAINED_ON = "model.safetensors", "config.json", "README.md", "trained_on.txt"
-FILES = [WEIGHTS, CONFIG, CARD, TRAINED_ON]
-ROOT = Path(__file__).parents[1]
+WEIGHTS = "model.safetensors"
+CONFIG = "config.json"
+CARD = "README.md"
+TRAINED_ON = "trained_on.txt"  # a digest of each training recording
+FILES = [WEIGHTS, CONFIG, CARD, TRAINED_ON]  # all that is ever uploaded or downloaded
+ROOT = Path(__file__).parents[1]  # the checkout, or the installed package
 
 
 @cache
 def download_once(model_id: str) -> Path:
-    """Once a process, so that its config and weights are of one revision."""
+    """Downloads a Hub model only once in a process, so that its config and weights are of one revision."""
     return hub.download(model_id, FILES)
 
 
@@ -47,15 +51,17 @@ def locate(checkpoint: str) -> Path:
 
 
 def read_config(checkpoint: str, task: str | None = None) -> dict[str, Any]:
+    """A checkpoint's config.json. With `task`, a model for any other task is refused."""
     path = locate(checkpoint) / CONFIG
     try:
         config = json.loads(path.read_bytes())
-        version, found = int(config["format_version"]), config["task"]
+        version = int(config["format_version"])
+        stored_task = config["task"]
         config.update(model=str(config["model"]), settings=dict(config["settings"]))
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is not a fivefold model's config ({error!r})") from None
     require(version <= FORMAT_VERSION, f"{path} has format_version {version}: update fivefold to read it")
-    require(task in (None, found), f"{checkpoint} is a model for {found}, not for {task}")
+    require(task in (None, stored_task), f"{checkpoint} is a model for {stored_task}, not for {task}")
     return config
 
 
@@ -68,7 +74,7 @@ def config_from(network: type[nn.Module], settings: dict[str, Any]) -> Any:
 def build(network: type[nn.Module], config: Any, most: int = MAX_PARAMETERS) -> Any:
     """Makes a network, and reports settings that it refuses as the user's mistake.
 
-    Sizes that are each allowed can exhaust memory together, so parameters are counted as they are made.
+    Sizes that are each allowed can exhaust memory together, so it stops once `most` parameters have been made.
     """
     made = 0
 
@@ -93,6 +99,7 @@ def read_weights(checkpoint: str) -> dict[str, Tensor]:
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
+    """Loads strictly, and names the first tensor that does not fit. `source` names the checkpoint in that message."""
     wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     found = {name: tuple(tensor.shape) for name, tensor in weights.items()}
     for name in sorted(wanted | found):
@@ -105,23 +112,30 @@ def transfer(model: Any, checkpoint: str, names: str, axes: dict[str, int]) -> s
     """Loads a checkpoint whose list of sources or speakers, the setting `names`, may differ from the model's.
 
     `axes` gives the tensors that hold a slice for each name. Slices move by name, and new names keep their
-    fresh values. Returns a line that says which is which.
+    initial values. Returns a line that says which names were reused, are new or were dropped.
     """
-    weights, fresh = read_weights(checkpoint), model.state_dict()
-    old, new = read_config(checkpoint)["settings"][names], getattr(model.config, names)
+    weights = read_weights(checkpoint)
+    initial_weights = model.state_dict()
+    old_names = read_config(checkpoint)["settings"][names]
+    new_names = getattr(model.config, names)
     for key, axis in axes.items():
-        known = dict(zip(old, weights[key].chunk(len(old), axis), strict=True))
-        slices = dict(zip(new, fresh[key].chunk(len(new), axis), strict=True))
-        if known[old[0]].shape == slices[new[0]].shape:  # otherwise the strict load names the difference
-            weights[key] = torch.cat([(slices | known)[name] for name in new], axis)
+        trained = dict(zip(old_names, weights[key].chunk(len(old_names), axis), strict=True))
+        initial = dict(zip(new_names, initial_weights[key].chunk(len(new_names), axis), strict=True))
+        if trained[old_names[0]].shape == initial[new_names[0]].shape:  # otherwise the strict load names the difference
+            weights[key] = torch.cat([trained[name] if name in trained else initial[name] for name in new_names], axis)
     load_weights(model, weights, checkpoint)
-    kinds = {"reused": set(new) & set(old), "new": set(new) - set(old), "dropped": set(old) - set(new)}
+
+    kinds = {
+        "reused": set(new_names) & set(old_names),
+        "new": set(new_names) - set(old_names),
+        "dropped": set(old_names) - set(new_names),
+    }
     changes = "; ".join(f"{kind}: {', '.join(sorted(found))}" for kind, found in kinds.items() if found)
     return f"Starting from {checkpoint}, with its {names} {changes}."
 
 
 def import_weights(name: str, task: str, network: type, config: Any, fetch: Callable[[], Mapping[str, Tensor]]) -> str:
-    """Keeps weights that were published in another form as a model folder in the cache."""
+    """Saves weights that were published in another form as a cached model folder. `fetch` is called only once."""
     folder = Path(huggingface_hub.constants.HF_HOME) / "fivefold" / name
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / ".lock"), as_user_error(f"{name} could not be fetched"):
@@ -130,13 +144,32 @@ def import_weights(name: str, task: str, network: type, config: Any, fetch: Call
     return str(folder)
 
 
+def source_file(kind: type) -> Path | None:
+    """The file that defines a class. One from a notebook has none."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return Path(file) if file else None
+
+
+def own_network_file(network: type) -> Path | None:
+    """The user's file that defines a network, or None for a network in the project's models/ folder."""
+    file = source_file(network)
+    return file if file and not file.resolve().is_relative_to(ROOT.resolve() / "models") else None
+
+
 def load_model(checkpoint: str, networks: Mapping[str, type[nn.Module]], device: str | None = None) -> tuple[Any, str]:
-    """The model, ready for inference on `device` (default: a CUDA GPU if there is one), and its task."""
+    """The model, ready for inference on `device` (default: a CUDA GPU if there is one), and its task.
+
+    `networks` has the classes that a checkpoint may name. Nothing that it names is ever imported.
+    """
     config = read_config(checkpoint)
     name = config["model"]
-    require(name in networks, f"{checkpoint} holds a {name}: import that class in models/__init__.py")
+    remedy = f"give the Python file that defines it ({config.get('network_file', 'if you trust it')}) as --network_file"
+    require(name in networks, f"{checkpoint} holds a {name}: import that class in models/__init__.py, or {remedy}")
+    if "network_file" in config and not own_network_file(networks[name]):
+        warn(f"{checkpoint} was trained with a {name} of its own, and is run with the one in models/: or else {remedy}")
     weights = read_weights(checkpoint)
-    most = 10_000_000 + 3 * sum(tensor.numel() for tensor in weights.values())  # weight norm makes a weight twice
+    # A config that asks for far more than its weights hold is refused. Weight norm creates each weight twice.
+    most = 10_000_000 + 3 * sum(tensor.numel() for tensor in weights.values())
     try:
         model = build(networks[name], config_from(networks[name], config["settings"]), most)
     except TypeError as error:
@@ -149,13 +182,16 @@ def load_model(checkpoint: str, networks: Mapping[str, type[nn.Module]], device:
 
 
 def describe(task: str, network: type, config: Any) -> dict[str, Any]:
-    """What config.json holds."""
-    settings = json.loads(json.dumps(asdict(config)))
-    return {"format_version": FORMAT_VERSION, "task": task, "model": network.__name__, "settings": settings}
+    """The content of config.json."""
+    settings = json.loads(json.dumps(asdict(config)))  # with lists for tuples, as it will be read back
+    described = {"format_version": FORMAT_VERSION, "task": task, "model": network.__name__, "settings": settings}
+    if file := own_network_file(network):
+        described["network_file"] = file.name  # only for messages and the model card
+    return described
 
 
 def save_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tensor], record: dict[str, Any]) -> None:
-    """`record` (step and scores) goes into the weights' own header, so the two can never disagree."""
+    """Writes config.json and the weights. `record` (step and scores) goes into their header, so it cannot go stale."""
     # Copies, because cuDNN keeps an RNN's weights as views of one buffer, which safetensors refuses.
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in weights.items()}
     write_text(folder / CONFIG, json.dumps(config, indent=2) + "\n")
@@ -173,6 +209,6 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def trained_on(checkpoint: str) -> set[str]:
-    """Digests of the audio that the model, or one it started from, was trained on."""
+    """Digests of the recordings that the model, or one that it was fine-tuned from, was trained on."""
     path = locate(checkpoint) / TRAINED_ON
     return set(path.read_text("utf-8").split()) if path.exists() else set()

@@ -13,19 +13,25 @@ import simple_parsing
 import yaml
 from simple_parsing import field as flag
 
+from .audio import open_sound
 from .checkpoint import config_from, read_config
-from .errors import UserError, first_line, require
+from .errors import UserError, as_user_error, first_line, require
+
+
+def without_flag() -> Any:
+    """A dataclass field that each preset sets, and the command line cannot."""
+    return flag(default=None, cmd=False)
 
 
 @dataclass
 class DataArgs:
     """Where the audio comes from."""
 
-    # Folders, Hub dataset ids, parquet files, or "demo" for synthetic audio.
+    # the audio: one or more folders, Hub dataset ids or parquet files, or demo for synthetic audio
     dataset: list[str] = field(default_factory=list)
-    dataset_config: str | None = None  # configuration of a Hub dataset
+    dataset_config: str | None = None  # name of the Hub dataset's configuration
     dataset_split: str | None = None  # split of a Hub dataset (default: train for training, test for scoring)
-    # Roles of a Hub dataset's columns, such as clean=target noisy=input speaker=speaker_id.
+    # which column of a Hub dataset plays which role, such as clean=target noisy=input speaker=speaker_id
     columns: list[str] = field(default_factory=list)
 
 
@@ -33,46 +39,55 @@ class DataArgs:
 class TrainArgs(DataArgs):
     """Training. The defaults shown are those of the chosen preset."""
 
-    network: Any = flag(default=None, cmd=False)  # the model's class
-    model: Any = flag(default=None, cmd=False)  # its config, whose fields become flags too
-    objective: Any = flag(default=None, cmd=False)  # its loss function
+    network: Any = without_flag()  # the network's class
+    model: Any = without_flag()  # the network's config: a dataclass whose fields become flags too
+    objective: Any = without_flag()  # the function that differs between presets, usually the loss
 
-    output_dir: Path = Path()  # the run folder; the same command resumes it
-    preset: str = "small"  # a set of defaults: small or paper
-    config_path: Path | None = None  # a YAML or JSON file of flags; the command line overrides it
-    valid_dataset: list[str] = field(default_factory=list)  # default: a seeded part of --dataset
-    valid_share: float = 0.05  # of the audio, held out when there is no --valid_dataset
+    output_dir: Path = Path()  # the run folder; running the same command again resumes it
+    preset: str = "small"  # set of defaults: small learns in minutes on a laptop, and paper is the published system
+    config_path: Path | None = None  # YAML or JSON file of flags, which the command line overrides
+    # validation audio, given like --dataset (default: a fixed part of --dataset is held out)
+    valid_dataset: list[str] = field(default_factory=list)
+    valid_share: float = 0.05  # fraction of the audio that is held out when there is no --valid_dataset
 
-    max_steps: int | None = None  # optimiser steps
-    max_minutes: float | None = None  # time in the loop; given alone, it lifts the preset's --max_steps
-    batch_size: int = 8  # per process
-    segment_seconds: float = 1.5  # length of a training example
-    balance: float = 0.0  # 0 draws all audio equally often, and 1 all speakers (for songs, all datasets)
-    optimizer: Literal["muon", "adam", "adamw"] = "muon"
-    learning_rate: float = 1e-3
-    betas: tuple[float, float] = (0.9, 0.98)
-    weight_decay: float = 0.0
-    warmup_steps: int = 30
-    decay_share: float = 0.5  # the last part of the run, over which the rate falls linearly to zero
-    clip_norm: float = 1.0  # largest gradient norm; 0 turns clipping off
-    gradient_accumulation_steps: int = 1
-    mixed_precision: Literal["no", "bf16", "fp16"] | None = None  # default: bf16 where the hardware has it
-    compile: bool = False  # use torch.compile
-    seed: int = 0
-    num_workers: int | None = None  # loader processes (default: 4 with a GPU, else 0)
-    num_threads: int | None = None  # CPU threads per process (default: all cores, shared out)
+    max_steps: int | None = None  # stop after this many optimiser steps
+    # stop after this many minutes of training; without --max_steps it removes the preset's step limit
+    max_minutes: float | None = None
+    batch_size: int = 8  # examples in each process's batch
+    segment_seconds: float = 1.5  # length of a training example, in seconds
+    # 0 samples all audio equally often, and 1 all speakers (in separation, all data sets) equally often
+    balance: float = 0.0
+    optimizer: Literal["muon", "adam", "adamw"] = "muon"  # the optimiser; muon uses AdamW for all but weight matrices
+    learning_rate: float = 1e-3  # peak learning rate
+    betas: tuple[float, float] = (0.9, 0.98)  # Adam's two moment decays; the first is also Muon's momentum
+    weight_decay: float = 0.0  # weight decay, which is decoupled for muon and adamw
+    warmup_steps: int = 30  # steps over which the learning rate rises linearly to its peak
+    decay_share: float = 0.5  # last fraction of the run, over which the learning rate falls linearly to zero
+    clip_norm: float = 1.0  # clip the gradient to this norm; 0 turns clipping off
+    gradient_accumulation_steps: int = 1  # batches whose gradients are averaged for each optimiser step
+    # precision of the forward pass (default: Accelerate's setting, else bf16 where the hardware has it)
+    mixed_precision: Literal["no", "bf16", "fp16"] | None = None
+    compile: bool = False  # compile the model with torch.compile, which makes the first steps slow
+    seed: int = 0  # random seed for the initial weights, the order of the data and its augmentation
+    num_workers: int | None = None  # data loader processes (default: 4 with a GPU, else 0)
+    num_threads: int | None = None  # CPU threads for each process (default: all cores, shared among the processes)
 
-    log_every: int = 25  # steps
-    save_every: int = 500  # steps
-    eval_every: int = 1000  # steps
-    max_eval_files: int = 24
-    keep_checkpoints: int = 2
-    resume_from: Path | None = None  # a file in a run's checkpoints/ folder
-    init_from: str | None = None  # start from these weights: a run folder, a model folder or a Hub id
-    push_to_hub: bool = False  # upload the best model at the end
-    hub_model_id: str | None = None  # default: the run folder's name, under your account
+    log_every: int = 25  # log the training losses every N optimiser steps
+    save_every: int = 500  # save a checkpoint every N optimiser steps, and after each validation
+    eval_every: int = 1000  # validate every N optimiser steps, and at the end
+    max_eval_files: int = 24  # validate on at most this many files
+    keep_checkpoints: int = 2  # number of the latest checkpoints to keep for resuming
+    resume_from: Path | None = None  # go back to this file in a run's checkpoints/ folder
+    init_from: str | None = None  # fine-tune these weights: a run folder, a model folder or a Hub id
+    push_to_hub: bool = False  # upload the best model to the Hugging Face Hub at the end
+    hub_model_id: str | None = None  # Hub repository to upload to (default: the run folder's name, in your account)
     hub_private: bool = False  # create the Hub repository as private
+
     report: bool = field(default=True, kw_only=True)  # write report.html; --report false skips it
+    # audio files of your own whose first 8 s are run through the model at each validation, for the report
+    preview: list[Path] = field(default_factory=list, kw_only=True)
+    # number of validations from across the run whose model and audio are kept in snapshots/
+    keep_snapshots: int = field(default=4, kw_only=True)
 
     @property
     def segment_samples(self) -> int:
@@ -88,9 +103,15 @@ class TrainArgs(DataArgs):
         require(self.valid_share < 1 and self.decay_share <= 1, "--valid_share and --decay_share are shares of 1")
         require(max(self.betas) < 1, "--betas must be under 1")
         require(self.segment_seconds >= 0.01, "--segment_seconds must be at least 0.01")
+        for path in self.preview:
+            with as_user_error(f"--preview {path} cannot be read"):
+                open_sound(path)
+
+        # Every number must be finite, and not negative unless its field's metadata has "signed".
         signed = {item.name for item in fields(self) if item.metadata.get("signed")}
         for name, value in as_flags(self).items():
-            for number in value if isinstance(value, list | tuple) else [value]:
+            values = value if isinstance(value, list | tuple) else [value]
+            for number in values:
                 if isinstance(number, int | float):
                     require(math.isfinite(number) and (number >= 0 or name in signed), f"--{name} cannot be {number}")
 
@@ -99,16 +120,19 @@ Args = TypeVar("Args", bound=TrainArgs)
 
 
 def require_positive(args: object, *names: str) -> None:
+    """Refuses each of these flags if it is set and not above zero."""
     for name in names:
         value = getattr(args, name)
         require(value is None or value > 0, f"--{name} must be above zero, not {value}")
 
 
 def own_flags(group: Any) -> dict[str, Any]:
+    """The values of those fields of a dataclass that are flags."""
     return {item.name: getattr(group, item.name) for item in fields(group) if item.metadata.get("cmd", True)}
 
 
 def as_flags(args: TrainArgs) -> dict[str, Any]:
+    """The values of all flags, the network's included."""
     return own_flags(args) | own_flags(args.model)
 
 
@@ -125,8 +149,9 @@ class Parser(simple_parsing.ArgumentParser):
 
 def read_config_file(path: Path, known: set[str] | None = None) -> list[str]:
     """Turns a config file into command-line words, so that its values get the same checks as flags."""
+    load = json.loads if path.suffix.lower() == ".json" else yaml.safe_load
     try:
-        values = (json.loads if path.suffix.lower() == ".json" else yaml.safe_load)(path.read_bytes()) or {}
+        values = load(path.read_bytes()) or {}
     except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"{path} is not valid JSON or YAML: {first_line(error)}") from None
     require(isinstance(values, dict), f"{path} must map flag names to values")
@@ -134,8 +159,10 @@ def read_config_file(path: Path, known: set[str] | None = None) -> list[str]:
     for key, value in values.items():
         name = str(key).replace("-", "_")
         require(known is None or name in known, f"{path} has the unknown key {key!r} (--help lists the flags)")
-        if value is not None:
-            words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+        if isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
+        elif value is not None:
+            words += [f"--{name}", str(value)]
     return words
 
 
@@ -146,6 +173,41 @@ def peek_flag(words: list[str], name: str) -> str | None:
     return parser.parse_known_args(words)[0].value
 
 
+def _preset_defaults(task: str, presets: dict[str, Args], name: str | None, init_from: str | None) -> Args:
+    """A copy of the preset `name`, or else of the first that fits --init_from, with that model's own config."""
+    require(name is None or name in presets, f"--preset must be one of {', '.join(presets)}, not {name!r}")
+    if not init_from:
+        name = name or next(iter(presets))
+        return replace(presets[name], preset=name)
+
+    stored = read_config(init_from, task)
+    fitting = [key for key, preset in presets.items() if preset.network.__name__ == stored["model"]]
+    problem = f"--init_from {init_from} holds a {stored['model']}, for which"
+    if not fitting:
+        raise UserError(f"{problem} this script does not train")
+    name = name or fitting[0]
+    require(name in fitting, f"{problem} use --preset {fitting[0]}")
+    return replace(presets[name], preset=name, model=config_from(presets[name].network, stored["settings"]))
+
+
+def _settings_kept_on_resume(args: TrainArgs, words: list[str]) -> dict[str, Any]:
+    """For a run that exists, the recorded value of each field whose metadata has "kept_on_resume".
+
+    A run that is older than such a field gets the field's own default, whatever the preset now says.
+    """
+    output_dir = peek_flag(words, "output_dir")
+    resume_from = peek_flag(words, "resume_from")
+    folders = [Path(resume_from).parent.parent] if resume_from else []
+    folders += [Path(output_dir)] if output_dir else []
+    kept = [item for item in fields(args) if item.metadata.get("kept_on_resume")]
+    for folder in folders:
+        if kept and (folder / "run.json").is_file():
+            with as_user_error(f"{folder / 'run.json'} is damaged"):
+                recorded = json.loads((folder / "run.json").read_bytes())["flags"]
+            return {item.name: recorded.get(item.name, item.default) for item in kept}
+    return {}
+
+
 def parse(
     task: str,
     presets: dict[str, Args],
@@ -153,35 +215,30 @@ def parse(
     words: list[str] | None = None,
     import_model: Callable[[str], str] = str,
 ) -> Args:
-    """Reads the flags. Precedence: preset, the --init_from model's config, the config file, the command line.
+    """Reads the flags. Later ones win: the preset, the --init_from model's config, the config file, the command line.
 
     `import_model` may turn an --init_from name that only the script knows into a model folder.
     """
     words = sys.argv[1:] if words is None else words
     config_path = peek_flag(words, "config_path")
-    all_words = (read_config_file(Path(config_path)) if config_path else []) + words
-    name, init_from = peek_flag(all_words, "preset"), peek_flag(all_words, "init_from")
-    require(name is None or name in presets, f"--preset must be one of {', '.join(presets)}, not {name!r}")
-
-    init_from = import_model(init_from) if init_from else None
-    stored = read_config(init_from, task) if init_from else None
-    fitting = [key for key, preset in presets.items() if not stored or preset.network.__name__ == stored["model"]]
-    if stored and not (name in fitting if name else fitting):
-        remedy = f"use --preset {fitting[0]}" if fitting else "this script does not train"
-        raise UserError(f"--init_from {init_from} holds a {stored['model']}, for which {remedy}")
-    defaults = replace(presets[name or fitting[0]], preset=name or fitting[0])
-    if stored:
-        defaults.model = config_from(defaults.network, stored["settings"])
-    if peek_flag(all_words, "max_minutes"):
-        defaults.max_steps = None
     if config_path:
+        words = read_config_file(Path(config_path)) + words
+    init_from = peek_flag(words, "init_from")
+    init_from = import_model(init_from) if init_from else None
+
+    defaults = _preset_defaults(task, presets, peek_flag(words, "preset"), init_from)
+    defaults = replace(defaults, **_settings_kept_on_resume(defaults, words))
+    if peek_flag(words, "max_minutes"):
+        defaults.max_steps = None
+    if config_path:  # only now is it known which flags there are
         read_config_file(Path(config_path), known=set(as_flags(defaults)))
 
     parser = Parser(description)
     parser.add_arguments(type(defaults), dest="training", default=defaults)
     parser.add_arguments(type(defaults.model), dest="network", default=defaults.model)
-    parsed = parser.parse_args(all_words)
-    args = replace(defaults, **own_flags(parsed.training), model=replace(defaults.model, **own_flags(parsed.network)))
+    parsed = parser.parse_args(words)
+    args = replace(defaults, **own_flags(parsed.training))
+    args.model = replace(defaults.model, **own_flags(parsed.network))
     args.init_from = init_from
     args.check()
     return args

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .common.errors import UserError
+from common.errors import UserError
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -12,9 +12,16 @@ if TYPE_CHECKING:
 __all__ = ["UserError", "load"]
 
 
-def load(checkpoint: "str | PathLike[str]", device: str | None = None, **options: Any) -> "Model":
+def load(
+    checkpoint: "str | PathLike[str]",
+    device: str | None = None,
+    *,
+    network_file: "str | PathLike[str] | None" = None,
+    **options: Any,
+) -> "Model":
     """Loads a run folder, a model folder, a Hub id, or "pretrained/enhance" or "pretrained/bwe".
 
+    `network_file` is the Python file that defines the network, if that is your own.
     `options` are infer.py's task flags, such as `speaker` or `two_stems`. A call may override them.
 
         denoise = fivefold.load("pretrained/enhance")
@@ -22,4 +29,4 @@ def load(checkpoint: "str | PathLike[str]", device: str | None = None, **options
     """
     from .api import Model  # imports torch, which `fivefold --help` need not wait for
 
-    return Model(checkpoint, device, **options)
+    return Model(checkpoint, device, network_file=network_file, **options)

@@ -3,6 +3,7 @@
 Each task's folder has inference.py, which begins with the contract that a network must meet, and scoring.py.
 
     base.py      the base of those contracts, the flags that tasks read, and `Task`
+    loading.py   loading a checkpoint, also with a network from the user's own file
     job.py       what infer.py does to one input
     arrays.py    calling a network on NumPy arrays, at any sample rate and channel count
 """

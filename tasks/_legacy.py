@@ -1,5 +1,6 @@
 """Released names that today's code has no use for. Only common/_compat.py refers to this file."""
 
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -8,7 +9,16 @@ import numpy as np
 import torch
 
 from common.audio import Sound
-from common.degrade import apply_lowpass, eq_response, sample_eq, sample_lowpass, spectrum_rms, speed_perturb
+from common.data import Example, Item
+from common.degrade import (
+    apply_lowpass,
+    apply_to_one,
+    eq_response,
+    sample_eq,
+    sample_lowpass,
+    spectrum_rms,
+    speed_perturb,
+)
 from common.errors import as_user_error, require
 from tasks import TASKS
 from tasks.arrays import device_of
@@ -64,6 +74,11 @@ class Vocal(AnalysedVocal):
     def __init__(self, model: Any, ears: FeatureExtractors, sound: Sound) -> None:
         super().__init__(model, ears, sound)
         self.ears = ears
+
+
+def band_example(item: Item, rng: np.random.Generator, args: Any) -> Example:
+    script = import_script("train_bwe")
+    return apply_to_one(partial(script.make_pairs, args=args), script.sample_example(item, rng, args))
 
 
 def import_script(name: str) -> ModuleType:

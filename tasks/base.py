@@ -37,7 +37,13 @@ class AudioModel(Protocol):
     def chunk_seconds(self) -> float:
         """The length of the pieces into which inference cuts a long recording."""
 
+    # These come with nn.Module.
+
     def parameters(self) -> Iterator[nn.Parameter]: ...
+
+    def train(self, mode: bool = True) -> nn.Module: ...
+
+    def eval(self) -> nn.Module: ...
 
 
 def _missing_members(instance: object, protocol: type) -> list[str]:

@@ -1,7 +1,8 @@
-"""The run folder: progress, resuming, the best model and uploading. The loop itself stays in the script."""
+"""`Run`: a training loop's bookkeeping. docs/code.md explains each call in the order of a step."""
 
 import itertools
 import math
+import shutil
 import signal
 import time
 from collections import defaultdict
@@ -24,27 +25,38 @@ from ..files import write_text
 from ..flags import TrainArgs
 from ..metrics import Scores
 from . import report, state
+from .card import model_card
 from .logger import RunLogger, command, format_scores
+from .samples import excerpt, read_previews, set_aside_snapshots_from, snapshot_path, thin_snapshots, write_samples
+from .summary import RunSummary
 
-MAX_BAD_STEPS = 30  # in a row; fp16 needs up to 16 to find its loss scale
-REPORT_SECONDS = 300
+MAX_BAD_STEPS = 30  # non-finite steps in a row that end a run; fp16 needs up to 16 to find its loss scale
+REPORT_SECONDS = 300  # the least time between two reports during a run
 
 
 @dataclass
 class Progress:
-    step: int = 0
-    samples: int = 0  # drawn so far, by all processes
-    seconds: float = 0.0  # spent in the loop
-    bad_steps: int = 0  # non-finite ones in a row
+    """A run's counters, as each checkpoint stores them."""
+
+    step: int = 0  # optimiser steps taken
+    samples: int = 0  # examples drawn so far, by all processes
+    seconds: float = 0.0  # time spent in the loop
+    bad_steps: int = 0  # steps in a row whose gradient was not finite
     stopped: str = ""  # why the script ended the run before its budget did
     branch: str = ""  # the --resume_from that led here
 
 
-class Run:
-    """`model` is the network itself, not what `prepare` wrapped it in.
+def _is_better(score: float, other: float, lowest: bool) -> bool:
+    return score < other if lowest else score > other
 
+
+class Run:
+    """Counts steps, logs, saves and resumes for a training loop. Creating it resumes the run in --output_dir, if any.
+
+    `model` is the raw model, not the one that `accelerator.prepare` returned.
+    `baseline` has the validation scores of the unprocessed input, for the report.
+    `export` gives the tensors for best/ and last/ (default: the model's state dict).
     `parts` are whatever else a checkpoint must hold: anything with `state_dict` and `load_state_dict`.
-    `export` gives the tensors to publish, and `baseline` the validation scores of doing nothing.
     """
 
     def __init__(
@@ -58,42 +70,64 @@ class Run:
         export: Callable[[], Mapping[str, Tensor]] | None = None,
         **parts: Any,
     ) -> None:
-        self.accelerator, self.args, self.data, self.baseline = accelerator, args, data, baseline
-        self.folder, self.is_main = args.output_dir, accelerator.is_main_process
+        self.accelerator = accelerator
+        self.args: Any = args  # the script's own subclass of TrainArgs
+        self.data = data
         self.model = model
-        self.export = export or self.model.state_dict
-        self.parts = {"model": self.model, **parts} | ({"scaler": accelerator.scaler} if accelerator.scaler else {})
+        self.baseline = baseline
+        self.export = export or model.state_dict
+        self.parts = {"model": model, **parts}
+        if accelerator.scaler:
+            self.parts["scaler"] = accelerator.scaler
+        self.folder = args.output_dir
+        self.is_main = accelerator.is_main_process
         self.config = checkpoint.describe(task, type(model), model.config)
+        # What may not change when the run resumes.
         self.identity = {"task": task, "model": self.config["model"], **self.config["settings"], **data.identity()}
         self.identity |= {"optimizer": args.optimizer, "betas": list(args.betas), "weight_decay": args.weight_decay}
-        self.progress, self.budget = Progress(), [args.max_steps, args.max_minutes]
-        self.pending: dict[str, list[Tensor]] = defaultdict(list)
-        self.signal = self.stopping = 0  # the signal that this process got; the one that all agreed to stop for
-        self.validated = False
+        # Digests of the training audio, by which score.py notices a test file that was trained on.
+        self.heard = {clip.digest for clip in clips(data.train) if clip.std > 0}
+        if args.init_from:
+            self.heard |= checkpoint.trained_on(args.init_from)
+
+        self.progress = Progress()
+        self.budget = [args.max_steps, args.max_minutes]
+        self.rate: float | None = None  # the learning rate that `set_rate` chose last
+        self.pending: dict[str, list[Tensor]] = defaultdict(list)  # values logged since the last row of metrics
+        self.signal = 0  # the stop signal that this process received
+        self.stopping = 0  # the stop signal that all processes have agreed on
+        self.validated = False  # whether this step was validated
+        self._loop_checked = False
+        self._previews = read_previews(args.preview) if self.is_main else {}
+
         self.hub_id = None
         if self.is_main:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.lock = filelock.FileLock(self.folder / ".lock")
-            try:
-                self.lock.acquire(blocking=False)
-            except filelock.Timeout:
-                raise UserError(f"another run is using {self.folder}: choose another --output_dir") from None
+            self._lock_folder()
             if args.push_to_hub:
                 self.hub_id = hub.create(args.hub_model_id or self.folder.resolve().name, args.hub_private)
-        self.heard = {clip.digest for clip in clips(data.train) if clip.std > 0}
-        self.heard |= checkpoint.trained_on(args.init_from) if args.init_from else set()
         self.resume()
-        accelerator.print(f"{self.config['model']}: {sum(p.numel() for p in self.model.parameters()):,} parameters")
+        accelerator.print(f"{self.config['model']}: {sum(p.numel() for p in model.parameters()):,} parameters")
+
+    def _lock_folder(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.lock = filelock.FileLock(self.folder / ".lock")
+        try:
+            self.lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(f"another run is using {self.folder}: choose another --output_dir") from None
 
     def resume(self) -> None:
-        saved, branch = state.read_newest(self.folder), self.args.resume_from
+        """Restores the newest checkpoint, or the --resume_from one unless the run has already gone on from it."""
+        saved = state.read_newest(self.folder)
         if saved:
             self.require_same(saved)
+        branch = self.args.resume_from
         if branch and not (saved and saved["progress"]["branch"] == str(branch)):
             saved = state.read(branch)
             self.require_same(saved)
             saved["progress"].update(branch=str(branch), stopped="")
-        self.best = checkpoint.read_record(self.folder / "best")
+
+        self.best = checkpoint.read_record(self.folder / "best")  # the best model's step and scores
         if saved:
             self.progress = Progress(**saved["progress"])
             if saved["budget"] != self.budget:  # a new budget reopens a run that stopped early
@@ -101,72 +135,82 @@ class Run:
             for name in self.parts.keys() & saved["parts"].keys():
                 self.parts[name].load_state_dict(saved["parts"][name])
         else:
-            # A run killed before its first checkpoint leaves an empty checkpoints/ and at most a best/.
-            taken = (self.folder / "last").exists() or (self.best and not (self.folder / "checkpoints").exists())
-            require(not taken, f"{self.folder} has a model but no checkpoint: use it as --init_from in a new run")
+            # A run that was killed before its first checkpoint leaves an empty checkpoints/ and at most a best/.
+            has_model = (self.folder / "last").exists() or (self.best and not (self.folder / "checkpoints").exists())
+            require(not has_model, f"{self.folder} has a model but no checkpoint: use it as --init_from in a new run")
             self.best = {}
-        self.accelerator.wait_for_everyone()
+
+        self.accelerator.wait_for_everyone()  # until all have read what the main process now renames
         if self.is_main:
             (self.folder / "checkpoints").mkdir(exist_ok=True)
             state.set_aside_after(self.folder, self.step)
+            set_aside_snapshots_from(self.folder, self.step + 1 if saved else 0)
             self.journal = RunLogger(self.args, self.step)
             if saved:
                 print(f"Resuming {self.folder} at step {self.step}.", *self.journal.history(), sep="\n  ")
 
     def require_same(self, saved: state.State) -> None:
+        """Refuses a checkpoint of another model, optimiser or data set."""
         require(saved["format_version"] <= checkpoint.FORMAT_VERSION, f"{self.folder} needs a newer fivefold")
-        # A setting that the checkpoint lacks was added by a later release, with a default that changes nothing.
         then = saved["identity"] | {"state": sorted(saved["parts"].keys() - {"scaler"})}
         now = self.identity | {"state": sorted(self.parts.keys() - {"scaler"})}
-        changes = [
-            f"{key} was {then[key]} and is now {now[key]}" for key in then if then[key] != now.get(key, then[key])
-        ]
+        # A setting that the checkpoint lacks was added by a later release, with a default that changes nothing.
+        changed = [key for key in then if key in now and then[key] != now[key]]
+        changes = "; ".join(f"{key} was {then[key]} and is now {now[key]}" for key in changed)
         remedy = "Restore the flags, or use a new --output_dir (with --init_from to keep the weights)"
-        require(not changes, f"cannot resume {self.folder}: {'; '.join(changes)}. {remedy}")
+        require(not changed, f"cannot resume {self.folder}: {changes}. {remedy}")
+
+    # Where the run stands. All processes get the same answers.
 
     @property
     def step(self) -> int:
-        """Optimiser steps taken."""
+        """The number of optimiser steps taken."""
         return self.progress.step
 
     @property
     def fraction(self) -> float:
         """How much of the budget is used, in steps or in time, whichever runs out first."""
-        steps, minutes = self.args.max_steps or math.inf, self.args.max_minutes or math.inf
-        return min(1.0, max(self.step / steps, self.progress.seconds / 60 / minutes))
+        by_steps = self.step / (self.args.max_steps or math.inf)
+        by_time = self.progress.seconds / 60 / (self.args.max_minutes or math.inf)
+        return min(1.0, max(by_steps, by_time))
 
     @property
     def done(self) -> bool:
         return self.fraction >= 1 or bool(self.progress.stopped)
 
+    @property
+    def starts_fine_tuning(self) -> bool:
+        """Whether the model is that of --init_from, with no step taken yet."""
+        return bool(self.args.init_from) and self.step == 0
+
     def due(self, every: int) -> bool:
-        """True every so many steps, and at the end."""
+        """True every so many steps, and at the last one."""
         return self.step % every == 0 or self.done
 
-    def set_rate(self, optimizer: torch.optim.Optimizer, factor: float = 1.0) -> None:
-        """Warm-up, constant, linear fall. A parameter group may carry a `rate_factor` of its own."""
-        rise = (self.step + 1) / max(self.args.warmup_steps, 1)
-        fall = (1 - self.fraction) / self.args.decay_share if self.args.decay_share else 1
-        self.rate = self.args.learning_rate * min(1, rise, fall) * factor
-        for group in optimizer.param_groups:
-            group["lr"] = self.rate * group.get("rate_factor", 1)
+    # One training step.
 
     def batches(self, examples: Examples, repeat: bool = False) -> Iterator[Batch]:
-        """Batches until the budget is spent, with torch seeded afresh for each. `repeat` gives only the first."""
+        """Batches on the device, from where the run stands until its budget is spent or it is told to stop.
+
+        Torch is reseeded for each batch, so a resumed run draws the same dropout masks. `repeat` repeats the first.
+        """
         handlers = {number: signal.signal(number, self.on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
-        shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining} {desc}"
-        self.bar = progress(total=1, initial=self.fraction, bar_format=shape, smoothing=0, disable=not self.is_main)
-        self.started = self.reported = time.monotonic() - self.progress.seconds
+        layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining} {desc}"
+        self.bar = progress(total=1, initial=self.fraction, bar_format=layout, smoothing=0, disable=not self.is_main)
+        self.started = time.monotonic() - self.progress.seconds
+        self.reported = self.started
         stream = sampler.batches(examples, self.args, self.accelerator, 0 if repeat else self.progress.samples)
-        stream = itertools.repeat(next(stream)) if repeat else stream
-        size, rank = self.args.batch_size, self.accelerator.process_index
-        # Seeding the kinds of device that are absent takes milliseconds.
+        if repeat:
+            stream = itertools.repeat(next(stream))
+        # `torch.manual_seed` takes milliseconds to seed the kinds of device that are absent.
         reseed = torch.default_generator.manual_seed if self.accelerator.device.type == "cpu" else torch.manual_seed
+        offset = self.accelerator.process_index * self.args.batch_size
         try:
             while not self.done and not self.stopping:
-                batch, first = next(stream), (0 if repeat else self.progress.samples) + rank * size
-                reseed(int(np.random.default_rng([self.args.seed, first, 2]).integers(2**62)))
-                self.progress.samples += size * self.accelerator.num_processes
+                batch = next(stream)
+                first_example = offset if repeat else self.progress.samples + offset
+                reseed(int(np.random.default_rng([self.args.seed, first_example, 2]).integers(2**62)))
+                self.progress.samples += self.args.batch_size * self.accelerator.num_processes
                 yield batch
         except BaseException:  # the loop failed, and a notebook may try again in this process
             if self.is_main:
@@ -181,90 +225,181 @@ class Run:
     def on_signal(self, number: int, _: object) -> None:
         self.signal = number
 
-    def log(self, **values: Tensor) -> None:
-        """Notes values for the next row of metrics, without waiting for the device."""
+    def log(self, **values: Tensor | float) -> None:
+        """Collects numbers or tensors, whose means go into the next row of metrics. It never synchronises a GPU."""
+        device = self.accelerator.device
         for name, value in values.items():
-            self.pending[name].append(value.detach().float())
+            tensor = value.detach() if isinstance(value, Tensor) else torch.as_tensor(value)
+            self.pending[name].append(tensor.float().mean().to(device, non_blocking=True))
+
+    def set_rate(self, optimizer: torch.optim.Optimizer, factor: float = 1.0) -> None:
+        """Sets the learning rate: linear warm-up, a stable phase, then linear decay to zero, all times `factor`.
+
+        A parameter group may carry a `rate_factor` of its own.
+        """
+        warmup = (self.step + 1) / max(self.args.warmup_steps, 1)
+        decay = (1 - self.fraction) / self.args.decay_share if self.args.decay_share else 1
+        self.rate = self.args.learning_rate * min(1, warmup, decay) * factor
+        for group in optimizer.param_groups:
+            group["lr"] = self.rate * group.get("rate_factor", 1)
 
     def advance(self, grad_norm: Tensor) -> bool:
-        """Counts a step and says whether the optimiser should take it. All processes get the same answers."""
+        """Counts a step, logs on schedule, and says whether the optimiser should take the step.
+
+        The processes agree here on non-finite gradients, on the time spent and on stop signals.
+        """
+        if not self._loop_checked:
+            self._check_loop(grad_norm)
         self.log(grad_norm=grad_norm)
-        news = [0, (time.monotonic() - self.started) * self.is_main, self.signal]
-        shared = torch.tensor(news, device=self.accelerator.device)
+        seconds = time.monotonic() - self.started if self.is_main else 0.0  # the main process's clock counts
+        shared = torch.tensor([0, seconds, self.signal], device=self.accelerator.device)
         shared[0] = ~grad_norm.isfinite()
-        bad, self.progress.seconds, signals = self.accelerator.reduce(shared, "sum").tolist()
-        self.stopping = (self.signal or signal.SIGTERM) if signals else 0
+        not_finite, self.progress.seconds, signals = self.accelerator.reduce(shared, "sum").tolist()
+        if signals:
+            self.stopping = self.signal or signal.SIGTERM
+
         self.progress.step += 1
-        self.progress.bad_steps = self.progress.bad_steps + 1 if bad else 0
+        self.progress.bad_steps = self.progress.bad_steps + 1 if not_finite else 0
         if self.progress.bad_steps >= MAX_BAD_STEPS:
             raise UserError(f"the loss was not finite for {MAX_BAD_STEPS} steps in a row: lower --learning_rate")
-        if bad and not self.accelerator.scaler and self.is_main:
+        # fp16's loss scaler skips an overflowing step by itself, and must see it to lower the scale.
+        skip = bool(not_finite) and not self.accelerator.scaler
+        if skip and self.is_main:
             warn(f"step {self.step} is skipped: its gradient is not finite")
+
         if self.due(self.args.log_every) or self.step == 1:
             self.flush()
         self.bar.update(max(self.fraction - self.bar.n, 0))
-        return not bad or bool(self.accelerator.scaler)  # fp16's scaler skips by itself, and must see the overflow
+        return not skip
+
+    def _check_loop(self, grad_norm: Tensor) -> None:
+        """Looks for two silent mistakes in a changed script, at the first step that has a gradient."""
+        norms = self.accelerator.gather(grad_norm.detach().float().reshape(1).to(self.accelerator.device))
+        if not norms.isfinite().all() or not norms.any():
+            return
+        self._loop_checked = True
+        require(
+            norms.min() >= norms.max() * (1 - 1e-5),
+            "the processes' gradients differ, so each would train a different model. The loss must call `model`, "
+            "which accelerator.prepare returned, and not the raw network (`raw_model`), whose gradients stay apart",
+        )
+        has_scheduler = any("initial_lr" in group for group in self._parameter_groups())  # torch's schedulers add it
+        scheduler_is_saved = any("last_epoch" in part.state_dict() for part in self.parts.values())
+        if has_scheduler and not scheduler_is_saved and self.is_main:
+            warn("the learning-rate scheduler would restart when this run resumes: pass scheduler=scheduler to Run")
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        optimizers = [part for part in self.parts.values() if isinstance(part, torch.optim.Optimizer)]
+        return [group for optimizer in optimizers for group in optimizer.param_groups]
 
     def flush(self) -> None:
+        """Writes a row of metrics: the logged values' means over steps and processes."""
         means = torch.stack([torch.stack(values).mean() for values in self.pending.values()])
         row = dict(zip(self.pending, self.accelerator.reduce(means, "mean").tolist(), strict=True))
         self.pending.clear()
-        if self.is_main:
-            self.journal.add(self.step, row | {"learning_rate": self.rate, "seconds": self.progress.seconds})
-            self.bar.set_description_str(f"step {self.step}, {format_scores(dict(list(row.items())[:2]))}", False)
-
-    def record(self, title: str, scores: Scores) -> None:
-        if self.is_main:
-            self.journal.add(self.step, {f"{title}/{name}": value for name, value in scores.items()})
-            tqdm.write(f"step {self.step} {title}: {format_scores(scores)}")
-
-    def show(self, figures: Mapping[str, Any]) -> None:
-        """Sends matplotlib figures to TensorBoard."""
-        for name, figure in figures.items() if self.is_main else ():
-            self.journal.board.add_figure(name, figure, self.step, close=False)
-
-    def keep_best(self, scores: Scores, samples: dict[str, Sound], by: str, lowest: bool, weights: str = "raw") -> None:
-        """Records a validation, and saves the model as it stands to best/ if its score `by` is the best yet."""
-        self.record("valid" if weights == "raw" else f"valid/{weights}", scores)
-        self.validated = True
-        if self.is_main:
-            before = self.best.get("scores", {}).get(by, math.nan)
-            better = math.isnan(before) or (scores[by] < before if lowest else scores[by] > before)
-            if better:
-                self.best = {"step": self.step, "weights": weights, "by": by, "scores": scores}
-                self.publish("best", self.best)
-            if better or weights == "raw":
-                self.journal.add_audio(self.step, samples, keep=better)
-
-    def publish(self, name: str, record: dict[str, Any]) -> None:
-        self.require_finite()
-        folder = self.folder / name
-        write_text(folder / checkpoint.TRAINED_ON, "".join(f"{digest}\n" for digest in sorted(self.heard)))
-        checkpoint.save_model(folder, self.config, self.export(), record)
-        write_text(folder / checkpoint.CARD, report.model_card(self.about(record)))
-
-    def about(self, record: dict[str, Any]) -> report.RunSummary:
-        data = f"{', '.join(self.args.dataset)}. {self.data.summary}"
-        return report.RunSummary(self.config, record, self.baseline, data, command(), self.hub_id)
-
-    def require_finite(self) -> None:
-        finite = torch.stack([tensor.isfinite().all() for tensor in self.model.state_dict().values()]).all()
-        require(finite, f"the weights are not finite at step {self.step} and were not saved: lower --learning_rate")
+        if not self.is_main:
+            return
+        first_two = dict(list(row.items())[:2])
+        self.bar.set_description_str(f"step {self.step}, {format_scores(first_two)}", refresh=False)
+        if self.rate is not None:
+            row["learning_rate"] = self.rate
+        elif groups := self._parameter_groups():  # the script has a schedule of its own
+            row["learning_rate"] = float(groups[0]["lr"])
+        self.journal.add(self.step, row | {"seconds": self.progress.seconds})
 
     def stop(self, reason: str) -> None:
         """Ends the run early. Every process must call it."""
         self.progress.stopped = reason
 
+    # Validation.
+
+    def record(self, title: str, scores: Scores) -> None:
+        """Prints scores, and logs them as `title`/NAME."""
+        if self.is_main:
+            self.journal.add(self.step, {f"{title}/{name}": float(value) for name, value in scores.items()})
+            tqdm.write(f"step {self.step} {title}: {format_scores(scores)}")
+
+    def show(self, figures: Mapping[str, Any]) -> None:
+        """Sends matplotlib figures to TensorBoard."""
+        if self.is_main:
+            for name, figure in figures.items():
+                self.journal.board.add_figure(name, figure, self.step, close=False)
+
+    @torch.no_grad()
+    def previews(self, process: Callable[[Sound], Mapping[str, Sound]]) -> dict[str, Sound]:
+        """Each --preview file and the named outputs that `process` makes of it, as samples for `keep_best`."""
+        was_training = self.model.training
+        self.model.eval()
+        samples: dict[str, Sound] = {}
+        for label, sound in self._previews.items():
+            try:
+                outputs = {"input": sound, **process(sound)}
+                samples |= {f"{label}, {name}": excerpt(output) for name, output in outputs.items()}
+            except UserError as error:  # never worth a run
+                warn(f"{label} is left out: {error}")
+        self.model.train(was_training)
+        return samples
+
+    def keep_best(self, scores: Scores, samples: dict[str, Sound], by: str, lowest: bool, weights: str = "raw") -> None:
+        """Logs a validation, and saves the model as it stands to best/ if the score named `by` is the best so far.
+
+        `samples` is the audio for the report. `weights` names an EMA whose weights the model holds for the moment.
+        A validation at step 0 is only logged, as the figure that fine-tuning has to beat.
+        """
+        scores = {name: float(value) for name, value in scores.items()}
+        self.record("valid" if weights == "raw" else f"valid/{weights}", scores)
+        self.validated = self.step > 0
+        if not self.is_main:
+            return
+        record = {"step": self.step, "weights": weights, "scores": scores}
+        best_score = self.best.get("scores", {}).get(by, math.nan)
+        is_best = self.step > 0 and (math.isnan(best_score) or _is_better(scores[by], best_score, lowest))
+        if is_best:
+            self.best = record | {"by": by, "lowest": lowest}
+            self.publish("best", self.best)
+        if is_best or weights == "raw":
+            samples = {name: excerpt(sound) for name, sound in samples.items()}
+            self.journal.add_audio(self.step, samples, keep=is_best)
+        if weights == "raw" and self.args.keep_snapshots:
+            self._save_snapshot(record, samples)
+
+    def _save_snapshot(self, record: dict[str, Any], samples: dict[str, Sound]) -> None:
+        scratch = "snapshots/.part"
+        self.publish(scratch, record)
+        write_samples(self.folder / scratch, samples)
+        snapshot = snapshot_path(self.folder, self.step)
+        shutil.rmtree(snapshot, ignore_errors=True)  # a script may validate twice in a step
+        (self.folder / scratch).rename(snapshot)
+        thin_snapshots(self.folder, self.args.keep_snapshots)
+
+    # Saving.
+
+    def publish(self, name: str, record: dict[str, Any]) -> None:
+        """Saves the model as it stands as the model folder `name`, such as best or last."""
+        self.require_finite()
+        folder = self.folder / name
+        write_text(folder / checkpoint.TRAINED_ON, "".join(f"{digest}\n" for digest in sorted(self.heard)))
+        checkpoint.save_model(folder, self.config, self.export(), record)
+        write_text(folder / checkpoint.CARD, model_card(self.about(record)))
+
+    def about(self, record: dict[str, Any]) -> RunSummary:
+        data = f"{', '.join(self.args.dataset)}. {self.data.summary}"
+        starting_scores = self.journal.starting_scores()
+        return RunSummary(self.config, record, self.baseline, data, command(), self.hub_id, starting_scores)
+
+    def require_finite(self) -> None:
+        finite = torch.stack([tensor.isfinite().all() for tensor in self.model.state_dict().values()]).all()
+        require(finite, f"the weights are not finite at step {self.step} and were not saved: lower --learning_rate")
+
     def save_if_due(self) -> None:
-        """The last call of a step: saves on schedule, after a validation, and before stopping."""
+        """The last call of a step: saves a checkpoint on schedule, after a validation, and before stopping."""
         if self.is_main and (self.due(self.args.save_every) or self.validated or self.stopping):
             self.require_finite()
-            parts = {name: part.state_dict() for name, part in self.parts.items()}
             saved = {
                 "identity": self.identity,
                 "budget": self.budget,
                 "progress": asdict(self.progress),
-                "parts": parts,
+                "parts": {name: part.state_dict() for name, part in self.parts.items()},
             }
             state.write(self.folder, self.step, saved, self.args.keep_checkpoints)
             self.publish("last", {"step": self.step})
@@ -278,23 +413,32 @@ class Run:
         self.reported = time.monotonic()
 
     def finish(self) -> None:
+        """Ends a finished run with its report and upload. An interrupted run exits with its signal's status."""
         self.accelerator.end_training()
         if self.is_main:
             self.journal.board.close()
             if self.done:
-                require(self.best, f"the run is past its budget at step {self.step}, but was never validated: raise it")
-                self.publish("last", {"step": self.step})  # in case a kill came between it and the checkpoint
-                self.write_report()
-                print(f"Stopped early: {self.progress.stopped}." if self.progress.stopped else "Finished.")
-                print(f"Best model: {self.folder / 'best'}")
-                if self.args.report:
-                    print(f"Report: {self.folder / 'report.html'}")
+                self._conclude()
             else:
                 print(f"Saved step {self.step}. The same command resumes.")
-            if self.done and self.hub_id:
-                write_text(self.folder / "best" / checkpoint.CARD, report.model_card(self.about(self.best)))
-                hub.upload(self.folder / "best", self.hub_id, checkpoint.FILES)
-                print(f"Uploaded to the Hub as {self.hub_id}.")
             self.lock.release()
         if not self.done:
             raise SystemExit(128 + self.stopping)
+
+    def _conclude(self) -> None:
+        require(self.best, f"the run is past its budget at step {self.step}, but was never validated: raise it")
+        self.publish("last", {"step": self.step})  # in case a kill came between it and the checkpoint
+        self.write_report()
+        print(f"Stopped early: {self.progress.stopped}." if self.progress.stopped else "Finished.")
+        print(f"Best model: {self.folder / 'best'}")
+        if self.args.report:
+            print(f"Report: {self.folder / 'report.html'}")
+
+        by = self.best["by"]
+        start = self.journal.starting_scores().get(by)
+        if start is not None and not _is_better(self.best["scores"][by], start, self.best["lowest"]):
+            warn(f"fine-tuning did not improve {by}: {start:.4g} at step 0, and at best {self.best['scores'][by]:.4g}")
+        if self.hub_id:
+            write_text(self.folder / "best" / checkpoint.CARD, model_card(self.about(self.best)))
+            hub.upload(self.folder / "best", self.hub_id, checkpoint.FILES)
+            print(f"Uploaded to the Hub as {self.hub_id}.")

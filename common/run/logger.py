@@ -1,4 +1,4 @@
-"""What a run writes for people: metrics.jsonl, TensorBoard, audio samples and its flags."""
+"""What a run writes for people: metrics.jsonl, TensorBoard, run.json and a copy of its script."""
 
 import json
 import math
@@ -10,22 +10,22 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..audio import Sound, write
-from ..checkpoint import ROOT
-from ..files import write_text
+from ..audio import Sound
+from ..checkpoint import ROOT, own_network_file, source_file
+from ..files import atomic_write, write_text
 from ..flags import TrainArgs, as_flags
+from .samples import excerpt, write_samples
 
 LIBRARIES = ("torch", "torchaudio", "accelerate", "datasets", "huggingface_hub", "safetensors", "numpy", "av", "soxr")
-SAMPLE_SECONDS = 8
 
 
 def is_installed() -> bool:
+    """Whether this code is the installed package, and not a checkout."""
     return (ROOT / "__main__.py").exists()
 
 
 def command() -> str:
+    """The command that repeats this run."""
     script = Path(sys.argv[0])
     if is_installed() and script.resolve().parent == ROOT.resolve():
         return shlex.join(["fivefold", "train", script.stem.removeprefix("train_"), *sys.argv[1:]])
@@ -45,42 +45,78 @@ def format_scores(scores: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in scores.items() if isinstance(value, float))
 
 
+def _write_run_json(args: TrainArgs) -> None:
+    versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
+    if is_installed():
+        versions["fivefold"] = version("fivefold")
+    about = {"command": command(), "flags": as_flags(args), "versions": versions, "git_commit": git_commit()}
+    write_text(args.output_dir / "run.json", json.dumps(about, indent=2, default=str) + "\n")
+
+
+def _copy_source_files(args: TrainArgs, step: int) -> None:
+    """Copies the training script, and the file of the user's own network, into the run folder.
+
+    A file that has changed when the run resumes is kept beside the first, as NAME_from_step_N.py.
+    """
+    files = {source_file(type(args)), own_network_file(args.network)}
+    main = sys.modules["__main__"]
+    if main.__spec__ is None:  # a script, which may have imported its `Args` from another one
+        files.add(Path(getattr(main, "__file__", "")))
+    for path in files:
+        if not path or path.suffix != ".py" or not path.is_file() or path.is_relative_to(ROOT / "common"):
+            continue
+        copy = args.output_dir / path.name
+        content = path.read_bytes()
+        earlier = [file for file in args.output_dir.glob("*.py") if file.stem.partition("_from_step_")[0] == path.stem]
+        if any(file.read_bytes() == content for file in earlier):
+            continue
+        with atomic_write(copy.with_stem(f"{path.stem}_from_step_{step}") if earlier else copy) as scratch:
+            scratch.write_bytes(content)
+
+
 class RunLogger:
-    """Lives in the main process. Rows after `step` belong to work that was lost, and are dropped."""
+    """Writes a run's logs, in the main process only. `step` is where the run starts or resumes."""
 
     def __init__(self, args: TrainArgs, step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+        from torch.utils.tensorboard import SummaryWriter  # slow to import
 
         self.folder = args.output_dir
         self.path = self.folder / "metrics.jsonl"
-        lines = self.path.read_text("utf-8").splitlines(keepends=True) if self.path.exists() else []
-        rows = (json.loads(line) for line in lines if line.endswith("}\n"))  # a kill can cut the last one short
-        self.rows: list[dict[str, Any]] = [row for row in rows if row["step"] <= step]
+        self.rows: list[dict[str, Any]] = []
+        if step and self.path.exists():
+            lines = self.path.read_text("utf-8").splitlines(keepends=True)
+            rows = [json.loads(line) for line in lines if line.endswith("}\n")]  # a kill can cut the last one short
+            self.rows = [row for row in rows if row["step"] <= step]  # later rows belong to work that was lost
         write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
-        versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
-        versions |= {"fivefold": version("fivefold")} if is_installed() else {}
-        about = {"command": command(), "flags": as_flags(args), "versions": versions, "git_commit": git_commit()}
-        write_text(self.folder / "run.json", json.dumps(about, indent=2, default=str) + "\n")
+        _write_run_json(args)
+        _copy_source_files(args, step)
         self.board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=step + 1)
 
     def add(self, step: int, values: dict[str, Any]) -> None:
-        numbers = {name: value for name, value in values.items() if isinstance(value, float)}
-        row = {"step": step} | values | {name: None for name, value in numbers.items() if not math.isfinite(value)}
+        """Appends a row to metrics.jsonl, and logs its numbers to TensorBoard."""
+        row = {"step": step} | values
+        for name, value in values.items():
+            if isinstance(value, float):
+                self.board.add_scalar(name, value, step)
+                row[name] = value if math.isfinite(value) else None  # JSON has no NaN
         self.rows.append(row)
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
-        for name, value in numbers.items():
-            self.board.add_scalar(name, value, step)
 
     def add_audio(self, step: int, samples: dict[str, Sound], keep: bool) -> None:
-        """Logs the samples; with `keep`, they also become the ones in the report."""
-        for index, (name, sound) in enumerate(samples.items()):
-            audio = np.nan_to_num(sound.read()[:, : SAMPLE_SECONDS * sound.rate])
-            self.board.add_audio(name, audio.mean(0).clip(-1, 1), step, sound.rate)
-            if keep:
-                write([self.folder / "samples" / f"{index:02d} {name}.wav"], Sound.of(audio, sound.rate))
+        """Logs the samples to TensorBoard. With `keep`, they also become the best model's samples in the report."""
+        samples = {name: excerpt(sound) for name, sound in samples.items()}
+        for name, sound in samples.items():
+            self.board.add_audio(name, sound.read().mean(0).clip(-1, 1), step, sound.rate)
+        if keep:
+            write_samples(self.folder, samples)
 
     def history(self) -> list[str]:
-        """A line for each validation so far."""
+        """A line for each validation and test so far."""
         scored = (row for row in self.rows if any(name.startswith(("valid/", "test/")) for name in row))
         return [f"step {row['step']}: {format_scores(row)}" for row in scored]
+
+    def starting_scores(self) -> dict[str, float]:
+        """The validation scores at step 0, which only a run with --init_from has."""
+        row = self.rows[0] if self.rows and self.rows[0]["step"] == 0 else {}
+        return {name.removeprefix("valid/"): value for name, value in row.items() if isinstance(value, float)}

@@ -16,7 +16,7 @@ State = dict[str, Any]
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first."""
+    """The run's checkpoint files, oldest first."""
     return sorted((run / "checkpoints").glob("step_*.pt"))
 
 
@@ -25,6 +25,7 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def read(path: Path) -> State:
+    """Loads a checkpoint after checking its checksums. It runs no code from the file."""
     try:
         with zipfile.ZipFile(path) as archive:
             require(archive.testzip() is None, f"{path} is damaged (a checksum is wrong)")
@@ -36,7 +37,7 @@ def read(path: Path) -> State:
 
 
 def read_newest(run: Path) -> State | None:
-    """The latest sound checkpoint, or None in a new run. A run with only damaged ones is never restarted."""
+    """The latest intact checkpoint, or None in a new run. A run with only damaged ones is never restarted."""
     for path in reversed(list_checkpoints(run)):
         try:
             return read(path)
@@ -47,6 +48,7 @@ def read_newest(run: Path) -> State | None:
 
 
 def write(run: Path, step: int, state: State, keep: int) -> None:
+    """Saves a checkpoint atomically, and then deletes all but the latest `keep`."""
     try:
         with atomic_write(checkpoint_path(run, step)) as scratch, scratch.open("wb") as file:
             torch.save({"format_version": FORMAT_VERSION, **state}, file)
@@ -67,28 +69,40 @@ def set_aside_after(run: Path, step: int) -> None:
 
 
 def stored_part(checkpoint: str, name: str) -> Any:
-    """State that a model folder lacks, such as a critic's, if `checkpoint` lies in a run that has it."""
+    """The state of one of `Run`'s parts, such as the optimiser, if `checkpoint` lies in a run folder."""
     folder = Path(checkpoint)
-    state = read_newest(folder.parent if folder.name in ("best", "last") and not list_checkpoints(folder) else folder)
+    if folder.name in ("best", "last") and not list_checkpoints(folder):
+        folder = folder.parent
+    state = read_newest(folder)
     return state["parts"].get(name) if state else None
 
 
 def warm_start_optimizer(checkpoint: str, optimizer: torch.optim.Optimizer) -> None:
     """Takes the moments of another run's optimiser, and keeps this one's settings."""
-    saved, own = stored_part(checkpoint, "optimizer"), optimizer.state_dict()
+
+    def layout(state: dict[str, Any]) -> list[tuple[bool | None, int]]:
+        return [(group.get("fused"), len(group["params"])) for group in state["param_groups"]]  # Muon is not fused
+
+    saved = stored_part(checkpoint, "optimizer")
     require(saved, f"--init_optimizer: {checkpoint} does not lie in a run folder with checkpoints")
-    shapes = [p.shape for group in optimizer.param_groups for p in group["params"]]
-    moments = [(index, tensor.shape) for index, state in saved["state"].items() for tensor in state.values()]
-    fits = all(index < len(shapes) and shape in (shapes[index], ()) for index, shape in moments)
-    kinds = [[(group.get("fused"), len(group["params"])) for group in x["param_groups"]] for x in (saved, own)]
-    require(fits and kinds[0] == kinds[1], f"--init_optimizer: {checkpoint} has other sources or another optimiser")
+    own = optimizer.state_dict()
+    mismatch = f"--init_optimizer: {checkpoint} has other sources or another optimiser"
+    require(layout(saved) == layout(own), mismatch)
+    shapes = [parameter.shape for group in optimizer.param_groups for parameter in group["params"]]
+    for index, moments in saved["state"].items():
+        require(all(tensor.ndim == 0 or tensor.shape == shapes[index] for tensor in moments.values()), mismatch)
     optimizer.load_state_dict({"state": saved["state"], "param_groups": own["param_groups"]})
 
 
 def warm_start_part(checkpoint: str, name: str, part: torch.nn.Module) -> str:
-    """Loads a network that is never published, if `checkpoint` has one of this shape. Says which it was."""
+    """Loads a network that model folders lack, such as a discriminator, if the run has one of this shape.
+
+    Returns a line that says whether it did.
+    """
     saved = stored_part(checkpoint, name) or {}
-    if {key: x.shape for key, x in saved.items()} != {key: x.shape for key, x in part.state_dict().items()}:
+    saved_shapes = {key: tensor.shape for key, tensor in saved.items()}
+    own_shapes = {key: tensor.shape for key, tensor in part.state_dict().items()}
+    if saved_shapes != own_shapes:
         return f"{checkpoint} has no such {name}, so a new one is trained."
     part.load_state_dict(saved)
     return f"The {name} also starts from {checkpoint}."

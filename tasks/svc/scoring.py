@@ -15,7 +15,7 @@ from common.data.sources import listing
 from common.errors import require, warn
 from common.metrics import Scores
 from common.metrics.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
-from common.run.report import new_axes
+from common.run.figures import new_axes
 from tasks.arrays import device_of
 from tasks.base import ScoreOptions, Test
 from tasks.svc.features import FEATURE_RATE, FeatureExtractors, Tracks
