@@ -9,20 +9,45 @@ from .audio import Blocks
 
 
 def windows(blocks: Blocks, size: int, hop: int, align: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Yields a chunk every `hop` samples, with the number of leading samples that are only context.
+    """Yields a chunk of `size` samples every `hop`, with the number of its leading samples that are only context.
 
-    A short last chunk is lengthened backwards, by a multiple of `align`, so that it hears real audio.
+    Only the last chunk has context. If it is short, it is extended backwards by a multiple of `align` samples, so
+    that a model sees real audio there rather than padding.
     """
     buffer: np.ndarray | None = None
-    start = 0  # of the next chunk within the buffer
+    start = 0  # where the next chunk begins in the buffer
     for block in blocks:
         buffer = block if buffer is None else np.concatenate([buffer, block], axis=-1)
         while buffer.shape[-1] > start + size:
             yield buffer[..., start : start + size], 0
-            buffer, start = buffer[..., start:], hop
+            buffer = buffer[..., start:]  # keeps the chunk just yielded, as context for the last one
+            start = hop
     if buffer is not None and buffer.shape[-1]:
-        context = min(start, start + size - buffer.shape[-1]) // align * align
+        missing = start + size - buffer.shape[-1]
+        context = min(start, missing) // align * align
         yield buffer[..., start - context :], context
+
+
+def _fade_window(size: int, overlap: int, fade: int) -> np.ndarray:
+    """A (size,) trapezoid whose linear ramps of `fade` samples are centred in the overlap at each end.
+
+    It never reaches zero, since the ends of the signal are covered by one chunk only and are divided by its weight.
+    """
+    positions = np.arange(size)
+    distance_to_edge = np.minimum(positions, positions[::-1]) + 0.5
+    ramp = (distance_to_edge - (overlap - fade) / 2) / max(fade, 0.5)
+    return np.clip(ramp, 1e-9, 1).astype(np.float32)
+
+
+def _process_in_batches(
+    chunks: Iterator[tuple[np.ndarray, int]], process: Callable[[np.ndarray], np.ndarray], batch_size: int
+) -> Iterator[np.ndarray]:
+    """Batches consecutive chunks of equal shape, and yields the output for each chunk without its context."""
+    for _, same_shape in itertools.groupby(chunks, key=lambda pair: pair[0].shape):
+        while batch := list(itertools.islice(same_shape, batch_size)):
+            outputs = process(np.stack([chunk for chunk, _ in batch]))
+            for output, (_, context) in zip(outputs, batch, strict=True):
+                yield output[..., context:]
 
 
 def overlap_add(
@@ -34,28 +59,25 @@ def overlap_add(
     fade: int | None = None,
     align: int = 1,
 ) -> Blocks:
-    """Applies `process`, (batch, channels, samples) to (batch, any, samples), and cross-fades the results.
+    """Applies `process` to overlapping chunks of `size` samples, and cross-fades the outputs into one stream.
 
-    The fade spans the overlap, or only its middle `fade` samples.
+    `process` maps (batch, channels, samples) to (batch, any channels, samples). The cross-fade spans the whole
+    overlap, or only its middle `fade` samples. `align` is passed to `windows`.
     """
-    hop, fade = size - overlap, overlap if fade is None else fade
-    from_edge = np.minimum(np.arange(size), np.arange(size)[::-1]) + 0.5
-    weight = np.clip((from_edge - (overlap - fade) / 2) / max(fade, 0.5), 1e-9, 1).astype(np.float32)
+    hop = size - overlap
+    window = _fade_window(size, overlap, overlap if fade is None else fade)
 
-    def results() -> Iterator[np.ndarray]:
-        for _, alike in itertools.groupby(windows(blocks, size, hop, align), key=lambda window: window[0].shape):
-            while batch := list(itertools.islice(alike, batch_size)):
-                outputs = process(np.stack([chunk for chunk, _ in batch]))
-                yield from (output[..., context:] for output, (_, context) in zip(outputs, batch, strict=True))
-
-    total = weights = np.zeros(0, np.float32)
-    for result in results():
-        new_weights = weight[: result.shape[-1]].copy()
-        new_total = result * new_weights
-        if len(weights):
-            yield total[..., :hop] / weights[:hop]
-            new_total[..., :overlap] += total[..., hop:]
-            new_weights[:overlap] += weights[hop:]
-        total, weights = new_total, new_weights
-    if len(weights):
-        yield total / weights
+    # The weighted sum and the total weight over the previous chunk, which are complete only up to `hop`.
+    previous_sum = np.zeros(0, np.float32)
+    previous_weights = np.zeros(0, np.float32)
+    for output in _process_in_batches(windows(blocks, size, hop, align), process, batch_size):
+        weights = window[: output.shape[-1]].copy()
+        weighted_sum = output * weights
+        if len(previous_weights):
+            yield previous_sum[..., :hop] / previous_weights[:hop]
+            weighted_sum[..., :overlap] += previous_sum[..., hop:]
+            weights[:overlap] += previous_weights[hop:]
+        previous_sum = weighted_sum
+        previous_weights = weights
+    if len(previous_weights):
+        yield previous_sum / previous_weights

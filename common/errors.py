@@ -1,4 +1,4 @@
-"""Talking to the user: mistakes without a traceback, warnings and progress."""
+"""Messages for the user: errors without a traceback, warnings and progress bars."""
 
 import sys
 from collections.abc import Iterator
@@ -13,37 +13,44 @@ class UserError(Exception):
 
 
 def require(condition: object, message: str) -> None:
+    """Raises `UserError` with this message unless the condition is true."""
     if not condition:
         raise UserError(message)
 
 
 def warn(message: str) -> None:
+    """Prints a warning to stderr without breaking a progress bar."""
     tqdm.write(f"warning: {message}", file=sys.stderr)
 
 
-def progress(*values: Any, **options: Any) -> Any:
-    """A progress bar that keeps log files short."""
-    return tqdm(*values, mininterval=0.3 if sys.stderr.isatty() else 30, maxinterval=60, **options)
+def progress(*values: Any, **options: Any) -> tqdm:
+    """A tqdm progress bar that redraws rarely when stderr is not a terminal, to keep log files short."""
+    interval_seconds = 0.3 if sys.stderr.isatty() else 30
+    return tqdm(*values, mininterval=interval_seconds, maxinterval=60, **options)
 
 
 def first_line(error: BaseException) -> str:
+    """The first line of an exception's message, or the name of its type if it has no message."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Wraps a script's `main`: bad input and refused file operations end with one message."""
+    """Wraps a script's `main`: bad input and failed file operations exit with a message, not a traceback."""
     try:
         yield
     except (UserError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
     except KeyboardInterrupt:
-        raise SystemExit(130) from None
+        raise SystemExit(130) from None  # the shell's exit status for Ctrl-C
 
 
 @contextmanager
 def as_user_error(message: str) -> Iterator[None]:
-    """The Hub's clients raise many unrelated types, which change with their HTTP library."""
+    """Turns any exception in the block into a `UserError` with this message and the first line of the original.
+
+    It catches everything because the Hub's clients raise many unrelated types, which change with their HTTP library.
+    """
     try:
         yield
     except Exception as error:

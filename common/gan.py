@@ -1,4 +1,4 @@
-"""Least-squares GAN losses. Verdicts hold, for each discriminator, its feature maps with the scores last."""
+"""Least-squares GAN (LSGAN) and feature-matching losses, summed over several discriminators."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,39 +9,56 @@ from torch import Tensor, nn
 
 from .errors import require
 
+# For each discriminator, its feature maps in order with the logits last. Each is (batch, ...).
 DiscriminatorOutputs = list[list[Tensor]]
 
 
 def check_width(width: int) -> None:
+    """Raises `UserError` unless the discriminators' width is a power of two, and at least 4."""
     require(width >= 4 and width.bit_count() == 1, "--critic_width is 4, 8, 16, 32 and so on")
 
 
 def split_real_fake(verdicts: DiscriminatorOutputs) -> tuple[DiscriminatorOutputs, DiscriminatorOutputs]:
-    """Splits the verdicts on a batch of real and then generated examples."""
-    first, second = ([[x.chunk(2)[half] for x in maps] for maps in verdicts] for half in (0, 1))
-    return first, second
+    """Splits the discriminators' outputs for the batch `torch.cat([real, fake])` into the real and the fake half."""
+    real_outputs = [[x.chunk(2)[0] for x in feature_maps] for feature_maps in verdicts]
+    fake_outputs = [[x.chunk(2)[1] for x in feature_maps] for feature_maps in verdicts]
+    return real_outputs, fake_outputs
 
 
 def discriminator_loss(on_real: DiscriminatorOutputs, on_fake: DiscriminatorOutputs) -> Tensor:
-    pairs = zip(on_real, on_fake, strict=True)
-    return torch.stack([(real[-1] - 1).square().mean() + fake[-1].square().mean() for real, fake in pairs]).sum()
+    """The discriminators' LSGAN loss, which pulls their logits to 1 on real audio and to 0 on generated audio."""
+    losses = []
+    for real_maps, fake_maps in zip(on_real, on_fake, strict=True):
+        real_loss = (real_maps[-1] - 1).square().mean()
+        fake_loss = fake_maps[-1].square().mean()
+        losses.append(real_loss + fake_loss)
+    return torch.stack(losses).sum()
 
 
 def generator_loss(on_fake: DiscriminatorOutputs) -> Tensor:
-    return torch.stack([(maps[-1] - 1).square().mean() for maps in on_fake]).sum()
+    """The generator's LSGAN loss, which pulls the logits on generated audio to 1."""
+    losses = [(fake_maps[-1] - 1).square().mean() for fake_maps in on_fake]
+    return torch.stack(losses).sum()
 
 
 def feature_loss(on_real: DiscriminatorOutputs, on_fake: DiscriminatorOutputs, with_scores: bool) -> Tensor:
-    errors = []
-    for real, fake in zip(on_real, on_fake, strict=True):
-        pairs = list(zip(real, fake, strict=True))
-        errors += [F.l1_loss(b, a.detach()) for a, b in (pairs if with_scores else pairs[:-1])]
-    return torch.stack(errors).sum()
+    """Feature matching: the L1 distance between the feature maps of generated and real audio, summed over layers.
+
+    With `with_scores`, the logits count as one more layer. No gradient flows through the real side.
+    """
+    losses = []
+    for real_maps, fake_maps in zip(on_real, on_fake, strict=True):
+        layers = list(zip(real_maps, fake_maps, strict=True))
+        if not with_scores:
+            layers = layers[:-1]
+        for real, fake in layers:
+            losses.append(F.l1_loss(fake, real.detach()))
+    return torch.stack(losses).sum()
 
 
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
-    """Gradients pass through the module, but not into it."""
+    """Freezes a module's parameters within the block, and unfreezes all afterwards. Its input still gets gradients."""
     module.requires_grad_(False)
     try:
         yield

@@ -14,35 +14,73 @@ from accelerate.utils import KwargsHandler, set_seed
 from .errors import require
 from .flags import TrainArgs, peek_flag
 
+_M_TRIM_THRESHOLD = -1  # parameter numbers of glibc's mallopt, from malloc.h
+_M_MMAP_MAX = -4
+
 
 def launcher_precision() -> str | None:
-    """Accelerate's own setting. Its launcher also exports "no" when nobody chose, which does not count."""
-    setting = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    """The mixed precision that the user chose through Accelerate, or None if they chose none.
+
+    `accelerate launch` always exports ACCELERATE_MIXED_PRECISION, and sets it to "no" when neither a flag nor a config
+    file gives a value. So the environment cannot tell a deliberate "no" from that default, which would turn off bf16
+    for everyone. Only the launcher's command line can, and the launcher is this process's parent.
+    """
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if precision != "no":
+        return precision
+
     parent = psutil.Process().parent()
-    words = parent.cmdline() if parent else []
-    chosen = (
-        peek_flag(words, "mixed_precision") or peek_flag(words, "config_file") or os.path.isfile(default_config_file)
-    )
-    launched = re.search(r"launch|fivefold\S* train", " ".join(words))
-    return None if setting == "no" and launched and not chosen else setting
+    command = parent.cmdline() if parent else []
+    parent_is_launcher = re.search(r"launch|fivefold\S* train", " ".join(command))
+    has_flag = peek_flag(command, "mixed_precision")
+    has_config_file = peek_flag(command, "config_file") or os.path.isfile(default_config_file)
+    if parent_is_launcher and not has_flag and not has_config_file:
+        return None
+    return precision
 
 
 def has_bf16(device: torch.device) -> bool:
+    """Whether the device computes in bfloat16 natively, rather than by emulation."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and any(torch.cpu.get_capabilities().get(key) for key in ("avx512_bf16", "amx_bf16"))
+    if device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return False
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, and a step then spends up to a fifth on fresh pages."""
+    """Makes glibc's allocator keep freed memory for reuse.
+
+    By default it returns each large tensor to the system, and a CPU step spends up to a fifth of its time on page
+    faults.
+    """
     if platform.libc_ver()[0] == "glibc":
-        for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX and M_TRIM_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, value)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)  # allocate even large blocks on the heap
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never shrink the heap
+
+
+def _cores_per_process() -> int:
+    """This process's equal share of the CPU cores that the run may use on this machine."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):  # Linux only
+        cores = len(os.sched_getaffinity(0))
+    local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, cores // local_processes)
 
 
 def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
-    device = PartialState(cpu=os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")).device
-    precision = args.mixed_precision or launcher_precision() or ("bf16" if has_bf16(device) else "no")
+    """Creates the `Accelerator`, sets the thread count, and seeds the global random generators.
+
+    The precision is the script's --mixed_precision, else the launcher's, else bf16 where the hardware has it.
+    `handlers` are Accelerate's `kwargs_handlers`, such as options for DDP.
+    """
+    use_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
+    device = PartialState(cpu=use_cpu).device
+    precision = args.mixed_precision or launcher_precision()
+    if not precision:
+        precision = "bf16" if has_bf16(device) else "no"
     require(precision != "fp16" or device.type != "cpu", "--mixed_precision fp16 needs a GPU: use bf16 or no")
     accelerator = Accelerator(
         mixed_precision=precision,
@@ -50,14 +88,15 @@ def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
         dynamo_backend="inductor" if args.compile else None,
         kwargs_handlers=list(handlers),
     )
-    # `accelerate launch` asks for one thread, which would leave all cores but one idle.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if args.num_threads or device.type == "cpu":
-        torch.set_num_threads(args.num_threads or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    if args.num_threads:
+        torch.set_num_threads(args.num_threads)
+    elif device.type == "cpu":
+        # `accelerate launch` asks for one thread, which would leave all cores but one idle.
+        torch.set_num_threads(_cores_per_process())
     if device.type == "cpu":
         keep_freed_memory()
     if device.type == "cuda":
-        torch.set_float32_matmul_precision("high")
+        torch.set_float32_matmul_precision("high")  # allows TF32
     set_seed(args.seed)
     accelerator.print(
         f"Processes: {accelerator.num_processes}, device: {device.type}, "
