@@ -5,7 +5,7 @@ cache.py     decodes each recording once, into a memory-mapped `Clip`
 items.py     measures, cuts and checks cached items
 splits.py    holds out validation audio
 loading.py   `load`, which does all of the above for a training script
-sampler.py   draws examples from the items, and batches them
+sampler.py   samples training examples from the items, and batches them
 """
 
 from .cache import Clip

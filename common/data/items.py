@@ -6,36 +6,48 @@ from dataclasses import replace
 from .cache import Clip
 from .sources import Item
 
-Check = Callable[[Item], str | None]  # gives the reason to skip a cached item
-SLACK_SECONDS = 0.1  # by which the parts of an item may differ in length; codecs pad
+Check = Callable[[Item[Clip]], str | None]  # returns the reason to skip a cached item, or None to keep it
+SLACK_SECONDS = 0.1  # how much the parts of an item may differ in length, since codecs add padding
 
 
-def clips(items: Iterable[Item]) -> list[Clip]:
+def clips(items: Iterable[Item[Clip]]) -> list[Clip]:
+    """The parts of all the items, in one flat list."""
     return [clip for item in items for clip in item.parts.values()]
 
 
-def length(item: Item) -> int:
+def length(item: Item[Clip]) -> int:
+    """The number of samples in the item's shortest part."""
     return min(clip.samples for clip in item.parts.values())
 
 
-def part(item: Item, start: int, samples: int) -> Item:
+def part(item: Item[Clip], start: int, samples: int) -> Item[Clip]:
+    """A copy of the item with every clip cut to the same excerpt."""
     return replace(item, parts={role: clip.part(start, samples) for role, clip in item.parts.items()})
 
 
-def reject_silence(item: Item) -> str | None:
-    return None if any(clip.std > 0 for clip in item.parts.values()) else "it is digital silence"
+def first_seconds(items: list[Item[Clip]], seconds: float) -> list[Item[Clip]]:
+    """Cuts each item to its first `seconds`, which bounds the time and memory that validation takes."""
+    excerpts = []
+    for item in items:
+        rate = clips([item])[0].rate
+        excerpts.append(part(item, 0, round(seconds * rate)))
+    return excerpts
 
 
-def first_seconds(items: list[Item], seconds: float) -> list[Item]:
-    """The start of each item, which bounds the time and memory of a validation."""
-    return [part(item, 0, round(seconds * clips([item])[0].rate)) for item in items]
+def reject_silence(item: Item[Clip]) -> str | None:
+    """Returns a reason to skip the item if all its parts are digital silence."""
+    if any(clip.std > 0 for clip in item.parts.values()):
+        return None
+    return "it is digital silence"
 
 
 def describe_unequal_lengths(seconds: dict[str, float]) -> str | None:
+    """Returns a message if the durations, given by role, differ by more than `SLACK_SECONDS`."""
     if max(seconds.values()) - min(seconds.values()) <= SLACK_SECONDS:
         return None
     return "the lengths differ: " + ", ".join(f"{role} {value:.2f} s" for role, value in seconds.items())
 
 
-def reject_unequal_lengths(item: Item) -> str | None:
+def reject_unequal_lengths(item: Item[Clip]) -> str | None:
+    """Returns a reason to skip the item if its parts differ in length."""
     return describe_unequal_lengths({role: clip.seconds for role, clip in item.parts.items()})

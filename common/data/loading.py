@@ -2,93 +2,193 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 from accelerate import PartialState
 
 from ..errors import progress, require
 from ..flags import TrainArgs
-from .cache import VERSION, cache_recordings, cached_table
+from .cache import VERSION, Clip, cache_recordings, cached_table
 from .items import Check, clips, length, reject_silence
-from .sources import Item, Layout, Split, find
+from .sources import Item, Layout, Recording, Split, find
 from .splits import hold_out
 
 
 @dataclass
 class Data:
-    train: list[Item]
-    valid: list[Item]
-    summary: str
-    extra: list[Item] = field(default_factory=list)  # trained on too, such as noise
+    """The cached audio of a training run."""
+
+    train: list[Item[Clip]]
+    valid: list[Item[Clip]]  # at most --max_eval_files items
+    summary: str  # a sentence on the amount of audio, for the log and the report
+    extra: list[Item[Clip]] = field(default_factory=list)  # other audio that training uses, such as noise
 
     def identity(self) -> dict[str, str]:
-        """Depends on the decoded audio alone, so a data set may move or change container between resumes."""
-        identity = {}
-        for name, items in (("training audio", self.train + self.extra), ("validation audio", self.valid)):
-            content = repr([(clip.digest, clip.offset, clip.samples) for clip in clips(items)])
-            identity[name] = f"{len(items)} items, digest {hashlib.sha256(content.encode()).hexdigest()[:8]}"
-        return identity
+        """Fingerprints of the training and the validation audio, which a resumed run compares with its own.
+
+        They depend on the decoded audio alone, so a data set may move or change container between resumes.
+        """
+        return {
+            "training audio": _fingerprint(self.train + self.extra),
+            "validation audio": _fingerprint(self.valid),
+        }
+
+
+def _fingerprint(items: list[Item[Clip]]) -> str:
+    """The number of items, and a short hash of their audio in order."""
+    content = repr([(clip.digest, clip.offset, clip.samples) for clip in clips(items)])
+    digest = hashlib.sha256(content.encode()).hexdigest()[:8]
+    return f"{len(items)} items, digest {digest}"
 
 
 def speaker_names(audio: Data, known: Sequence[str], kind: str) -> tuple[str, ...]:
-    """The `known` speakers or singers, and then those that the training audio adds."""
-    names = (*known, *sorted({item.group for item in audio.train} - set(known)))
-    strangers = sorted({item.group for item in audio.valid} - set(names))
-    require(not strangers, f"the model knows only training {kind}, so it cannot validate on {', '.join(strangers)}")
+    """Lists the `known` speakers, and then the new ones in the training audio, so that known ones keep their indices.
+
+    Raises `UserError` if the validation audio has any other speaker. `kind` is "speakers" or "singers" in that message.
+    """
+    new = sorted({item.group for item in audio.train} - set(known))
+    names = (*known, *new)
+    unseen = sorted({item.group for item in audio.valid} - set(names))
+    require(not unseen, f"the model knows only training {kind}, so it cannot validate on {', '.join(unseen)}")
     return names
 
 
-def cached_rejections(items: list[Item], check: Check) -> list[str | None]:
-    """Why each item is unusable, if it is. A check may listen to every item, so its answers are cached too."""
+def describe_size(items: list[Item[Clip]], rate: int) -> str:
+    """The number of files and the total duration, as in "12 files, 3.5 min"."""
+    files = len({clip.label for clip in clips(items)})
+    minutes = sum(map(length, items)) / rate / 60
+    if minutes < 120:
+        return f"{files} files, {minutes:.1f} min"
+    return f"{files} files, {minutes / 60:.1f} h"
+
+
+def cached_rejections(items: list[Item[Clip]], check: Check) -> list[str | None]:
+    """For each item, the reason to skip it (silence, or what `check` returns), or None to keep it.
+
+    A check may read all the audio, so its results are cached too, under a hash of the function and the audio.
+    """
     from datasets.fingerprint import Hasher
 
-    def rows() -> Iterator[dict[str, str | None]]:
-        yield from (
-            {"why": reject_silence(item) or check(item)} for item in progress(items, "Checking", leave=False, delay=2)
-        )
+    if not items:
+        return []
 
-    heard = [[(role, x.digest, x.native_rate, x.rate, x.channels) for role, x in item.parts.items()] for item in items]
-    key = [VERSION, Hasher.hash(check), heard]
-    return cached_table(rows, {"why": "string"}, key).to_dict()["why"] if items else []
+    def rows() -> Iterator[dict[str, str | None]]:
+        for item in progress(items, "Checking", leave=False, delay=2):
+            yield {"why": reject_silence(item) or check(item)}
+
+    audio_key = [
+        [(role, clip.digest, clip.native_rate, clip.rate, clip.channels) for role, clip in item.parts.items()]
+        for item in items
+    ]
+    table = cached_table(rows, {"why": "string"}, [VERSION, Hasher.hash(check), audio_key])
+    return table.to_dict()["why"]
+
+
+def _decode_items(items: list[Item[Recording]], rate: int, channels: int) -> tuple[list[Item[Clip]], list[str]]:
+    """Caches items in one table. Returns those whose parts all decoded, and a message for each part that did not."""
+    recordings = [recording for item in items for recording in item.parts.values()]
+    results = iter(cache_recordings(recordings, rate, channels))
+    decoded = []
+    problems = []
+    for item in items:
+        parts = {}
+        for role, recording in item.parts.items():
+            result = next(results)
+            if isinstance(result, str):
+                problems.append(f"{recording.label}: {result}")
+            else:
+                parts[role] = result
+        if len(parts) == len(item.parts):
+            decoded.append(_with_clips(item, parts))
+    return decoded, problems
+
+
+def _with_clips(item: Item, parts: dict[str, Clip]) -> Item[Clip]:
+    """A copy of the item with cached clips in place of its recordings."""
+    return replace(item, parts=parts)
+
+
+def _describe_items(items: list[Item[Clip]], rate: int, group_kind: str) -> str:
+    """The size, the number of groups and the files' sample rates, as in "12 files, 3.5 min, 4 speakers, at 8000 Hz"."""
+    facts = [describe_size(items, rate)]
+    groups = {item.group for item in items}
+    if len(groups) > 1:
+        facts.append(f"{len(groups)} {group_kind}")
+    native_rates = sorted({clip.native_rate for clip in clips(items)}) or [0]
+    facts.append(f"at {', '.join(map(str, native_rates))} Hz")
+    return ", ".join(facts)
 
 
 def cache_items(
-    items: list[Item], title: str, rate: int, channels: int = 1, check: Check = reject_silence
-) -> list[Item]:
-    """Caches the items, leaves out unusable ones, and prints one summary."""
-    decoded, skipped = [], []
-    for source in dict.fromkeys(item.source for item in items):  # a table each, so that runs can share them
-        members = [item for item in items if item.source == source]
-        results = iter(
-            cache_recordings([recording for item in members for recording in item.parts.values()], rate, channels)
-        )
-        for item in members:
-            cached = replace(item, parts={role: next(results) for role in item.parts})
-            problems = [
-                f"{item.parts[role].label}: {why}" for role, why in cached.parts.items() if isinstance(why, str)
-            ]
-            skipped += problems
-            decoded += [] if problems else [cached]
-    judged = list(zip(decoded, cached_rejections(decoded, check), strict=True))
-    usable = [item for item, why in judged if not why]
-    skipped += [f"{clips([item])[0].label}: {why}" for item, why in judged if why]
-    rates = ", ".join(map(str, sorted({clip.native_rate for clip in clips(usable)})))
-    groups, kind = (
-        len({item.group for item in usable}),
-        "speakers" if items[0].parts.keys() & {"audio", "clean"} else "songs",
-    )
-    summary = [f"{title}: {describe_size(usable, rate)}, {f'{groups} {kind}, ' * (groups > 1)}at {rates or 0} Hz"]
-    PartialState().print("\n  skipped ".join(summary + skipped))
-    require(usable, f"{title}: no usable audio is left in {', '.join(dict.fromkeys(i.source for i in items))}")
+    items: list[Item[Recording]], title: str, rate: int, channels: int = 1, check: Check = reject_silence
+) -> list[Item[Clip]]:
+    """Decodes items into the cache at this sample rate and channel count, and returns the usable ones.
+
+    An item is skipped if a part cannot be decoded, if it is silent, or if `check` returns a reason. Prints a summary
+    under `title`, with a line for everything skipped.
+    """
+    sources = list(dict.fromkeys(item.source for item in items))
+    decoded = []
+    skipped = []
+    for source in sources:  # one table per source, so that runs on different sets of sources can share them
+        source_items, problems = _decode_items([item for item in items if item.source == source], rate, channels)
+        decoded += source_items
+        skipped += problems
+
+    usable = []
+    for item, reason in zip(decoded, cached_rejections(decoded, check), strict=True):
+        if reason:
+            skipped.append(f"{clips([item])[0].label}: {reason}")
+        else:
+            usable.append(item)
+
+    is_speech = "audio" in items[0].parts or "clean" in items[0].parts
+    lines = [f"{title}: {_describe_items(usable, rate, 'speakers' if is_speech else 'songs')}"]
+    lines += [f"  skipped {problem}" for problem in skipped]
+    PartialState().print("\n".join(lines))
+    require(usable, f"{title}: no usable audio is left in {', '.join(sources)}")
     return usable
 
 
-def describe_size(items: list[Item], rate: int) -> str:
-    minutes = sum(map(length, items)) / rate / 60
-    return f"{len({clip.label for clip in clips(items)})} files, " + (
-        f"{minutes:.1f} min" if minutes < 120 else f"{minutes / 60:.1f} h"
-    )
+@contextmanager
+def _tables_named_by_row(items: list[Item[Recording]]) -> Iterator[None]:
+    """Within the block, the items of a table are named SOURCE/ROW, whatever ids the table has.
+
+    Tasks read meaning into the names of files, such as MUSDB's validation songs or a noisy/ folder. Those rules are for
+    folders. Applied to a table's ids they would change its split, and runs that were trained on it could not resume.
+    """
+    names = [item.name for item in items]
+    for item in items:
+        file = next(iter(item.parts.values())).file
+        if not isinstance(file, Path):
+            _, _, row = file
+            item.name = f"{Path(item.source).name}/{row}"
+    yield
+    for item, name in zip(items, names, strict=True):
+        item.name = name
+
+
+def _describe_split(train: list[Item[Clip]], valid: list[Item[Clip]], rate: int, joined: bool, is_demo: bool) -> str:
+    """A sentence on how much audio is used for training and for validation."""
+    summary = f"Training on {describe_size(train, rate)}; validating on "
+    if valid:
+        summary += describe_size(valid, rate)
+    else:
+        summary += "the training audio, because nothing could be held out"
+    if joined:
+        summary += " of it"
+    if is_demo:
+        summary += ". The demo audio is synthetic"
+    return summary + "."
+
+
+def _evenly_spaced(items: list[Item[Clip]], count: int) -> list[Item[Clip]]:
+    """At most `count` items, taken at even intervals through the list."""
+    indices = np.linspace(0, len(items) - 1, min(len(items), count)).round().astype(int)
+    return [items[index] for index in indices]
 
 
 def load(
@@ -98,36 +198,52 @@ def load(
     channels: int = 1,
     *,
     new_groups: bool = True,
-    prepare: Callable[[list[Item]], object] = lambda items: None,
+    prepare: Callable[[list[Item[Recording]]], object] = lambda items: None,
     check: Check = reject_silence,
     join: bool = False,
-    cut: Callable[[Item], list[Item]] = lambda item: [item],
+    cut: Callable[[Item[Clip]], list[Item[Clip]]] = lambda item: [item],
 ) -> Data:
-    """Reads --dataset and --valid_dataset. `prepare` sees the items before any decoding, `check` each after it.
+    """Finds, caches and splits the audio of --dataset and --valid_dataset, at this sample rate and channel count.
 
-    `new_groups` says that the model must work for speakers or songs that it was not trained on.
-    `join` trains on the validation audio too. `cut` turns each item into pieces before any are held out.
+    The callbacks run in this order:
+
+    1. `prepare(items)`, once, on the items of both flags together, before anything is decoded. It may raise
+       `UserError`, or change the items in place, for example to set their `split`. Its result is ignored.
+    2. `check(item)`, on each decoded item that is not silent. It returns a reason to skip the item, or None. Its
+       results are cached, so it does not run again on the same audio.
+    3. `cut(item)`, on each item that passed. It returns the pieces that replace the item, before any are held out.
+
+    Steps 2 and 3 run for --dataset, and then for --valid_dataset.
+
+    The validation audio is --valid_dataset, else the validation split that --dataset declares, else what `hold_out`
+    takes, else the training audio itself. `new_groups` holds out whole speakers or songs, for a model that must
+    generalise to unseen ones. `join` trains on the validation audio too.
     """
-    wanted: dict[Split, list[str]] = {"train": args.dataset, "valid": args.valid_dataset}
-    found = {split: find(sources, layout, args, split) for split, sources in wanted.items()}
-    prepare(found["train"] + found["valid"])
-    items = [piece for item in cache_items(found["train"], "Data", rate, channels, check) for piece in cut(item)]
-    train, valid = ([item for item in items if (item.split == "valid") == held] for held in (False, True))
+    found: dict[Split, list[Item[Recording]]] = {
+        "train": find(args.dataset, layout, args, "train"),
+        "valid": find(args.valid_dataset, layout, args, "valid"),
+    }
+    all_found = found["train"] + found["valid"]
+    with _tables_named_by_row(all_found):
+        prepare(list(all_found))
+
+    def cache_and_cut(split: Split, title: str) -> list[Item[Clip]]:
+        cached = cache_items(found[split], title, rate, channels, check)
+        return [piece for item in cached for piece in cut(item)]
+
+    items = cache_and_cut("train", "Data")
+    train = [item for item in items if item.split != "valid"]
+    valid = [item for item in items if item.split == "valid"]
     if args.valid_dataset:
-        whole = cache_items(found["valid"], "Validation data", rate, channels, check)
-        valid = [piece for item in whole for piece in cut(item)]
+        valid = cache_and_cut("valid", "Validation data")
     elif not valid:
         train, valid = hold_out(train, args.valid_share, new_groups)
     if join:
-        train = items + valid * bool(args.valid_dataset)
+        train = list(items)  # includes whatever was declared or held out for validation
+        if args.valid_dataset:
+            train += valid
     require(train, "nothing is left to train on: --dataset holds only validation audio")
-    summary = f"Training on {describe_size(train, rate)}; validating on "
-    summary += describe_size(valid, rate) if valid else "the training audio, because nothing could be held out"
-    if join:
-        summary += " of it"
-    if "demo" in args.dataset:
-        summary += ". The demo audio is synthetic"
-    PartialState().print(summary + ".")
-    valid = valid or train
-    spread = np.linspace(0, len(valid) - 1, min(len(valid), args.max_eval_files)).round().astype(int)
-    return Data(train, [valid[index] for index in spread], summary + ".")
+
+    summary = _describe_split(train, valid, rate, joined=join, is_demo="demo" in args.dataset)
+    PartialState().print(summary)
+    return Data(train, _evenly_spaced(valid or train, args.max_eval_files), summary)
