@@ -1,4 +1,4 @@
-"""What infer.py does to one input file."""
+"""What infer.py does to one input file: read it, process it, and write the results."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,17 +11,49 @@ from common.errors import progress, warn
 from common.files import write_text
 
 
+@dataclass
+class Job:
+    """A model and its inference options, bound into functions that infer.py applies to each input."""
+
+    process: Callable[[Sound], Sound]  # maps the input audio to the output audio
+    # Names of the output files, which share the result's channels equally. With these, the output is a folder.
+    stems: Sequence[str] = ()
+    to_units: Callable[[Sound], np.ndarray] | None = None  # if set, replaces `process`, and unit ids are written
+    from_units: Callable[[Path], Sound] | None = None  # if set, decodes the inputs that are text files of unit ids
+
+    def paths(self, base: Path, kind: str) -> list[Path]:
+        """The files to write for one input. `base` is their path without an extension, and `kind` the --format."""
+        extension = "txt" if self.to_units else FORMATS[kind][0]
+        if self.stems:
+            return [base / f"{stem}.{extension}" for stem in self.stems]
+        return [Path(f"{base}.{extension}")]
+
+    def run(self, file: Path, paths: list[Path], kind: str) -> None:
+        """Processes `file` and writes the result to `paths`, in the --format `kind`."""
+        if self.to_units:
+            units = self.to_units(open_sound(file))
+            write_units(paths[0], units)
+        elif self.from_units and file.suffix.lower() == ".txt":
+            decoded = self.from_units(file)
+            _write_audio(decoded, _duration_seconds(decoded), file, paths, kind)
+        else:
+            source = open_sound(file)
+            result = self.process(source)
+            # The result is computed as it is read, so measuring its own duration would run the model twice.
+            _write_audio(result, _duration_seconds(source), file, paths, kind)
+
+
 def write_units(path: Path, units: np.ndarray) -> None:
+    """Writes unit ids as one line of text, separated by spaces."""
     write_text(path, " ".join(map(str, units)) + "\n")
 
 
 def with_progress_bar(sound: Sound, seconds: float, name: str) -> Sound:
-    """Shows the time left for a file that takes a while."""
+    """The same sound, which shows a progress bar labelled `name` if reading it takes over two seconds."""
+    samples = round(seconds * sound.rate)
 
     def blocks() -> Blocks:
-        with progress(
-            desc=name, total=round(seconds * sound.rate), unit="sample", unit_scale=True, delay=2, leave=False
-        ) as bar:
+        with progress(desc=name, total=samples, unit="sample", unit_scale=True, delay=2, leave=False) as bar:
             for block in sound.blocks():
                 bar.update(block.shape[1])
                 yield block
@@ -29,26 +61,12 @@ def with_progress_bar(sound: Sound, seconds: float, name: str) -> Sound:
     return Sound(sound.rate, sound.channels, blocks)
 
 
-@dataclass
-class Job:
-    """What a task does to each input."""
+def _duration_seconds(sound: Sound) -> float:
+    return sound.stats.samples / sound.rate
 
-    process: Callable[[Sound], Sound]
-    stems: Sequence[str] = ()  # with these, the result is a folder
-    to_units: Callable[[Sound], np.ndarray] | None = None  # takes the place of `process`
-    from_units: Callable[[Path], Sound] | None = None  # for text inputs
 
-    def paths(self, base: Path, kind: str) -> list[Path]:
-        extension = "txt" if self.to_units else FORMATS[kind][0]
-        return [base / f"{stem}.{extension}" for stem in self.stems] or [Path(f"{base}.{extension}")]
-
-    def run(self, file: Path, paths: list[Path], kind: str) -> None:
-        if self.to_units:
-            return write_units(paths[0], self.to_units(open_sound(file)))
-        is_text = file.suffix.lower() == ".txt"
-        sound = self.from_units(file) if is_text and self.from_units else open_sound(file)
-        result = sound if is_text and self.from_units else self.process(sound)
-        seconds = sound.stats.samples / sound.rate
-        gain = write(paths, with_progress_bar(result, seconds, file.name), kind, seconds)
-        if gain < 1:
-            warn(f"{file}: the result was scaled by {gain:.2f} to fit --format {kind}; wav needs no scaling")
+def _write_audio(result: Sound, seconds: float, input_file: Path, paths: list[Path], kind: str) -> None:
+    """Writes `result` to `paths`, and warns if it had to be turned down to avoid clipping."""
+    gain = write(paths, with_progress_bar(result, seconds, input_file.name), kind, seconds)
+    if gain < 1:
+        warn(f"{input_file}: the result was scaled by {gain:.2f} to fit --format {kind}; wav needs no scaling")

@@ -1,6 +1,6 @@
-"""Extending the bandwidth of a recording of any length."""
+"""Extending the bandwidth of a recording of any length. Axes: B batch, C channels, T samples."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -14,15 +14,19 @@ from tasks.base import AudioModel, Config, InferOptions
 from tasks.bwe.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
 from tasks.job import Job
 
+_FULL_BAND_SHARE = 0.73  # fraction of the model's Nyquist frequency above which a bandwidth counts as full
+
 
 class BandwidthConfig(Config, Protocol):
+    """What bandwidth extension asks of a network's config."""
+
     @property
     def input_rate(self) -> int:
         """The one input sample rate that the network is trained for, or 0 if it is trained for many."""
 
 
 class BandwidthExtender(AudioModel, Protocol):
-    """What bandwidth extension asks of a network. Axes: B batch, T samples."""
+    """What bandwidth extension asks of a network."""
 
     @property
     def config(self) -> BandwidthConfig: ...
@@ -38,45 +42,57 @@ class BandwidthExtender(AudioModel, Protocol):
         """
 
 
-def is_full_band(model: Any, bandwidth: float) -> bool:
-    return bandwidth > 0.73 * model.config.sample_rate / 2
+def is_full_band(model: BandwidthExtender, bandwidth: float) -> bool:
+    """Whether `bandwidth` Hz is so near the model's Nyquist frequency that the audio is left as it is."""
+    return bandwidth > _FULL_BAND_SHARE * model.config.sample_rate / 2
 
 
-def extend(model: Any, sound: Sound, bandwidth: float) -> Sound:
-    """Adds treble above `bandwidth` Hz, at the model's rate. A full-band sound is only resampled."""
-    rate, hop = model.config.sample_rate, model.hop
-    plain = sound.to(rate, sound.channels)
+def extend(model: BandwidthExtender, sound: Sound, bandwidth: float) -> Sound:
+    """Generates each channel's band above `bandwidth` Hz, at the model's rate. A full-band sound is only resampled."""
+    rate = model.config.sample_rate
+    hop = model.hop
+    resampled = sound.to(rate, sound.channels)
     if is_full_band(model, bandwidth):
-        return plain
+        return resampled
 
     def process(chunks: np.ndarray) -> np.ndarray:
-        extended = infer_array(model, chunks.reshape(-1, 1, chunks.shape[-1]), keep=PASSBAND_SHARE * bandwidth).reshape(
-            chunks.shape
-        )
-        return extended * chunks.any(-1, keepdims=True)
+        """Narrow-band chunks (B, C, T) to wide-band ones. Digital silence stays silent."""
+        mono_chunks = chunks.reshape(-1, 1, chunks.shape[-1])  # (B * C, 1, T)
+        extended = infer_array(model, mono_chunks, keep=PASSBAND_SHARE * bandwidth).reshape(chunks.shape)
+        has_signal = chunks.any(-1, keepdims=True)
+        return extended * has_signal
 
     def blocks() -> Blocks:
-        # Chunks share one grid of frames and fade quickly, since a slow fade between unlike noises would dip.
-        frames = round(model.chunk_seconds * rate / hop)
-        return overlap_add(plain.blocks(), process, frames * hop, frames // 6 * hop, fade=hop // 2, align=hop)
+        # All chunks share one grid of frames. The cross-fade is short, because two chunks' high bands are
+        # uncorrelated noise, whose level would dip during a long one.
+        chunk_frames = round(model.chunk_seconds * rate / hop)
+        overlap_frames = chunk_frames // 6
+        return overlap_add(
+            resampled.blocks(), process, chunk_frames * hop, overlap_frames * hop, fade=hop // 2, align=hop
+        )
 
     return Sound(rate, sound.channels, blocks)
 
 
-def bwe_job(model: Any, args: InferOptions) -> Job:
-    require(
-        args.input_rate is None or args.input_rate >= 2 * MIN_BANDWIDTH,
-        f"--input_rate must be at least {2 * MIN_BANDWIDTH}",
-    )
+def bwe_job(model: BandwidthExtender, args: InferOptions) -> Job:
+    """Builds the job that extends each input from its detected bandwidth, or from the one that --input_rate gives."""
+    min_rate = 2 * MIN_BANDWIDTH
+    require(args.input_rate is None or args.input_rate >= min_rate, f"--input_rate must be at least {min_rate}")
 
     def process(sound: Sound) -> Sound:
         bandwidth = min(args.input_rate, sound.rate) / 2 if args.input_rate else find_bandwidth(sound)
-        require(bandwidth >= MIN_BANDWIDTH, f"its rate is under the {2 * MIN_BANDWIDTH} Hz that extension needs")
-        full, trained = is_full_band(model, bandwidth), model.config.input_rate
+        require(bandwidth >= MIN_BANDWIDTH, f"its rate is under the {min_rate} Hz that extension needs")
+
+        full_band = is_full_band(model, bandwidth)
         if not args.quiet:
-            tqdm.write(f"Bandwidth {bandwidth / 1000:.1f} kHz: {'full band, left as it is' if full else 'extending'}.")
-        if trained and not full and abs(2 * bandwidth / trained - 1) > 0.1:
-            warn(f"this model was trained only for a bandwidth of {trained / 2000:.1f} kHz")
+            action = "full band, left as it is" if full_band else "extending"
+            tqdm.write(f"Bandwidth {bandwidth / 1000:.1f} kHz: {action}.")
+
+        trained_rate = model.config.input_rate
+        if trained_rate and not full_band:
+            relative_mismatch = abs(2 * bandwidth / trained_rate - 1)
+            if relative_mismatch > 0.1:
+                warn(f"this model was trained only for a bandwidth of {trained_rate / 2000:.1f} kHz")
         return extend(model, sound, bandwidth)
 
     return Job(process)

@@ -1,7 +1,7 @@
 """Denoising a recording of any length, sample rate and channel count."""
 
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import scipy
@@ -25,39 +25,52 @@ class Enhancer(AudioModel, Protocol):
         """Noisy speech (B, C, T), at about unit RMS, to clean speech (B, 1, C, T)."""
 
 
-def top_band_gain(before: np.ndarray, after: np.ndarray, rate: int) -> np.ndarray:
-    """How much of the top quarter of its band the model let through, sample by sample."""
-    high_pass = scipy.signal.butter(6, 0.75, "highpass", output="sos")
-    window = np.hanning(rate // 40 | 1).reshape(1, 1, -1)
-    energy_before, energy_after = (
-        scipy.signal.oaconvolve(scipy.signal.sosfilt(high_pass, x) ** 2, window, "same", axes=-1)
-        for x in (before, after)
-    )
-    return np.sqrt(np.clip(energy_after / (np.abs(energy_before) + 1e-12), 0, 1)).astype(np.float32)
+def enhance(model: Enhancer, sound: Sound) -> Sound:
+    """Denoises every channel, in overlapping chunks. The result has the input's sample rate, level and length.
 
-
-def enhance(model: Any, sound: Sound) -> Sound:
-    """Cleans each channel. Treble above the model's band is kept, under the gain of the model's top bands."""
-    model_rate, stats = model.config.sample_rate, sound.stats
+    Frequencies above the model's Nyquist frequency are kept, scaled by the gain that the model gave its own top band.
+    """
+    model_rate = model.config.sample_rate
+    stats = sound.stats
 
     def process(chunks: np.ndarray) -> np.ndarray:
-        chunks = (chunks - stats.mean) / np.maximum(stats.std, SILENCE_RMS)
-        noisy = to_model_rate(model, chunks, sound.rate)
-        clean = infer_channels(model, noisy)[:, 0]
+        """Noisy chunks (B, C, T) to clean ones, both at the sound's sample rate."""
 
-        def back(audio: np.ndarray) -> np.ndarray:
+        def to_input_rate(audio: np.ndarray) -> np.ndarray:
             return pad_or_trim(resample(audio, model_rate, sound.rate), chunks.shape[-1])
 
-        result = back(clean)
+        normalised = (chunks - stats.mean) / np.maximum(stats.std, SILENCE_RMS)
+        noisy = to_model_rate(model, normalised, sound.rate)
+        clean = infer_channels(model, noisy)[:, 0]
+        result = to_input_rate(clean)
         if sound.rate > model_rate:
-            result += (chunks - back(noisy)) * back(top_band_gain(noisy, clean, model_rate))
+            high_band = normalised - to_input_rate(noisy)
+            result += high_band * to_input_rate(top_band_gain(noisy, clean, model_rate))
         return result * stats.std
 
     def blocks() -> Blocks:
-        return overlap_add(sound.blocks(), process, round(model.chunk_seconds * sound.rate), sound.rate // 2)
+        chunk_samples = round(model.chunk_seconds * sound.rate)
+        overlap_samples = sound.rate // 2
+        return overlap_add(sound.blocks(), process, chunk_samples, overlap_samples)
 
     return Sound(sound.rate, sound.channels, blocks)
 
 
-def enhance_job(model: Any, args: InferOptions) -> Job:
+def top_band_gain(before: np.ndarray, after: np.ndarray, rate: int) -> np.ndarray:
+    """The gain (B, C, T), from 0 to 1, that takes the top quarter of the band from its level `before` to `after`."""
+    high_pass = scipy.signal.butter(6, 0.75, "highpass", output="sos")
+    window_samples = (rate // 40) | 1  # 25 ms, made odd so that the window has a centre
+    window = np.hanning(window_samples).reshape(1, 1, -1)
+
+    def short_time_energy(audio: np.ndarray) -> np.ndarray:
+        top_band = scipy.signal.sosfilt(high_pass, audio)
+        return scipy.signal.oaconvolve(top_band**2, window, "same", axes=-1)
+
+    # Convolving by FFT can leave an energy slightly negative.
+    energy_ratio = short_time_energy(after) / (np.abs(short_time_energy(before)) + 1e-12)
+    return np.sqrt(np.clip(energy_ratio, 0, 1)).astype(np.float32)
+
+
+def enhance_job(model: Enhancer, args: InferOptions) -> Job:
+    """Builds the job that denoises each input. Enhancement has no flags of its own."""
     return Job(partial(enhance, model))

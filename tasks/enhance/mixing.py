@@ -1,6 +1,14 @@
-"""Noisy speech made on the fly: recorded noise, babble and coloured noise, each at a random speed and colour."""
+"""Noisy speech mixed on the fly from recorded noise, babble or coloured noise, with speed perturbation and random EQ.
+
+Mixing has two stages. In the loader, `Mixer.draw` crops the audio and draws an example's random parameters. On the
+training device, `mix_batch` applies them to a whole batch, in the frequency domain. Parameters whose keys begin with
+`host_` stay on the CPU.
+
+Axes: B batch, T samples, F frequency bins (T // 2 + 1).
+"""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,84 +33,149 @@ from common.degrade import (
     white_noise_table,
 )
 
-
-def looped_crop(clip: Clip, samples: int, rng: np.random.Generator) -> np.ndarray:
-    """A random stretch, at the scale that gives the whole clip unit RMS. A short clip repeats."""
-    audio = clip.crop(min(samples, clip.samples), rng)[0] / clip.std
-    return audio if len(audio) == samples else np.resize(audio, samples)
-
-
-def noise_spectra(drawn: dict[str, Tensor], samples: int, rate: int) -> Tensor:
-    """Spectra of unit RMS, from a batch of `Mixer.draw_noise`."""
-    heard = speed_perturb(samples, drawn["noise"], drawn["host_noise_samples"]) * eq_response(
-        drawn["noise_eq"], samples, rate
-    )
-    # Rooms and vehicles rumble beneath whatever else is heard, which noise collections mostly filter out.
-    rumble = white_noise_spectrum(drawn["rumble"], samples) * eq_response(drawn["rumble_eq"], samples, rate)
-    return normalise_rms(normalise_rms(heard) + normalise_rms(rumble, drawn["rumble_level"][:, None]))
-
-
-def mix_batch(drawn: dict[str, Tensor], samples: int, rate: int, noise: Tensor | None = None) -> dict[str, Tensor]:
-    """Noisy and clean speech from a batch of `Mixer.draw`. The whole noisy utterance would have about unit RMS."""
-    gain = drawn["noise_level"][:, None]
-    share = (1 + gain.square()).rsqrt()
-    plain = speed_perturb(samples, drawn["speech"], drawn["host_speech_samples"])
-    plain[:, 0] = 0
-    speech = normalise_rms(plain * eq_response(drawn["speech_eq"], samples, rate), spectrum_rms(plain) * share)
-    noisy = speech + (noise_spectra(drawn, samples, rate) if noise is None else noise) * (gain * share)
-    return {"noisy": to_waveform(noisy, samples), "clean": to_waveform(speech, samples), "samples": drawn["samples"]}
+_MIN_NOISE_SPEED = 0.6  # slowest playback of recorded noise
+_MAX_NOISE_SPEED = 1.3  # fastest playback of recorded noise
+_NEARLY_CLEAN_DB = 30  # added to the SNR of an example that is left nearly clean
 
 
 @dataclass
 class Mixer:
-    noises: list[Clip]
-    talkers: list[Clip]  # summed into babble
-    snr: tuple[float, float]  # dB
-    speed: float  # the largest relative change of the speech's speed
-    babble_share: float
-    coloured_share: float
-    clean_share: float  # left nearly clean, so that the model learns to do no harm
+    """Draws the audio crops and the random parameters from which `mix_batch` makes pairs of noisy and clean speech."""
 
-    def draw_noise(self, samples: int, rng: np.random.Generator, fresh: bool = False) -> dict[str, Any]:
-        """`fresh` draws white noise sample by sample. Validation does, and a resumed run needs that audio unchanged."""
-        kind = rng.random()
-        if kind < self.babble_share:
-            voices = rng.integers(len(self.talkers), size=rng.integers(4, 11))
-            audio = np.sum([looped_crop(self.talkers[i], samples, rng) * rng.uniform(0.4, 1) for i in voices], axis=0)
-        elif kind < self.babble_share + self.coloured_share:
-            swell = np.interp(np.linspace(0, 5, samples), range(6), rng.normal(0, rng.uniform(0, 0.4), 6))
-            normal = (
-                rng.standard_normal(samples)
-                if fresh
-                else white_noise_table(samples)[rng.integers(NOISE_OFFSETS)].numpy()
-            )
-            audio = np.multiply(normal, np.exp(swell), dtype=np.float32)
-        else:
-            source_samples = fast_fft_size(samples * rng.uniform(0.6, 1.3))
-            audio = looped_crop(self.noises[rng.integers(len(self.noises))], source_samples, rng)
-        drawn = {"noise": pad_or_trim(audio, fast_fft_size(samples * 1.3)), "host_noise_samples": len(audio)}
-        drawn["noise_eq"] = sample_eq(rng, 4, (-5, 0))
-        rumble = rng.standard_normal(samples // 2 * 2 + 2, np.float32).view(np.complex64) if fresh else None
-        drawn |= {"rumble": rumble if fresh else rng.integers(NOISE_OFFSETS), "rumble_eq": sample_eq(rng, 4, (-13, -4))}
-        return drawn | {"rumble_level": np.float32(10 ** rng.uniform(-0.8, 1))}
-
-    def draw_speech(self, clip: Clip, samples: int, rng: np.random.Generator) -> dict[str, Any]:
-        speech, length = crop_for_speed(clip, samples, self.speed, rng)
-        drawn = {"speech": speech / clip.std, "host_speech_samples": length}
-        drawn |= {"speech_eq": sample_eq(rng, 3, (-1, 1)), "samples": samples}
-        level = 10 ** (-(rng.uniform(*self.snr) + 30 * (rng.random() < self.clean_share)) / 20)
-        return drawn | {"noise_level": np.float32(level)}
+    noises: list[Clip]  # recorded noise
+    talkers: list[Clip]  # speech that is summed into babble
+    snr: tuple[float, float]  # range of the signal-to-noise ratio in dB
+    speed: float  # largest relative change of speed in the speech's speed perturbation
+    babble_share: float  # probability that the noise is babble
+    coloured_share: float  # probability that the noise is synthetic coloured noise
+    clean_share: float  # probability of leaving an example nearly clean, so that the model learns to do no harm
 
     def draw(self, clip: Clip, samples: int, rng: np.random.Generator) -> dict[str, Any]:
-        """The ingredients of one of `mixtures`."""
+        """Draws all that `mix_batch` needs for one example of `samples` samples, with speech from `clip`."""
         return self.draw_speech(clip, samples, rng) | self.draw_noise(samples, rng)
 
-    def noise(self, samples: int, rate: int, rng: np.random.Generator) -> np.ndarray:
-        """One spectrum of unit RMS."""
-        return noise_spectra(default_collate([self.draw_noise(samples, rng, fresh=True)]), samples, rate).numpy()[0]
+    def draw_speech(self, clip: Clip, samples: int, rng: np.random.Generator) -> dict[str, Any]:
+        """Draws a crop of speech, its speed and EQ, and the noise's level relative to it."""
+        speech, speech_samples = crop_for_speed(clip, samples, self.speed, rng)
+        speech_eq = sample_eq(rng, 3, (-1, 1))
+        snr_db = rng.uniform(*self.snr)
+        if rng.random() < self.clean_share:
+            snr_db += _NEARLY_CLEAN_DB
+        return {
+            "speech": speech / clip.std,
+            "host_speech_samples": speech_samples,
+            "speech_eq": speech_eq,
+            "samples": samples,
+            "noise_level": np.float32(10 ** (-snr_db / 20)),
+        }
+
+    def draw_noise(self, samples: int, rng: np.random.Generator, fresh: bool = False) -> dict[str, Any]:
+        """Draws a noise waveform and its EQ, and the low-frequency rumble that `noise_spectra` adds to it.
+
+        White noise normally comes from a precomputed table. With `fresh`, it is drawn from `rng`: see `mix`.
+        """
+        choice = rng.random()
+        if choice < self.babble_share:
+            noise = _babble(self.talkers, samples, rng)
+        elif choice < self.babble_share + self.coloured_share:
+            noise = _modulated_white_noise(samples, rng, fresh)  # its EQ gives it a colour
+        else:
+            noise = _recorded_noise(self.noises, samples, rng)
+        noise_eq = sample_eq(rng, 4, (-5, 0))
+
+        rumble = _fresh_white_spectrum(samples, rng) if fresh else rng.integers(NOISE_OFFSETS)
+        rumble_eq = sample_eq(rng, 4, (-13, -4))
+        rumble_level = np.float32(10 ** rng.uniform(-0.8, 1))  # from -16 to +20 dB, relative to the noise
+        return {
+            "noise": pad_or_trim(noise, fast_fft_size(samples * _MAX_NOISE_SPEED)),  # one length, for collating
+            "host_noise_samples": len(noise),
+            "noise_eq": noise_eq,
+            "rumble": rumble,
+            "rumble_eq": rumble_eq,
+            "rumble_level": rumble_level,
+        }
+
+    # The two methods below make one finished example at a time. Only validation needs them.
 
     def mix(self, clip: Clip, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """One pair of noisy and clean speech."""
-        speech, noise = self.draw_speech(clip, samples, rng), torch.tensor(self.noise(samples, clip.rate, rng))
-        pair = apply_to_one(lambda drawn: mix_batch(drawn, samples, clip.rate, noise), speech)
+        """Mixes one pair on the CPU, for validation, and returns the noisy and the clean speech, each (T,).
+
+        It differs from `draw` followed by `mix_batch` in drawing its white noise from `rng` rather than from the table.
+        That must not change: a resumed run makes its validation audio again from the seed, and compares its new scores
+        with the stored best one.
+        """
+        speech_params = self.draw_speech(clip, samples, rng)
+        noise = torch.tensor(self.noise(samples, clip.rate, rng))
+        pair = apply_to_one(partial(mix_batch, samples=samples, rate=clip.rate, noise=noise), speech_params)
         return pair["noisy"], pair["clean"]
+
+    def noise(self, samples: int, rate: int, rng: np.random.Generator) -> np.ndarray:
+        """Makes the noise for `mix`: one spectrum (F,) of unit RMS."""
+        batch_of_one = default_collate([self.draw_noise(samples, rng, fresh=True)])
+        return noise_spectra(batch_of_one, samples, rate).numpy()[0]
+
+
+def mix_batch(params: dict[str, Tensor], samples: int, rate: int, noise: Tensor | None = None) -> dict[str, Tensor]:
+    """Makes noisy and clean speech, each (B, T), from a collated batch of `Mixer.draw`.
+
+    Both are scaled so that the whole noisy utterance, rather than this crop, would have about unit RMS.
+    `noise` is a ready spectrum of unit RMS, which replaces the noise that `params` would describe.
+    """
+    noise_level = params["noise_level"][:, None]
+    mixture_gain = (1 + noise_level.square()).rsqrt()  # the powers of speech and noise add
+
+    speech = speed_perturb(samples, params["speech"], params["host_speech_samples"])  # (B, F)
+    speech[:, 0] = 0  # removes any DC offset
+    equalised = speech * eq_response(params["speech_eq"], samples, rate)
+    clean = normalise_rms(equalised, spectrum_rms(speech) * mixture_gain)  # the EQ does not change the level
+
+    if noise is None:
+        noise = noise_spectra(params, samples, rate)
+    noisy = clean + noise * (noise_level * mixture_gain)
+    return {"noisy": to_waveform(noisy, samples), "clean": to_waveform(clean, samples), "samples": params["samples"]}
+
+
+def noise_spectra(params: dict[str, Tensor], samples: int, rate: int) -> Tensor:
+    """Makes noise spectra (B, F) of unit RMS from a collated batch of `Mixer.draw_noise`."""
+    noise = speed_perturb(samples, params["noise"], params["host_noise_samples"])
+    noise = noise * eq_response(params["noise_eq"], samples, rate)
+    # Rooms and vehicles add low-frequency rumble to any other noise, but noise corpora mostly filter it out.
+    rumble = white_noise_spectrum(params["rumble"], samples) * eq_response(params["rumble_eq"], samples, rate)
+    return normalise_rms(normalise_rms(noise) + normalise_rms(rumble, params["rumble_level"][:, None]))
+
+
+def looped_crop(clip: Clip, samples: int, rng: np.random.Generator) -> np.ndarray:
+    """A random crop (T,), at the scale that gives the whole clip unit RMS. A clip that is too short is looped."""
+    audio = clip.crop(min(samples, clip.samples), rng)[0] / clip.std
+    return audio if len(audio) == samples else np.resize(audio, samples)
+
+
+def _recorded_noise(noises: list[Clip], samples: int, rng: np.random.Generator) -> np.ndarray:
+    """A crop of a random noise recording. Its length sets its speed, since it is later resampled to `samples`."""
+    speed = rng.uniform(_MIN_NOISE_SPEED, _MAX_NOISE_SPEED)
+    clip = noises[rng.integers(len(noises))]
+    return looped_crop(clip, fast_fft_size(samples * speed), rng)
+
+
+def _babble(talkers: list[Clip], samples: int, rng: np.random.Generator) -> np.ndarray:
+    """The sum (T,) of crops of 4 to 10 random utterances, each with a random gain."""
+    count = rng.integers(4, 11)
+    crops = []
+    for index in rng.integers(len(talkers), size=count):
+        crop = looped_crop(talkers[index], samples, rng)
+        crops.append(crop * rng.uniform(0.4, 1))
+    return np.sum(crops, axis=0)
+
+
+def _modulated_white_noise(samples: int, rng: np.random.Generator, fresh: bool) -> np.ndarray:
+    """White noise (T,) whose log amplitude drifts linearly between six random values."""
+    depth = rng.uniform(0, 0.4)
+    log_envelope = np.interp(np.linspace(0, 5, samples), range(6), rng.normal(0, depth, 6))
+    white = rng.standard_normal(samples) if fresh else white_noise_table(samples)[rng.integers(NOISE_OFFSETS)].numpy()
+    return np.multiply(white, np.exp(log_envelope), dtype=np.float32)
+
+
+def _fresh_white_spectrum(samples: int, rng: np.random.Generator) -> np.ndarray:
+    """A complex white noise spectrum (F,), drawn value by value."""
+    bins = samples // 2 + 1
+    return rng.standard_normal(2 * bins, np.float32).view(np.complex64)

@@ -1,1 +1,9 @@
-"""Music source separation: splitting a song into stems."""
+"""Music source separation: splitting a song into stems.
+
+inference.py   the `Separator` contract, and separating a recording of any length
+dataset.py     checks that every song has its stems, and MUSDB18's validation split
+augment.py     augmentation of stems: pitch and tempo, shifts, EQ, stereo width, gains and remixing
+svd.py         the SVD penalty of Hybrid Demucs
+quantise.py    quantisation-aware training: DiffQ, or a fixed bit width
+scoring.py     nSDR and museval's SDR, and the test that score.py runs
+"""

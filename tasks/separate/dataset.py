@@ -1,4 +1,4 @@
-"""What makes a set of songs complete, and which of MUSDB's are for validation."""
+"""Checks that every song has its stems, and marks MUSDB18's validation songs."""
 
 from collections.abc import Sequence
 
@@ -6,27 +6,49 @@ from common.data import Item
 from common.data.sources import require_roles
 from common.errors import require
 
+# The 14 songs of MUSDB18's training set that are customarily held out for validation.
 MUSDB_VALIDATION = {
-    *("Actions - One Minute Smile", "Clara Berry And Wooldog - Waltz For My Victims", "Young Griffo - Pennies"),
-    *("Johnny Lokke - Promises & Lies", "Patrick Talbot - A Reason To Leave", "Triviul - Angelsaint"),
-    *("Alexander Ross - Goodbye Bolero", "Fergessen - Nos Palpitants", "Leaf - Summerghost", "ANiMAL - Rockshow"),
-    *("Skelpolu - Human Mistakes", "James May - On The Line", "Meaxic - Take A Step", "Traffic Experiment - Sirens"),
+    "Actions - One Minute Smile",
+    "Alexander Ross - Goodbye Bolero",
+    "ANiMAL - Rockshow",
+    "Clara Berry And Wooldog - Waltz For My Victims",
+    "Fergessen - Nos Palpitants",
+    "James May - On The Line",
+    "Johnny Lokke - Promises & Lies",
+    "Leaf - Summerghost",
+    "Meaxic - Take A Step",
+    "Patrick Talbot - A Reason To Leave",
+    "Skelpolu - Human Mistakes",
+    "Traffic Experiment - Sirens",
+    "Triviul - Angelsaint",
+    "Young Griffo - Pennies",
 }
 
 
 def require_stems(items: list[Item], wanted: Sequence[str]) -> list[str]:
-    """The sources: those wanted, or else all that the files name. Other stems are dropped from the items."""
-    found = {role for item in items for role in item.parts} - {"mixture"}
-    names = list(dict.fromkeys(name.lower() for name in wanted)) or sorted(found)
+    """Returns the names of the sources, and raises a `UserError` if a song lacks one of them.
+
+    The sources are those `wanted`, or if that is empty, all that the files name. Other stems are dropped from the
+    items, in place.
+    """
+    if wanted:
+        names = list(dict.fromkeys(name.lower() for name in wanted))  # in the given order, without repeats
+    else:
+        names = sorted({role for item in items for role in item.parts} - {"mixture"})
     require(len(names) > 1, f"separation needs two sources or more, as <song>/<source>.wav, not {names}")
     require_roles(items, names, "add the stems (silent ones will do), or remove those songs")
+
     for item in items:
-        if set(item.parts) - {"mixture", *names}:  # a mixture with other stems in it is not the sum of these
+        other_stems = set(item.parts) - {"mixture", *names}
+        if other_stems:
+            # The mixture is dropped too: it holds the other stems, so it is not the sum of the sources.
             item.parts = {name: item.parts[name] for name in names}
     return names
 
 
 def mark_musdb_validation(items: list[Item]) -> None:
+    """Moves MUSDB18's validation songs to the validation split, in place. A dataset's only song is left to train on."""
     for item in items:
-        if item.name.rpartition("/")[2] in MUSDB_VALIDATION and len(items) > 1:
+        title = item.name.rpartition("/")[2]
+        if title in MUSDB_VALIDATION and len(items) > 1:
             item.split = "valid"

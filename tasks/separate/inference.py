@@ -1,8 +1,8 @@
 """Separating a recording of any length, sample rate and channel count."""
 
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -16,8 +16,11 @@ from tasks.job import Job
 
 
 class SeparatorConfig(Config, Protocol):
+    """What separation asks of a network's config."""
+
     @property
-    def audio_channels(self) -> int: ...
+    def audio_channels(self) -> int:
+        """The number of channels of the training audio."""
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -42,54 +45,81 @@ class Separator(AudioModel, Protocol):
 
 
 def check_separation(shifts: int, overlap: float, batch_size: int = 1) -> None:
+    """Raises a `UserError` if an option of `separate` is out of range."""
     require(shifts >= 1 and batch_size >= 1, "--shifts and --batch_size must be at least 1")
     require(0 <= overlap <= 0.9, "--overlap must be between 0 and 0.9")
 
 
-def separate(model: Any, sound: Sound, shifts: int = 1, overlap: float = 0.25, batch_size: int = 4) -> Sound:
-    """The stems, one after another along the channel axis. They sum to the input.
+def separate(model: Separator, sound: Sound, shifts: int = 1, overlap: float = 0.25, batch_size: int = 4) -> Sound:
+    """Separates a sound of C channels into one of S * C channels: stem after stem. The stems sum to the input.
 
-    `shifts` averages that many passes, delayed by fixed steps of up to half a second.
+    `shifts` is the number of passes to average, each with a different delay (Demucs' shift trick). `overlap` is the
+    fraction by which chunks overlap, and `batch_size` the number of chunks that the model takes at once.
     """
-    model_rate, stats = model.config.sample_rate, sound.stats
+    model_rate = model.config.sample_rate
+    stats = sound.stats
     level = max(stats.level, SILENCE_RMS)
-
-    def delayed(mixture: np.ndarray, delay: int) -> np.ndarray:
-        return infer_channels(model, np.pad(mixture, ((0, 0), (0, 0), (delay, 0))))[..., delay:]
+    # This undoes the normalisation and averages the passes. What the model makes of silence is discarded.
+    output_gain = level / shifts if stats.level else 0
 
     def process(chunks: np.ndarray) -> np.ndarray:
+        """Chunks of the mixture (B, C, T) to their stems (B, S * C, T)."""
+        batch, _, samples = chunks.shape
         mixture = to_model_rate(model, (chunks - stats.mean) / level, sound.rate)
-        stems = reduce(np.add, (delayed(mixture, index * (model_rate // 2) // shifts) for index in range(shifts)))
-        stems = pad_or_trim(resample(stems, model_rate, sound.rate), chunks.shape[-1]) * (
-            level / shifts if stats.level else 0
-        )
-        stems += (chunks - stems.sum(1))[:, None] / stems.shape[1]  # what no stem claims is shared equally
-        return stems.reshape(len(chunks), -1, chunks.shape[-1])
+        stems = _sum_shifted_passes(model, mixture, shifts)  # (B, S, C, samples at the model's rate)
+        stems = pad_or_trim(resample(stems, model_rate, sound.rate), samples) * output_gain
+
+        # Mixture consistency: whatever no stem accounts for is shared equally among them.
+        residual = chunks - stems.sum(1)
+        stems += residual[:, None] / stems.shape[1]
+        return stems.reshape(batch, -1, samples)
 
     def blocks() -> Blocks:
-        size = round(model.chunk_seconds * sound.rate)
-        return overlap_add(sound.blocks(), process, size, int(overlap * size), batch_size)
+        chunk_samples = round(model.chunk_seconds * sound.rate)
+        overlap_samples = int(overlap * chunk_samples)
+        return overlap_add(sound.blocks(), process, chunk_samples, overlap_samples, batch_size)
 
     return Sound(sound.rate, len(model.config.sources) * sound.channels, blocks)
 
 
+def _sum_shifted_passes(model: Separator, mixture: np.ndarray, shifts: int) -> np.ndarray:
+    """Separates (B, C, T) at `shifts` delays spread evenly over half a second, and sums the stems (B, S, C, T)."""
+    half_second = model.config.sample_rate // 2
+    total = infer_channels(model, mixture)
+    for index in range(1, shifts):
+        delay = index * half_second // shifts
+        delayed = np.pad(mixture, ((0, 0), (0, 0), (delay, 0)))
+        total = total + infer_channels(model, delayed)[..., delay:]
+    return total
+
+
 def two_stems(stems: Sound, sources: int, chosen: int) -> Sound:
-    """One stem of `separate`'s result, and the sum of the others."""
+    """Reduces the `sources` stems that `separate` gives to two: the one at index `chosen`, and the sum of the rest."""
 
     def blocks() -> Blocks:
         for block in stems.blocks():
-            parts = np.stack(np.split(block, sources))
-            yield np.concatenate([parts[chosen], np.delete(parts, chosen, 0).sum(0)])
+            by_source = np.stack(np.split(block, sources))  # (S, C, T)
+            rest = np.delete(by_source, chosen, 0).sum(0)
+            yield np.concatenate([by_source[chosen], rest])
 
-    return Sound(stems.rate, stems.channels // sources * 2, blocks)
+    channels_per_stem = stems.channels // sources
+    return Sound(stems.rate, 2 * channels_per_stem, blocks)
 
 
-def separate_job(model: Any, args: InferOptions) -> Job:
-    sources, chosen = model.config.sources, args.two_stems
+def separate_job(model: Separator, args: InferOptions) -> Job:
+    """Builds the job that writes a file for each stem, or with --two_stems, for one stem and the sum of the rest."""
+    sources = model.config.sources
+    # The names come from the checkpoint and become file names, so they must not lead out of the output folder.
     require(all(Path(name).name == name for name in sources), f"the model's sources are not file names: {sources}")
     check_separation(args.shifts, args.overlap, args.batch_size)
-    split = partial(separate, model, shifts=args.shifts, overlap=args.overlap, batch_size=args.batch_size)
+    separate_all = partial(separate, model, shifts=args.shifts, overlap=args.overlap, batch_size=args.batch_size)
+
+    chosen = args.two_stems
     if chosen is None:
-        return Job(split, sources)
+        return Job(separate_all, stems=sources)
     require(chosen in sources, f"--two_stems must be one of {', '.join(sources)}, not {chosen!r}")
-    return Job(lambda sound: two_stems(split(sound), len(sources), sources.index(chosen)), [chosen, f"no_{chosen}"])
+
+    def separate_two(sound: Sound) -> Sound:
+        return two_stems(separate_all(sound), len(sources), sources.index(chosen))
+
+    return Job(separate_two, stems=[chosen, f"no_{chosen}"])

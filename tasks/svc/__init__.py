@@ -1,1 +1,7 @@
-"""Singing voice conversion: singing a vocal again in another voice."""
+"""Singing voice conversion: resynthesising a vocal in another singer's voice.
+
+inference.py   the `VoiceConverter` contract, and converting a vocal of any length
+features.py    extracting F0, loudness and content features, for training and inference alike
+dataset.py     cutting recordings into phrases, and caching their features
+scoring.py     pitch accuracy, speaker similarity and intelligibility, and the test that score.py runs
+"""

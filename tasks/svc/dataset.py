@@ -1,9 +1,12 @@
-"""Singing as training data: takes cut into phrases, and each phrase's frames in a memory-mapped cache."""
+"""Singing as training data: recordings cut into phrases, and each phrase's features in a memory-mapped cache.
+
+Axes: T samples, N frames.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy
@@ -12,6 +15,7 @@ from common import data
 from common.data import Clip, Item
 from common.data.cache import cached_table
 from common.errors import progress
+from models.voices import VoiceConfig
 from tasks.svc.features import (
     FeatureExtractors,
     Tracks,
@@ -24,93 +28,138 @@ from tasks.svc.features import (
 
 if TYPE_CHECKING:
     import datasets
-VERSION = 1
-HOP = 512  # of the loudness that takes are cut by
-MAX_PHRASE_SECONDS, MIN_PHRASE_SECONDS, MARGIN_SECONDS = 10.0, 4.0, 0.3  # seconds
-SILENCE_SHARE = 0.01  # of a take's loudest frame
-TRACKS = ("f0", "voicing", "loudness")
-FEATURES = {"tracks": "large_binary", "content": "large_binary"}
+
+HOP = 512  # samples between the loudness frames by which recordings are cut into phrases
+MAX_PHRASE_SECONDS = 10.0  # a longer recording is cut into phrases of at most this length
+MIN_PHRASE_SECONDS = 4.0  # a cut within continuous singing leaves at least this much on each side
+MARGIN_SECONDS = 0.3  # silence that is kept before and after a phrase
+SILENCE_SHARE = 0.01  # a frame is silent below this fraction of the RMS of the recording's loudest frame (-40 dB)
+
+VERSION = 1  # part of the cache's key: raise it when the extraction of features changes
+TRACKS = ("f0", "voicing", "loudness")  # the rows of the cache's "tracks" column, in order
+FEATURES = {"tracks": "large_binary", "content": "large_binary"}  # the cache's columns and their Arrow types
+_MAX_CONTENT = 6e4  # content features are clipped to this, just inside the range of float16
 
 
 def split_on_silence(item: Item) -> list[Item]:
-    """Cuts a long take at its quietest moments, and leaves out all but the margins of its silences."""
+    """Cuts a long recording into phrases, and leaves out all but the margins of its silences."""
     clip = item.parts["audio"]
     if clip.seconds <= MAX_PHRASE_SECONDS:
         return [item]
-    level = frame_rms(clip.sound().blocks(), HOP)
-    longest, shortest, margin = (
-        round(seconds * clip.rate / HOP) for seconds in (MAX_PHRASE_SECONDS, MIN_PHRASE_SECONDS, MARGIN_SECONDS)
-    )
-    wanted = scipy.ndimage.maximum_filter1d(level >= SILENCE_SHARE * level.max(), 2 * margin + 1)
-    smooth, found = scipy.ndimage.uniform_filter1d(level, 7), []
-    for (span,) in scipy.ndimage.find_objects(scipy.ndimage.label(wanted)[0]):
-        start = span.start
-        while start < span.stop:
-            choices = smooth[start + shortest : min(start + longest, span.stop - shortest)]
-            end = span.stop if span.stop - start <= longest else start + shortest + int(choices.argmin())
-            piece = data.part(item, start * HOP, (end - start) * HOP)
-            found.append(replace(piece, name=f"{item.name} at {start * HOP / clip.rate:.1f} s"))
-            start = end
-    return found
+    max_frames = round(MAX_PHRASE_SECONDS * clip.rate / HOP)
+    min_frames = round(MIN_PHRASE_SECONDS * clip.rate / HOP)
+    margin_frames = round(MARGIN_SECONDS * clip.rate / HOP)
+
+    rms = frame_rms(clip.sound().blocks(), HOP)
+    smoothed_rms = scipy.ndimage.uniform_filter1d(rms, 7)
+    phrases = []
+    for region in _non_silent_regions(rms, margin_frames):
+        for start, end in _cut_at_quietest(region, smoothed_rms, min_frames, max_frames):
+            phrase = data.part(item, start * HOP, (end - start) * HOP)
+            phrases.append(replace(phrase, name=f"{item.name} at {start * HOP / clip.rate:.1f} s"))
+    return phrases
+
+
+def _non_silent_regions(rms: np.ndarray, margin_frames: int) -> list[slice]:
+    """The runs of frames that are not silent, each widened by a margin. Runs that then touch are merged."""
+    is_active = rms >= SILENCE_SHARE * rms.max()
+    is_kept = scipy.ndimage.maximum_filter1d(is_active, 2 * margin_frames + 1)
+    labels, _ = scipy.ndimage.label(is_kept)
+    return [slices[0] for slices in scipy.ndimage.find_objects(labels)]
+
+
+def _cut_at_quietest(region: slice, rms: np.ndarray, min_frames: int, max_frames: int) -> Iterator[tuple[int, int]]:
+    """Yields the start and end frames of pieces that cover `region`, each cut at the quietest frame allowed."""
+    start = region.start
+    while region.stop - start > max_frames:
+        earliest = start + min_frames
+        latest = min(start + max_frames, region.stop - min_frames)
+        end = earliest + int(rms[earliest:latest].argmin())
+        yield start, end
+        start = end
+    yield start, region.stop
 
 
 def read_normalised(clip: Clip, start: int = 0, samples: int | None = None) -> np.ndarray:
-    """A stretch of a phrase, at the level at which a model hears its whole take."""
+    """Reads part of a phrase as (T,), with the gain that normalises the whole recording that it was cut from."""
     return clip.read(start, samples)[0] * np.float32(normalising_gain(clip.std, clip.peak))
 
 
 @dataclass
 class CachedFeatures:
-    """A cached phrase. `content` is (views, frames, width): as sung, and then at each other speed."""
+    """One phrase's features, read from the memory-mapped cache without copying."""
 
-    table: "datasets.Dataset"
-    row: int
-    views: int
+    table: "datasets.Dataset"  # the cache of all phrases
+    row: int  # this phrase's row in it
+    views: int  # number of versions of the content features: the original, and one for each perturbed speed
 
     def cell(self, name: str, kind: type) -> np.ndarray:
+        """This phrase's bytes in the column `name`, as a flat, read-only array of dtype `kind`."""
         return np.frombuffer(self.table.data.column(name)[self.row].as_buffer(), kind)
 
     @property
     def tracks(self) -> Tracks:
-        return dict(zip(TRACKS, self.cell("tracks", np.float32).reshape(len(TRACKS), -1), strict=True))
+        """F0, voicing and loudness, each (N,)."""
+        rows = self.cell("tracks", np.float32).reshape(len(TRACKS), -1)
+        return dict(zip(TRACKS, rows, strict=True))
 
     @property
     def content(self) -> np.ndarray:
-        return self.cell("content", np.float16).reshape(self.views, len(self.tracks["f0"]), -1)
+        """Content features (views, N, width) in float16: first at the original speed, then at each perturbed one."""
+        frames = len(self.tracks["f0"])
+        return self.cell("content", np.float16).reshape(self.views, frames, -1)
 
 
 def feature_key(item: Item) -> str:
+    """Identifies a phrase by its recording's audio and its place in it, whatever the file is called."""
     clip = item.parts["audio"]
     return f"{clip.digest} {clip.offset} {clip.samples}"
 
 
 def cache_features(
-    items: list[Item], extractors: FeatureExtractors, config: Any, hop: int, speeds: tuple[float, ...]
+    items: list[Item], extractors: FeatureExtractors, config: VoiceConfig, hop: int, speeds: tuple[float, ...]
 ) -> dict[str, CachedFeatures]:
-    """The frames of each item, by its `key`. They are extracted once, and again if the audio or the encoder changes."""
+    """Returns each phrase's features by its `feature_key`, with content at the original speed and at all `speeds`.
+
+    They are extracted once, and again only if the audio, the encoder or a setting changes.
+    """
 
     def rows() -> Iterator[dict[str, bytes]]:
-        with progress(desc="Extracting", total=sum(map(data.length, items)), unit_scale=True, leave=False) as bar:
+        total_samples = sum(data.length(item) for item in items)
+        with progress(desc="Extracting", total=total_samples, unit_scale=True, leave=False) as bar:
             for clip in data.clips(items):
-                tracks = extract_f0_and_loudness(
-                    with_gain(clip.sound(), normalising_gain(clip.std, clip.peak)), hop, extractors
-                )
-                views = [
-                    extract_content(read_normalised(clip), clip.rate, hop, extractors, speed) for speed in (1, *speeds)
-                ]
-                content = np.stack(views).clip(-6e4, 6e4).astype(np.float16)
-                yield {"tracks": np.stack([tracks[name] for name in TRACKS]).tobytes(), "content": content.tobytes()}
+                yield _extract_row(clip, extractors, hop, speeds)
                 bar.update(clip.samples)
 
-    files = [(path.name, path.stat().st_mtime_ns) for path in sorted(Path(config.content_model).glob("*"))]
-    settings = [VERSION, config.sample_rate, hop, config.content_model, files, config.content_layer, speeds]
-    table = cached_table(rows, FEATURES, [*settings, *map(feature_key, items)], rows_at_once=16)
-    return {feature_key(item): CachedFeatures(table, row, 1 + len(speeds)) for row, item in enumerate(items)}
+    # An encoder in a local folder can change under the same name. For a Hub id, this list is empty.
+    encoder_files = [(path.name, path.stat().st_mtime_ns) for path in sorted(Path(config.content_model).glob("*"))]
+    settings = [VERSION, config.sample_rate, hop, config.content_model, encoder_files, config.content_layer, speeds]
+    keys = [feature_key(item) for item in items]
+    table = cached_table(rows, FEATURES, [*settings, *keys], rows_at_once=16)
+    return {key: CachedFeatures(table, row, views=1 + len(speeds)) for row, key in enumerate(keys)}
+
+
+def _extract_row(clip: Clip, extractors: FeatureExtractors, hop: int, speeds: tuple[float, ...]) -> dict[str, bytes]:
+    """Extracts one phrase's features, as the bytes that `CachedFeatures` reads."""
+    normalised = with_gain(clip.sound(), normalising_gain(clip.std, clip.peak))
+    tracks = extract_f0_and_loudness(normalised, hop, extractors)
+    stacked_tracks = np.stack([tracks[name] for name in TRACKS])  # (3, N)
+
+    views = [extract_content(read_normalised(clip), clip.rate, hop, extractors, speed) for speed in (1, *speeds)]
+    content = np.stack(views).clip(-_MAX_CONTENT, _MAX_CONTENT).astype(np.float16)  # (views, N, width)
+    return {"tracks": stacked_tracks.tobytes(), "content": content.tobytes()}
 
 
 def sample_content_frames(cached: list[CachedFeatures], count: int) -> np.ndarray:
-    """(count, width): frames of the content as sung, evenly spaced through all the phrases."""
-    ends = np.cumsum([len(frames.tracks["f0"]) for frames in cached])
-    places = np.arange(count) * ends[-1] // count
-    owners = np.searchsorted(ends, places, side="right")
-    return np.concatenate([cached[i].content[0, places[owners == i] - ends[i]] for i in np.unique(owners)])
+    """Picks unperturbed content frames (count, width), evenly spaced through the phrases, as a kNN-VC matching set."""
+    lengths = np.array([len(phrase.tracks["f0"]) for phrase in cached])
+    ends = np.cumsum(lengths)
+    starts = ends - lengths
+    positions = np.arange(count) * ends[-1] // count  # frame numbers, with the phrases laid end to end
+    phrase_indices = np.searchsorted(ends, positions, side="right")
+
+    picked = []
+    for index in np.unique(phrase_indices):
+        frame_indices = positions[phrase_indices == index] - starts[index]
+        picked.append(cached[index].content[0, frame_indices])
+    return np.concatenate(picked)

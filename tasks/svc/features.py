@@ -1,12 +1,12 @@
-"""From a vocal to frames of pitch, loudness and content, and from those to another voice, in chunks.
+"""Extracting the features that singing models read: F0, voicing, loudness and content. Training and inference share it.
 
-A model offers `hop`, `chunk_seconds`, `voices` and `infer`. `Ears` hold the extractors, which training uses too.
+Features have a frame every `hop` samples, and the first is centred on sample 0. Axes: T samples, N frames.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,72 +17,105 @@ from common.errors import as_user_error, require
 from models import features
 from tasks.arrays import device_of
 
-FEATURE_RATE = 16000
-TARGET_RMS = 0.1  # the RMS at which models hear and sing a recording
-Tracks = dict[str, np.ndarray]  # f0, voicing and loudness: a value for each frame
+if TYPE_CHECKING:
+    from tasks.svc.inference import VoiceConverter
+
+FEATURE_RATE = 16000  # sample rate in Hz that the F0 tracker and the content encoder read
+TARGET_RMS = 0.1  # RMS to which a recording is normalised, both as a model's input and as its target
+Tracks = dict[str, np.ndarray]  # "f0" in Hz, "voicing" from 0 to 1 and "loudness" as RMS, each (N,)
 
 
 @dataclass
 class FeatureExtractors:
-    pitch: Callable[[Blocks, np.ndarray], tuple[np.ndarray, np.ndarray]]
-    content: Any
+    """The pretrained F0 tracker and content encoder. Both take mono audio, and the frames' times in seconds."""
+
+    pitch: Callable[[Blocks, np.ndarray], tuple[np.ndarray, np.ndarray]]  # gives F0 and voicing confidence, each (N,)
+    content: features.ContentEncoder  # gives content features (N, width)
 
     @classmethod
     def load(cls, name: str, layer: int, device: torch.device) -> "FeatureExtractors":
+        """Loads the F0 tracker, and the speech encoder `name` (a Hub id or a folder) up to `layer`."""
         with as_user_error(f"the content model {name} could not be loaded: check --content_model"):
             return cls(features.pitch, features.ContentEncoder(name, layer, device))
 
     @classmethod
-    def of(cls, model: Any, name: str | None = None) -> "FeatureExtractors":
-        """Those that the model was trained with. `name` says where its encoder has moved to."""
+    def of(cls, model: "VoiceConverter", name: str | None = None) -> "FeatureExtractors":
+        """Loads the extractors that the model was trained with. `name` is its encoder's new place, if it has moved."""
         config = model.config
         extractors = cls.load(name or config.content_model, config.content_layer, device_of(model))
-        require(
-            extractors.content.width == config.content_width, f"--content_model must be like {config.content_model}"
-        )
+        has_same_width = extractors.content.width == config.content_width
+        require(has_same_width, f"--content_model must be like {config.content_model}")
         return extractors
 
 
 def normalising_gain(std: float, peak: float) -> float:
-    return min(TARGET_RMS / max(std, SILENCE_RMS), 0.95 / max(peak, SILENCE_RMS))
+    """The gain that brings a recording to `TARGET_RMS`, or as near to it as keeps the peak within 0.95."""
+    rms_gain = TARGET_RMS / max(std, SILENCE_RMS)
+    peak_gain = 0.95 / max(peak, SILENCE_RMS)
+    return min(rms_gain, peak_gain)
 
 
 def with_gain(sound: Sound, gain: float, offset: float = 0) -> Sound:
-    return Sound(sound.rate, 1, lambda: ((block - np.float32(offset)) * np.float32(gain) for block in sound.blocks()))
+    """A mono sound with the DC `offset` subtracted and `gain` then applied."""
+
+    def blocks() -> Blocks:
+        for block in sound.blocks():
+            yield (block - np.float32(offset)) * np.float32(gain)
+
+    return Sound(sound.rate, 1, blocks)
 
 
 def frame_rms(blocks: Blocks, hop: int) -> np.ndarray:
-    """The RMS around every `hop`-th sample, under a Hann window of four hops."""
-    step, energies = hop // 4, []
-    for piece, context in windows(blocks, 256 * hop, 256 * hop, 1):
-        whole = pad_or_trim(piece[0, context:], math.ceil((piece.shape[1] - context) / hop) * hop)
-        energies.append(np.square(whole).reshape(-1, step).mean(1))
-    window = np.hanning(18)[1:-1]
-    return np.sqrt(np.convolve(np.concatenate(energies), window / window.sum())[7:-8:4])
+    """The RMS (N,) of mono audio around every `hop`-th sample, under a Hann window four hops long."""
+    # The audio is first reduced to its mean power in each quarter of a hop, so that it is never all in memory.
+    powers = []
+    chunk_samples = 256 * hop
+    for chunk, context in windows(blocks, chunk_samples, chunk_samples, 1):
+        audio = chunk[0, context:]
+        padded = pad_or_trim(audio, math.ceil(len(audio) / hop) * hop)
+        powers.append(np.square(padded).reshape(-1, hop // 4).mean(1))
+
+    window = np.hanning(18)[1:-1]  # 16 quarter hops, without the zeros at the ends
+    smoothed = np.convolve(np.concatenate(powers), window / window.sum())
+    centred = smoothed[7:-8]  # (4 * N,)
+    return np.sqrt(centred[::4])
 
 
 def extract_f0_and_loudness(sound: Sound, hop: int, extractors: FeatureExtractors) -> Tracks:
-    """The tracks of a whole mono recording that is already at `LEVEL`."""
-    level = frame_rms(sound.blocks(), hop)
+    """Tracks F0, voicing and loudness through a whole mono recording, to which `normalising_gain` has been applied."""
+    loudness = frame_rms(sound.blocks(), hop)
+    times = np.arange(len(loudness)) * hop / sound.rate
     blocks = (block[0] for block in sound.to(FEATURE_RATE, 1).blocks())
-    f0, voicing = extractors.pitch(blocks, np.arange(len(level)) * hop / sound.rate)
-    return {"f0": f0.astype(np.float32), "voicing": voicing.astype(np.float32), "loudness": level.astype(np.float32)}
+    f0, voicing = extractors.pitch(blocks, times)
+    return {"f0": f0.astype(np.float32), "voicing": voicing.astype(np.float32), "loudness": loudness.astype(np.float32)}
 
 
 def extract_content(
     audio: np.ndarray, rate: int, hop: int, extractors: FeatureExtractors, speed: float = 1.0
 ) -> np.ndarray:
-    """(frames, width). At another `speed` the encoder hears pitch and formants scaled, but the frames stay in place."""
-    times = np.arange(math.ceil(len(audio) / hop)) * hop / rate / speed
-    return extractors.content(resample(audio, rate * speed, FEATURE_RATE) / TARGET_RMS, times)
+    """Encodes normalised audio (T,) to content features (N, width).
+
+    A `speed` other than 1 is speed perturbation: the encoder gets audio with scaled pitch and formants, but the frames
+    stay aligned with the original audio.
+    """
+    frames = math.ceil(len(audio) / hop)
+    times = np.arange(frames) * hop / rate / speed
+    resampled = resample(audio, rate * speed, FEATURE_RATE)
+    return extractors.content(resampled / TARGET_RMS, times)  # the encoder gets about unit RMS
 
 
 def frame_phases(f0: np.ndarray, start: float, frame_seconds: float) -> np.ndarray:
-    """The wrapped phase in cycles at each frame of a gliding pitch, summed in float64."""
-    steps = (f0[:-1].astype(np.float64) + f0[1:]) / 2 * frame_seconds
-    return (start + np.concatenate([[0], np.cumsum(steps % 1)])) % 1
+    """Integrates F0 (N,) in Hz to the phase (N,) in cycles, from 0 to 1, beginning at the phase `start`.
+
+    F0 is taken to be linear between frames. The sum is in float64, so that it does not drift in a long recording.
+    """
+    mean_f0 = (f0[:-1].astype(np.float64) + f0[1:]) / 2
+    cycles_per_frame = mean_f0 * frame_seconds
+    cycles = np.concatenate([[0], np.cumsum(cycles_per_frame % 1)])
+    return (start + cycles) % 1
 
 
 def median_f0(tracks: Tracks) -> float:
-    voiced = tracks["f0"][tracks["voicing"] >= 0.5]
-    return float(np.median(voiced if len(voiced) else tracks["f0"]))
+    """The median F0 in Hz of the voiced frames, or of all frames if none is voiced."""
+    voiced_f0 = tracks["f0"][tracks["voicing"] >= 0.5]
+    return float(np.median(voiced_f0 if len(voiced_f0) else tracks["f0"]))

@@ -1,8 +1,9 @@
-"""Converting a vocal of any length to another voice."""
+"""Converting a vocal of any length to another voice. Axes: B batch, C channels, T samples, N frames."""
 
+import itertools
 import math
 from functools import lru_cache
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -27,12 +28,17 @@ from tasks.svc.features import (
     with_gain,
 )
 
-OVERLAP_FRAMES, FADE_FRAMES = 128, 16
-MAX_SEMITONES = 36
+OVERLAP_FRAMES = 128  # frames by which consecutive chunks overlap, which gives each chunk context
+FADE_FRAMES = 16  # length of the cross-fade in the middle of that overlap
+MAX_SEMITONES = 36  # largest --transpose, up or down
+# A model's `chunk_seconds` is counted at this sample rate, whatever its own. A chunk is thus a fixed number of frames,
+# as the overlap is.
+_CHUNK_REFERENCE_RATE = 44100
+_FRAMES_PER_SEED = 64  # frames of noise that `noise_at` draws from each seed
 
 
 class VoiceConverter(AudioModel, Protocol):
-    """What singing voice conversion asks of a network. Axes: B batch, N frames."""
+    """What singing voice conversion asks of a network."""
 
     @property
     def config(self) -> VoiceConfig: ...
@@ -60,38 +66,27 @@ class PredictsPitch(Protocol):
         """The F0 in Hz, (B, N), at which the singer would say this content."""
 
 
-def noise_at(first: int, frames: int, hop: int) -> np.ndarray:
-    """Noise that depends on the position alone, so that overlapping chunks hold the same."""
-    groups = range(first // 64, (first + frames) // 64 + 1)
-    noise = np.concatenate([np.random.default_rng(group).standard_normal(64 * hop, np.float32) for group in groups])
-    return noise[first % 64 * hop :][: frames * hop]
-
-
-def parse_conversion_flags(text: str, blend: float | None) -> float | None:
-    """Checks --transpose and --blend, and gives the semitones, or None for `auto`."""
-    require(0 <= (blend or 0) <= 1, "--blend must be between 0 and 1")
-    try:
-        semitones = None if text == "auto" else float(text)
-    except ValueError:
-        semitones = math.nan
-    limits = f"a number of semitones from -{MAX_SEMITONES} to {MAX_SEMITONES}"
-    require(semitones is None or abs(semitones) <= MAX_SEMITONES, f"--transpose takes auto or {limits}, not {text!r}")
-    return semitones
-
-
 class AnalysedVocal:
-    """A source, after one streaming pass for its level and tracks."""
+    """A source vocal, ready to be converted to any of a model's singers.
 
-    def __init__(self, model: Any, extractors: FeatureExtractors, sound: Sound) -> None:
+    Its level, F0 and loudness are measured once, over the whole recording. Content features are much larger, so they
+    are extracted chunk by chunk during conversion.
+    """
+
+    def __init__(self, model: VoiceConverter, extractors: FeatureExtractors, sound: Sound) -> None:
         mono = sound.to(model.config.sample_rate, 1)
         require(mono.stats.samples, "it is shorter than one sample at the model's rate")
-        self.model, self.extractors, self.gain = model, extractors, normalising_gain(mono.stats.level, mono.stats.peak)
-        self.sound = with_gain(mono, self.gain, mono.stats.mean.item())
+        self.model = model
+        self.extractors = extractors
+        self.gain = normalising_gain(mono.stats.level, mono.stats.peak)  # divided out of the result again
+        self.sound = with_gain(mono, self.gain, mono.stats.mean.item())  # mono and normalised, at the model's rate
         self.tracks = extract_f0_and_loudness(self.sound, model.hop, extractors)
 
     def octaves_to(self, singer: int) -> int:
-        """The whole octaves that bring the median pitch nearest to the singer's, in semitones."""
-        return 12 * round(math.log2(self.model.voices.median_f0[singer].item() / median_f0(self.tracks)))
+        """The transposition in semitones, a multiple of 12, that brings the median F0 nearest to the singer's."""
+        singer_f0 = self.model.voices.median_f0[singer].item()
+        octaves = math.log2(singer_f0 / median_f0(self.tracks))
+        return 12 * round(octaves)
 
     def convert(
         self,
@@ -102,78 +97,172 @@ class AnalysedVocal:
         parts: bool = False,
         **options: float,
     ) -> Sound:
-        """The vocal in the singer's voice, at the source's loudness from moment to moment.
+        """The vocal in the singer's voice, transposed by `semitones`, with the source's loudness envelope.
 
-        `parts` adds the harmonic and the noise part as channels. `options` go to the model's `infer`.
+        `blend` is the weight of kNN-VC matching, by default the model's own. `auto_f0` replaces the source's F0 with
+        the model's prediction. `parts` adds the harmonic and the noise part as two more channels. `options` go to the
+        model's `infer`.
         """
-        model, hop, rate, device = self.model, self.model.hop, self.sound.rate, device_of(self.model)
-
-        def numbered() -> Blocks:
-            """Adds each sample's frame number as a channel, from which a chunk learns its place."""
-            position = 0
-            for block in self.sound.blocks():
-                yield np.vstack([block, np.arange(position, position + block.shape[1]) // hop], dtype=np.float32)
-                position += block.shape[1]
+        model = self.model
+        hop = model.hop
+        rate = self.sound.rate
+        channels = 3 if parts else 1
+        blend_weight = model.config.blend if blend is None else blend
+        chunk_frames = round(model.chunk_seconds * _CHUNK_REFERENCE_RATE / hop)
 
         def blocks() -> Blocks:
-            # Pitch and phase are settled once for each frame, so that chunks agree where they overlap.
-            f0, phase, settled = self.tracks["f0"].copy(), np.zeros(len(self.tracks["f0"])), 0
+            total_frames = len(self.tracks["f0"])
+            pitch = _OutputPitch(total_frames, semitones, hop / rate)
+            regular_starts = itertools.count(0, chunk_frames - OVERLAP_FRAMES)
 
             @torch.no_grad()
             def process(chunks: np.ndarray) -> np.ndarray:
-                nonlocal settled
-                audio, first = chunks[0, 0], int(chunks[0, 1, 0])
-                content = extract_content(audio, rate, hop, self.extractors)
-                span = slice(first, first + len(content))
-                arrays = {name: track[span] for name, track in self.tracks.items()}
-                arrays |= {"content": content, "noise": noise_at(first, len(content), hop)}
-                frames = {name: torch.from_numpy(x).to(device)[None] for name, x in arrays.items()}
-                frames["singer"] = torch.tensor([singer], device=device)
-                share = model.config.blend if blend is None else blend
-                frames["content"] = model.voices.blend(frames["content"], singer, share)
-                wanted = model.own_f0(frames)[0].cpu().numpy() if auto_f0 else arrays["f0"]
-                f0[settled : span.stop], settled = wanted[settled - first :] * 2 ** (semitones / 12), span.stop
-                phase[span] = frame_phases(f0[span], phase[first], hop / rate)
-                for name, track in (("f0", f0), ("phase", phase)):
-                    frames[name] = torch.from_numpy(track[span].astype(np.float32)).to(device)[None]
-                sung = model.infer(frames, **options)[0, : 3 if parts else 1].float().cpu().numpy()
-                return match_loudness(sung, arrays["loudness"], hop)[None, :, : len(audio)] / np.float32(self.gain)
+                """The next chunk of the source (1, 1, T) to its conversion (1, channels, T)."""
+                audio = chunks[0, 0]
+                # Chunks come in order at a regular step, except that the last is moved back to end with the recording.
+                num_frames = math.ceil(len(audio) / hop)
+                start = min(next(regular_starts), total_frames - num_frames)
+                span = slice(start, start + num_frames)
 
-            size = round(model.chunk_seconds * 44100 / hop) * hop
-            return overlap_add(numbered(), process, size, OVERLAP_FRAMES * hop, fade=FADE_FRAMES * hop, align=hop)
+                frames = self._chunk_features(audio, span, singer, blend_weight)
+                f0 = _predict_f0(model, frames) if auto_f0 else self.tracks["f0"][span]
+                output_f0, output_phase = pitch.advance(span, f0)
+                frames["f0"] = self._as_batch(output_f0)
+                frames["phase"] = self._as_batch(output_phase)
 
-        return Sound(rate, 3 if parts else 1, blocks)
+                output = model.infer(frames, **options)[0, :channels].float().cpu().numpy()
+                output = match_loudness(output, self.tracks["loudness"][span], hop)
+                return output[None, :, : len(audio)] / np.float32(self.gain)
+
+            return overlap_add(
+                self.sound.blocks(),
+                process,
+                chunk_frames * hop,
+                OVERLAP_FRAMES * hop,
+                fade=FADE_FRAMES * hop,
+                align=hop,
+            )
+
+        return Sound(rate, channels, blocks)
+
+    def _chunk_features(self, audio: np.ndarray, span: slice, singer: int, blend_weight: float) -> Frames:
+        """The model's input for the chunk `audio` (T,) at the frames `span`, with the source's F0 and no phase yet."""
+        hop = self.model.hop
+        content = extract_content(audio, self.sound.rate, hop, self.extractors)  # (N, width)
+        frames = {name: self._as_batch(track[span]) for name, track in self.tracks.items()}
+        frames["content"] = self.model.voices.blend(self._as_batch(content), singer, blend_weight)
+        frames["noise"] = self._as_batch(noise_at(span.start, len(content), hop))
+        frames["singer"] = torch.tensor([singer], device=device_of(self.model))
+        return frames
+
+    def _as_batch(self, array: np.ndarray) -> Tensor:
+        """An array as a batch of one on the model's device."""
+        return torch.from_numpy(array).to(device_of(self.model))[None]
 
 
-def match_loudness(sung: np.ndarray, wanted: np.ndarray, hop: int) -> np.ndarray:
-    """Turns all channels up or down smoothly until the first has the `wanted` loudness, by at most 20 dB up."""
-    padded = (np.pad(np.square(x), 2, "edge") for x in (wanted, frame_rms([sung[:1]], hop)))
-    target, found = (np.convolve(x, np.hanning(7)[1:-1], "valid") for x in padded)
-    gain = np.sqrt(np.minimum(target / (found + 1e-20), 100))
-    return sung * np.interp(np.arange(sung.shape[1]) / hop, np.arange(len(gain)), gain).astype(np.float32)
+class _OutputPitch:
+    """The F0 and phase of a converted vocal, filled in chunk by chunk.
+
+    A frame keeps the F0 that the first chunk to cover it gave it, and each chunk takes up the phase of the one before.
+    Chunks therefore agree where they overlap, and their harmonics do not cancel in the cross-fade.
+    """
+
+    def __init__(self, total_frames: int, semitones: float, frame_seconds: float) -> None:
+        self.pitch_ratio = 2 ** (semitones / 12)
+        self.frame_seconds = frame_seconds
+        self.f0 = np.zeros(total_frames, np.float32)
+        self.phase = np.zeros(total_frames, np.float64)
+        self.filled_frames = 0
+
+    def advance(self, span: slice, f0: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Takes the next chunk's untransposed F0 (N,), and returns the F0 and the phase to synthesise, each (N,)."""
+        new_f0 = f0[self.filled_frames - span.start :]
+        self.f0[self.filled_frames : span.stop] = new_f0 * self.pitch_ratio
+        self.filled_frames = span.stop
+        self.phase[span] = frame_phases(self.f0[span], self.phase[span.start], self.frame_seconds)
+        return self.f0[span].copy(), self.phase[span].astype(np.float32)
+
+
+def _predict_f0(model: VoiceConverter, frames: Frames) -> np.ndarray:
+    """The F0 (N,) in Hz that a model predicts for a batch of one. `svc_job` refuses --auto_f0 for one that cannot."""
+    return cast(PredictsPitch, model).own_f0(frames)[0].cpu().numpy()
+
+
+def noise_at(first: int, frames: int, hop: int) -> np.ndarray:
+    """White noise (frames * hop,) from the frame `first` on.
+
+    It depends on the position alone, so that chunks get the same noise where they overlap.
+    """
+    first_seed, skipped_frames = divmod(first, _FRAMES_PER_SEED)
+    last_seed = (first + frames) // _FRAMES_PER_SEED
+    pieces = [
+        np.random.default_rng(seed).standard_normal(_FRAMES_PER_SEED * hop, np.float32)
+        for seed in range(first_seed, last_seed + 1)
+    ]
+    start = skipped_frames * hop
+    return np.concatenate(pieces)[start : start + frames * hop]
+
+
+def match_loudness(audio: np.ndarray, target_rms: np.ndarray, hop: int) -> np.ndarray:
+    """Applies one smooth gain to all channels of (C, T), so that the first follows `target_rms` (N,).
+
+    The gain is at most +20 dB.
+    """
+
+    def smoothed_power(rms: np.ndarray) -> np.ndarray:
+        window = np.hanning(7)[1:-1]  # five frames, without the zeros at the ends
+        return np.convolve(np.pad(np.square(rms), 2, "edge"), window, "valid")
+
+    actual_rms = frame_rms([audio[:1]], hop)
+    power_ratio = smoothed_power(target_rms) / (smoothed_power(actual_rms) + 1e-20)
+    frame_gains = np.sqrt(np.minimum(power_ratio, 100))
+    sample_gains = np.interp(np.arange(audio.shape[1]) / hop, np.arange(len(frame_gains)), frame_gains)
+    return audio * sample_gains.astype(np.float32)
+
+
+def parse_conversion_flags(text: str, blend: float | None) -> float | None:
+    """Checks --transpose (`text`) and --blend, and returns the transposition in semitones, or None for `auto`."""
+    require(blend is None or 0 <= blend <= 1, "--blend must be between 0 and 1")
+    if text == "auto":
+        return None
+    try:
+        semitones = float(text)
+    except ValueError:
+        semitones = math.nan  # which fails the check below
+    limits = f"a number of semitones from -{MAX_SEMITONES} to {MAX_SEMITONES}"
+    require(abs(semitones) <= MAX_SEMITONES, f"--transpose takes auto or {limits}, not {text!r}")
+    return semitones
 
 
 @lru_cache(maxsize=1)
-def cached_extractors(model: Any, content_model: str | None) -> FeatureExtractors:
-    """Kept, for programs that make a job for each singer or key."""
+def cached_extractors(model: VoiceConverter, content_model: str | None) -> FeatureExtractors:
+    """Loads a model's feature extractors only once, for programs that make a job for each singer or transposition."""
     return FeatureExtractors.of(model, content_model)
 
 
-def svc_job(model: Any, args: InferOptions) -> Job:
-    config, semitones = model.config, parse_conversion_flags(args.transpose, args.blend)
-    singer = speaker_index(config.singers, args.speaker)
-    options = {} if args.noise_scale is None else {"noise_scale": args.noise_scale}
-    require(hasattr(model, "own_f0") or not (args.auto_f0 or options), "--auto_f0 and --noise_scale need a paper model")
-    require(0 <= (args.noise_scale or 0) <= 2, "--noise_scale must be between 0 and 2")
-    require(not (args.auto_f0 and semitones is None), "--auto_f0 already moves into the singer's range: drop auto")
-    extractors = cached_extractors(model, args.content_model)
+def svc_job(model: VoiceConverter, args: InferOptions) -> Job:
+    """Checks the singing flags, and builds the job that converts each input to the voice of --speaker."""
+    semitones = parse_conversion_flags(args.transpose, args.blend)  # None for --transpose auto
+    singer = speaker_index(model.config.singers, args.speaker)
+    if args.auto_f0 or args.noise_scale is not None:
+        require(isinstance(model, PredictsPitch), "--auto_f0 and --noise_scale need a paper model")
+    options = {}
+    if args.noise_scale is not None:
+        require(0 <= args.noise_scale <= 2, "--noise_scale must be between 0 and 2")
+        options["noise_scale"] = args.noise_scale
+    if args.auto_f0:
+        require(semitones is not None, "--auto_f0 already moves into the singer's range: drop auto")
+    extractors = cached_extractors(model, args.content_model)  # type: ignore[arg-type]  # any nn.Module is hashable
 
     def process(sound: Sound) -> Sound:
         vocal = AnalysedVocal(model, extractors, sound)
         shift = vocal.octaves_to(singer) if semitones is None else semitones
         if semitones is None and not args.quiet:
-            found, usual = median_f0(vocal.tracks), model.voices.median_f0[singer]
-            tqdm.write(f"Median pitch {found:.0f} Hz, and {usual:.0f} Hz in the singer: transposing by {shift:+}.")
-        return vocal.convert(singer, shift, args.blend, args.auto_f0, False, **options)
+            source_f0 = median_f0(vocal.tracks)
+            singer_f0 = model.voices.median_f0[singer]
+            tqdm.write(
+                f"Median pitch {source_f0:.0f} Hz, and {singer_f0:.0f} Hz in the singer: transposing by {shift:+}."
+            )
+        return vocal.convert(singer, shift, args.blend, args.auto_f0, parts=False, **options)
 
     return Job(process)

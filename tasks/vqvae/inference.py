@@ -1,14 +1,11 @@
-"""Speech to units and back, in chunks; unit files; and the statistics of a set of units.
-
-A model offers `encode`, `decode`, `input_gain`, `unit_samples` and `codes`.
-"""
+"""Encoding speech of any length as discrete units, and decoding them again. Axes: B batch, T samples, U units."""
 
 import math
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import scipy
@@ -22,18 +19,23 @@ from tasks.arrays import device_of
 from tasks.base import AudioModel, Config, InferOptions, speaker_index
 from tasks.job import Job
 
-DEFAULT_LOUDNESS = -23.0  # LUFS, for units without a source
-CONTEXT_UNITS = 60  # by which chunks overlap
+DEFAULT_LOUDNESS = -23.0  # loudness in LUFS of speech decoded from a file of units, which has no source to match
+CONTEXT_UNITS = 60  # units by which consecutive chunks overlap, which gives each chunk context
+_SILENCE_LUFS = -200  # a source no louder than this is digital silence, and is decoded as silence
+_UNITS_PER_BLOCK = 100  # ids that are expanded to samples at once, which bounds the memory of decoding
+_BYTES_PER_SAMPLE = 4  # decoded speech is stored as float32
 
 
 class UnitConfig(Config, Protocol):
+    """What speech units ask of a network's config."""
+
     @property
     def speakers(self) -> tuple[str, ...]:
         """The speakers' names. Training sets them from the data."""
 
 
 class UnitModel(AudioModel, Protocol):
-    """What speech units ask of a network. Axes: B batch, U units."""
+    """What speech units ask of a network."""
 
     @property
     def config(self) -> UnitConfig: ...
@@ -64,75 +66,157 @@ class UnitModel(AudioModel, Protocol):
         """For --init_from only: the name of each tensor that holds one slice per speaker, and the axis."""
 
 
-def integrated_lufs(sound: Sound) -> float:
-    """Integrated loudness of mono audio in LUFS (BS.1770), streamed. Only the relative gate applies."""
-    tangent = math.tan(math.pi * 1681.97 / sound.rate)
-    shelf = scipy.signal.bilinear(
-        [1.5849, 1.2587 * tangent / 0.7072, tangent**2], [1, tangent / 0.7072, tangent**2], 0.5
-    )
-    sections = np.concatenate(
-        [[np.concatenate(shelf)], scipy.signal.butter(1, 38.1, "high", fs=sound.rate, output="sos").repeat(2, 0)]
-    )
-    state, energies, step = np.zeros((3, 2)), [], sound.rate // 10
-    for piece, context in windows(sound.blocks(), step, step, 1):
-        weighted, state = scipy.signal.sosfilt(sections, piece[0, context:], zi=state)
-        energies.append(np.square(weighted).mean())
-    blocks = np.convolve(energies, np.ones(min(4, len(energies))), "valid") / min(4, len(energies))
-    return -0.691 + 10 * math.log10(blocks[blocks >= blocks.mean() / 10].mean() + 1e-30)
-
-
-def process_in_chunks(model: Any, blocks: Blocks, process: Callable[[torch.Tensor], torch.Tensor], fade: int) -> Blocks:
-    """Runs `process` on whole units' worth of samples, (1, samples) to the same."""
-    unit = model.unit_samples
-
-    @torch.no_grad()
-    def padded(chunks: np.ndarray) -> np.ndarray:
-        whole = torch.from_numpy(pad_or_trim(chunks[0], math.ceil(chunks.shape[-1] / unit) * unit)).to(device_of(model))
-        return process(whole).float().cpu().numpy()[None, :, : chunks.shape[-1]]
-
-    size = round(model.chunk_seconds * model.config.sample_rate / unit) * unit
-    return overlap_add(blocks, padded, size, min(CONTEXT_UNITS, size // unit // 2) * unit, fade=fade, align=unit)
-
-
-def encode(model: Any, sound: Sound) -> np.ndarray:
-    """One id for every `unit_samples`, the last of which may be partial."""
-    speech, unit = sound.to(model.config.sample_rate, 1), model.unit_samples
-    gain = np.float32(model.input_gain(max(speech.stats.level, SILENCE_RMS), max(speech.stats.peak, SILENCE_RMS)))
-    scaled = ((block - speech.stats.mean) * gain for block in speech.blocks())
-    # Each id is repeated for its samples, so that the one way of chunking serves here too.
-    held = process_in_chunks(model, scaled, lambda wave: model.encode(wave).repeat_interleave(unit, 1), fade=0)
-    return np.concatenate([np.zeros(0), *(np.rint(block[0, ::unit]) for block in held)]).astype(np.int64)
-
-
-def decode(model: Any, units: np.ndarray, speaker: int, samples: int = 0, level: float = DEFAULT_LOUDNESS) -> Sound:
-    """Speech at `level` LUFS. It waits in a temporary file until its own loudness is known."""
-    unit, rate, spool = model.unit_samples, model.config.sample_rate, tempfile.TemporaryFile()  # noqa: SIM115
-    held = (
-        np.repeat(units[None, start : start + 100], unit, 1).astype(np.float32) for start in range(0, len(units), 100)
-    )
-    for block in process_in_chunks(
-        model, held, lambda ids: model.decode(ids[:, ::unit].long(), speaker), fade=unit // 4
-    ):
-        spool.write(block.tobytes())
-    spool.truncate(4 * (samples or len(units) * unit))
-
-    def blocks(gain: float = 1) -> Blocks:
-        for offset in range(0, 4 * (samples or len(units) * unit), 4 * BLOCK):
-            spool.seek(offset)
-            yield np.frombuffer(spool.read(4 * BLOCK), np.float32)[None] * gain
-
-    gain = 10 ** ((level - integrated_lufs(Sound(rate, 1, blocks))) / 20) if level > -200 else 0
-    return Sound(rate, 1, lambda: blocks(gain))
-
-
-def convert(model: Any, sound: Sound, speaker: int) -> Sound:
-    """The same words in another voice, with the source's duration and loudness."""
+def convert(model: UnitModel, sound: Sound, speaker: int) -> Sound:
+    """Resynthesises speech from its units in the voice of `speaker`, with the source's duration and loudness."""
     speech = sound.to(model.config.sample_rate, 1)
     require(speech.stats.samples, "it is shorter than one sample at the model's rate")
-    return decode(model, encode(model, speech), speaker, speech.stats.samples, integrated_lufs(speech))
+    units = encode(model, speech)
+    return decode(model, units, speaker, speech.stats.samples, integrated_lufs(speech))
+
+
+@torch.no_grad()
+def encode(model: UnitModel, sound: Sound) -> np.ndarray:
+    """Encodes speech to unit ids (U,), one for every `unit_samples`. The last unit may be partial."""
+    unit_samples = model.unit_samples
+    speech = sound.to(model.config.sample_rate, 1)
+    stats = speech.stats
+    gain = np.float32(model.input_gain(max(stats.level, SILENCE_RMS), max(stats.peak, SILENCE_RMS)))
+    normalised = ((block - stats.mean) * gain for block in speech.blocks())
+
+    chunk_units, overlap_units = _chunk_layout(model)
+    step_units = chunk_units - overlap_units
+    # Ids cannot be cross-faded. Instead, each chunk takes over from the one before in the middle of their overlap.
+    takeover = math.ceil(overlap_units / 2)
+    pieces: list[np.ndarray] = []
+    for chunk, context in windows(normalised, chunk_units * unit_samples, step_units * unit_samples, unit_samples):
+        ids = model.encode(_to_whole_units(model, chunk))[0].cpu().numpy()
+        ids = ids[context // unit_samples :]
+        if pieces:
+            unused_units = overlap_units - takeover
+            pieces[-1] = pieces[-1][: len(pieces[-1]) - unused_units]
+            ids = ids[takeover:]
+        pieces.append(ids)
+    if not pieces:
+        return np.zeros(0, np.int64)
+    return np.concatenate(pieces).astype(np.int64)
+
+
+def decode(
+    model: UnitModel, units: np.ndarray, speaker: int, samples: int = 0, level: float = DEFAULT_LOUDNESS
+) -> Sound:
+    """Decodes unit ids (U,) to speech at `level` LUFS, cut to `samples` samples unless that is 0.
+
+    The gain is known only once all the speech is decoded, so it is kept in a temporary file rather than in memory.
+    """
+    rate = model.config.sample_rate
+    total_bytes = _BYTES_PER_SAMPLE * (samples or len(units) * model.unit_samples)
+    block_bytes = _BYTES_PER_SAMPLE * BLOCK
+
+    file = tempfile.TemporaryFile()  # noqa: SIM115 (it must stay open for as long as the returned sound exists)
+    for block in _decode_in_chunks(model, units, speaker):
+        file.write(block.tobytes())
+    file.truncate(total_bytes)
+
+    def blocks(gain: float = 1) -> Blocks:
+        for offset in range(0, total_bytes, block_bytes):
+            file.seek(offset)
+            yield np.frombuffer(file.read(block_bytes), np.float32)[None] * gain
+
+    gain = 0.0
+    if level > _SILENCE_LUFS:
+        decoded_lufs = integrated_lufs(Sound(rate, 1, blocks))
+        gain = 10 ** ((level - decoded_lufs) / 20)
+    return Sound(rate, 1, partial(blocks, gain))
+
+
+def _decode_in_chunks(model: UnitModel, units: np.ndarray, speaker: int) -> Blocks:
+    """Decodes unit ids (U,) to blocks of speech (1, T), at whatever level the model gives.
+
+    `process_in_chunks` cuts and cross-fades at the audio's sample rate, and needs an input as long as the output.
+    So each id is repeated for all the samples of its unit, and a chunk's ids are read back from that signal.
+    Float32 holds ids up to 2**24 exactly.
+    """
+    unit_samples = model.unit_samples
+
+    def repeated_ids() -> Blocks:
+        for start in range(0, len(units), _UNITS_PER_BLOCK):
+            ids = units[None, start : start + _UNITS_PER_BLOCK]
+            yield np.repeat(ids, unit_samples, 1).astype(np.float32)
+
+    def decode_chunk(repeated: Tensor) -> Tensor:
+        ids = repeated[:, ::unit_samples].long()
+        return model.decode(ids, speaker)
+
+    return process_in_chunks(model, repeated_ids(), decode_chunk, fade=unit_samples // 4)
+
+
+def process_in_chunks(model: UnitModel, blocks: Blocks, process: Callable[[Tensor], Tensor], fade: int) -> Blocks:
+    """Applies `process` to overlapping chunks of a mono signal, and cross-fades the results over `fade` samples.
+
+    `process` maps (1, U * unit_samples) to the same shape, on the model's device.
+    """
+    unit_samples = model.unit_samples
+    chunk_units, overlap_units = _chunk_layout(model)
+
+    @torch.no_grad()
+    def process_array(chunks: np.ndarray) -> np.ndarray:
+        output = process(_to_whole_units(model, chunks[0])).float().cpu().numpy()
+        return output[None, :, : chunks.shape[-1]]
+
+    return overlap_add(
+        blocks, process_array, chunk_units * unit_samples, overlap_units * unit_samples, fade=fade, align=unit_samples
+    )
+
+
+def _chunk_layout(model: UnitModel) -> tuple[int, int]:
+    """The length of a chunk, and of the overlap between consecutive chunks, both in units."""
+    chunk_units = round(model.chunk_seconds * model.config.sample_rate / model.unit_samples)
+    return chunk_units, min(CONTEXT_UNITS, chunk_units // 2)
+
+
+def _to_whole_units(model: UnitModel, chunk: np.ndarray) -> Tensor:
+    """Pads (1, T) with zeros to (1, U * unit_samples), as a tensor on the model's device."""
+    units = math.ceil(chunk.shape[-1] / model.unit_samples)
+    padded = pad_or_trim(chunk, units * model.unit_samples)
+    return torch.tensor(padded, device=device_of(model))
+
+
+def integrated_lufs(sound: Sound) -> float:
+    """The integrated loudness of mono audio in LUFS, measured block by block.
+
+    It follows ITU-R BS.1770, except that only the relative gate applies, and not the absolute one.
+    """
+    sections = _k_weighting(sound.rate)
+    filter_state = np.zeros((len(sections), 2))
+    step_samples = sound.rate // 10
+    step_powers = []
+    for chunk, context in windows(sound.blocks(), step_samples, step_samples, 1):
+        weighted, filter_state = scipy.signal.sosfilt(sections, chunk[0, context:], zi=filter_state)
+        step_powers.append(np.square(weighted).mean())
+
+    # A gating block is four steps of 100 ms. The gate drops those that are over 10 dB below the mean.
+    steps_per_block = min(4, len(step_powers))
+    block_powers = np.convolve(step_powers, np.ones(steps_per_block), "valid") / steps_per_block
+    gated_powers = block_powers[block_powers >= block_powers.mean() / 10]
+    return -0.691 + 10 * math.log10(gated_powers.mean() + 1e-30)
+
+
+def _k_weighting(rate: int) -> np.ndarray:
+    """BS.1770's K-weighting filter for any sample rate, as second-order sections (3, 6)."""
+    # A high shelf of +4 dB, by the bilinear transform with its corner frequency pre-warped.
+    corner = math.tan(math.pi * 1681.97 / rate)
+    quality = 0.7072
+    numerator = [1.5849, 1.2587 * corner / quality, corner**2]
+    denominator = [1, corner / quality, corner**2]
+    shelf = np.concatenate(scipy.signal.bilinear(numerator, denominator, 0.5))
+
+    # A second-order high-pass with a Q of 0.5, which is a first-order one applied twice.
+    high_pass = scipy.signal.butter(1, 38.1, "high", fs=rate, output="sos")
+    return np.vstack([shelf, high_pass, high_pass])
 
 
 def read_units(path: Path, codes: int) -> np.ndarray:
+    """Reads unit ids (U,) from a text file, and raises a `UserError` unless all lie in a codebook of size `codes`."""
     try:
         units = np.array(path.read_text("utf-8-sig").split(), np.int64)
     except (ValueError, OverflowError) as error:
@@ -142,11 +226,16 @@ def read_units(path: Path, codes: int) -> np.ndarray:
     return units
 
 
-def vqvae_job(model: Any, args: InferOptions) -> Job:
-    require(not (args.units and args.speaker), "--units writes no audio, so it takes no --speaker")
-    speaker = 0 if args.units else speaker_index(model.config.speakers, args.speaker)
-    return Job(
-        partial(convert, model, speaker=speaker),
-        to_units=partial(encode, model) if args.units else None,
-        from_units=None if args.units else lambda file: decode(model, read_units(file, model.codes), speaker),
-    )
+def vqvae_job(model: UnitModel, args: InferOptions) -> Job:
+    """Builds the job that writes unit ids with --units, and otherwise speech in the voice of --speaker."""
+    if args.units:
+        require(not args.speaker, "--units writes no audio, so it takes no --speaker")
+        # Every job has a `process`, though `to_units` takes its place here.
+        return Job(partial(convert, model, speaker=0), to_units=partial(encode, model))
+
+    speaker = speaker_index(model.config.speakers, args.speaker)
+
+    def decode_file(file: Path) -> Sound:
+        return decode(model, read_units(file, model.codes), speaker)
+
+    return Job(partial(convert, model, speaker=speaker), from_units=decode_file)
