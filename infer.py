@@ -18,9 +18,10 @@ from typing import Literal
 from simple_parsing import field
 from tqdm import tqdm
 
-from common.data.sources import audio_files
+from common import data
+from common.data.sources import EXTENSIONS, Recording, audio_files
 from common.errors import UserError, plain_errors, progress, require, warn
-from common.flags import Parser
+from common.flags import DataArgs, Parser
 from tasks import make_job
 from tasks.base import InferOptions
 from tasks.loading import load_checkpoint
@@ -29,7 +30,7 @@ from tasks.loading import load_checkpoint
 @dataclass
 class _Command:
     checkpoint: str = field(positional=True)  # a run folder, a model folder or a Hub id
-    inputs: list[Path] = field(positional=True, nargs="+")  # audio files or folders
+    inputs: list[Path] = field(positional=True, nargs="+")  # audio files, folders, parquet files or Hub dataset ids
     output_dir: Path = field(required=True)  # folder for the results, which keep the inputs' folder structure
     # format of the results; wav is 32-bit float, which never clips
     format: Literal["wav", "wav16", "wav24", "flac", "mp3", "ogg"] = "wav"
@@ -42,13 +43,39 @@ class Args(InferOptions, _Command):
 
     # Python file that defines the checkpoint's network, if that is your own; the file is imported, so it runs code
     network_file: Path | None = None
+    dataset_config: str | None = None  # name of the configuration of a Hub dataset among the inputs
+    dataset_split: str | None = None  # split of a Hub dataset among the inputs (default: test, or its only one)
+    columns: list[str] = field(default_factory=list)  # audio=COLUMN, for a table with several columns of audio
 
 
-def find_inputs(args: Args, reads_units: bool) -> dict[Path, Path]:
-    """Each input file, and its name without an extension: its path within the input folder, or its own name."""
+def is_table(path: Path) -> bool:
+    """Whether an input is a parquet file, a folder of them, or has the form of a Hub dataset id."""
+    if path.is_dir():
+        return any(path.glob("**/*.parquet")) and not audio_files(path)
+    if path.exists():
+        return path.suffix == ".parquet"
+    is_file_name = path.suffix.lower() in {*EXTENSIONS, ".txt", ".parquet"}
+    return len(path.parts) == 2 and not path.parent.exists() and not is_file_name
+
+
+def table_inputs(source: str, args: Args) -> dict[Path | Recording, Path]:
+    """Each row's audio, and its name: the row's id or file name."""
+    table_args = DataArgs([source], args.dataset_config, args.dataset_split, args.columns)
+    names: dict[Path | Recording, Path] = {}
+    for item in data.find([source], "speech", table_args, "test"):
+        name = Path(item.name)
+        names[item.parts["audio"]] = name.with_suffix("") if name.suffix.lower() in EXTENSIONS else name
+    return names
+
+
+def find_inputs(args: Args, reads_units: bool) -> dict[Path | Recording, Path]:
+    """Each input, and its name without an extension. A file in a folder is named by its path within the folder."""
     output_dir = args.output_dir.resolve()
-    names: dict[Path, Path] = {}
+    names: dict[Path | Recording, Path] = {}
     for given in args.inputs:
+        if is_table(given):
+            names |= table_inputs(given.as_posix(), args)
+            continue
         require(given.exists(), f"{given} does not exist")
         if not given.is_dir():
             names.setdefault(given, Path(given.stem))
@@ -64,7 +91,7 @@ def find_inputs(args: Args, reads_units: bool) -> dict[Path, Path]:
     return names
 
 
-def plan_outputs(args: Args, reads_units: bool) -> dict[Path, Path]:
+def plan_outputs(args: Args, reads_units: bool) -> dict[Path | Recording, Path]:
     """For each input, its output's path without an extension. No two are alike, even where case is ignored."""
     names = find_inputs(args, reads_units)
     own_names = {str(name).casefold() for name in names.values()}
@@ -86,7 +113,7 @@ def main(args: Args) -> None:
     job = make_job(model, task, args)
     bases = plan_outputs(args, reads_units=job.from_units is not None)
     outputs = {file: job.paths(base, args.format) for file, base in bases.items()}
-    inputs = {file.resolve() for file in outputs}
+    inputs = {file.resolve() for file in outputs if isinstance(file, Path)}
     for path in itertools.chain(*outputs.values()):
         require(path.resolve() not in inputs, f"{path} is an input and would be replaced: choose another --output_dir")
 

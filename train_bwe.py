@@ -37,9 +37,9 @@ from models.discriminators import (
 from models.extender import Extender, ExtenderConfig
 from models.layers import power, stft
 from models.mdctgan import Mdct, MdctGAN, MdctGANConfig, with_magnitude
-from tasks.base import check_contract
+from tasks.base import InferOptions, check_contract
 from tasks.bwe.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
-from tasks.bwe.inference import BandwidthExtender, extend
+from tasks.bwe.inference import BandwidthExtender, bwe_job, extend
 from tasks.bwe.scoring import bandwidth_scores
 
 TASK = "bwe"
@@ -353,7 +353,8 @@ def main(args: Args) -> None:
         raw_model.eval()
         scores, samples = validate(raw_model, valid_items)
         raw_model.train()
-        samples |= run.previews(lambda narrow: {"extended": extend(raw_model, narrow, find_bandwidth(narrow))})
+        job = bwe_job(raw_model, InferOptions(quiet=True))  # detects each preview's bandwidth, as infer.py does
+        samples |= run.previews(lambda narrow: {"extended": job.process(narrow)})
         run.keep_best(scores, samples, by="lsd", lowest=True)
 
     if run.starts_fine_tuning:  # --init_from: record the scores before any fine-tuning

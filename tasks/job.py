@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from common.audio import FORMATS, Blocks, Sound, open_sound, write
+from common.data.sources import Recording
 from common.errors import progress, warn
 from common.files import write_text
 
@@ -28,19 +29,19 @@ class Job:
             return [base / f"{stem}.{extension}" for stem in self.stems]
         return [Path(f"{base}.{extension}")]
 
-    def run(self, file: Path, paths: list[Path], kind: str) -> None:
-        """Processes `file` and writes the result to `paths`, in the --format `kind`."""
-        if self.to_units:
-            units = self.to_units(open_sound(file))
-            write_units(paths[0], units)
-        elif self.from_units and file.suffix.lower() == ".txt":
+    def run(self, file: Path | Recording, paths: list[Path], kind: str) -> None:
+        """Processes a file, or a table's cell, and writes the result to `paths` in the --format `kind`."""
+        if self.from_units and isinstance(file, Path) and file.suffix.lower() == ".txt":
             decoded = self.from_units(file)
-            _write_audio(decoded, _duration_seconds(decoded), file, paths, kind)
+            _write_audio(decoded, _duration_seconds(decoded), str(file), paths, kind)
+            return
+        source = open_sound(file) if isinstance(file, Path) else file.open()
+        if self.to_units:
+            write_units(paths[0], self.to_units(source))
         else:
-            source = open_sound(file)
             result = self.process(source)
             # The result is computed as it is read, so measuring its own duration would run the model twice.
-            _write_audio(result, _duration_seconds(source), file, paths, kind)
+            _write_audio(result, _duration_seconds(source), str(file), paths, kind)
 
 
 def write_units(path: Path, units: np.ndarray) -> None:
@@ -65,8 +66,8 @@ def _duration_seconds(sound: Sound) -> float:
     return sound.stats.samples / sound.rate
 
 
-def _write_audio(result: Sound, seconds: float, input_file: Path, paths: list[Path], kind: str) -> None:
+def _write_audio(result: Sound, seconds: float, label: str, paths: list[Path], kind: str) -> None:
     """Writes `result` to `paths`, and warns if it had to be turned down to avoid clipping."""
-    gain = write(paths, with_progress_bar(result, seconds, input_file.name), kind, seconds)
+    gain = write(paths, with_progress_bar(result, seconds, Path(label).name), kind, seconds)
     if gain < 1:
-        warn(f"{input_file}: the result was scaled by {gain:.2f} to fit --format {kind}; wav needs no scaling")
+        warn(f"{label}: the result was scaled by {gain:.2f} to fit --format {kind}; wav needs no scaling")

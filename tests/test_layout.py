@@ -1,36 +1,79 @@
+import argparse
 import ast
 import importlib
+import re
 
 import pytest
 from support import ROOT
 
+import common
 import models
-from common.flags import as_flags
+from common._compat import MOVED
+from common.flags import as_flags, parse
+from tasks import TASKS
 
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
-SOURCE = sorted([*ROOT.glob("*.py"), *ROOT.glob("common/*.py"), *ROOT.glob("models/*.py"), *ROOT.glob("package/*.py")])
+TRAINING_SCRIPTS = sorted(name for name in SCRIPTS if name.startswith("train_"))
+COMMON = sorted(ROOT.glob("common/**/*.py"))
+SOURCE = sorted([*ROOT.glob("*.py"), *COMMON, *ROOT.glob("tasks/**/*.py"), *ROOT.glob("models/*.py")])
+SOURCE += sorted(ROOT.glob("package/*.py"))
+LAYERS = {"common", "models", "tasks"}
+
+
+def each(paths):
+    return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(ROOT)))
 
 
 def tree_of(path):
     return ast.parse(path.read_text("utf-8"))
 
 
-@pytest.mark.parametrize("path", SOURCE, ids=lambda path: str(path.relative_to(ROOT)))
-def test_only_scripts_import_common_and_models_and_nothing_imports_a_script(path):
-    imported = set()
+def imports_of(path):
+    """Each module that a file imports, and each name that it takes from one, as a dotted path from the root."""
+    found = set()
     for node in ast.walk(tree_of(path)):
         if isinstance(node, ast.Import):
-            imported |= {alias.name.split(".")[0] for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and node.level != 1:
-            imported.add(node.module.split(".")[0])
-    assert not imported & (
-        SCRIPTS
-        | {"benchmarks", "package", "fivefold", "tests"}
-        | (set() if path.parent == ROOT else {"common", "models"})
-    )
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            package = path.relative_to(ROOT).parts[: -node.level] if node.level else ()
+            module = ".".join([*package, *filter(None, [node.module])])
+            found |= {module, *(f"{module}.{alias.name}" for alias in node.names)}
+    return found
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("common/*.py")), ids=lambda path: path.name)
+@each(SOURCE)
+def test_imports_run_from_scripts_to_tasks_to_common_and_models(path):
+    folder = path.relative_to(ROOT).parts[0]
+    allowed = {folder} if folder in ("common", "models") else LAYERS | {folder}
+    forbidden = (SCRIPTS | LAYERS | {"benchmarks", "package", "fivefold", "tests"}) - allowed
+    assert not {name.split(".")[0] for name in imports_of(path)} & forbidden
+
+
+@each([*SOURCE, *sorted(ROOT.glob("benchmarks/*.py"))])
+def test_the_project_uses_no_name_of_an_earlier_release(path):
+    gone = {
+        module for module, names in MOVED.items() if "*" in names and not (ROOT / module.replace(".", "/")).is_dir()
+    }
+    moved = {f"{module}.{name}" for module, names in MOVED.items() for name in names}
+    assert not imports_of(path) & (gone | moved | {"tasks._legacy"})
+
+
+def test_common_has_under_twenty_entries_and_its_map_names_them():
+    entries = {path.relative_to(ROOT / "common").parts[0] for path in COMMON}
+    assert len(entries) < 20
+    assert [entry for entry in entries if not entry.startswith("_") and entry not in common.__doc__] == []
+
+
+@pytest.mark.parametrize("script", ["infer.py", "score.py"])
+def test_infer_and_score_know_no_task(script):
+    nodes = ast.walk(tree_of(ROOT / script))
+    assert not {node.value for node in nodes if isinstance(node, ast.Constant)} & TASKS.keys()
+    assert not imports_of(ROOT / script) & {
+        f"tasks.{task}{end}" for task in TASKS for end in ("", ".inference", ".scoring")
+    }
+
+
+@each(COMMON)
 def test_common_names_no_network_and_owns_no_update(path):
     nodes = list(ast.walk(tree_of(path)))
     names = {getattr(node, field, None) for node in nodes for field in ("id", "attr")}
@@ -40,18 +83,59 @@ def test_common_names_no_network_and_owns_no_update(path):
     assert not {call for call in calls if call.endswith(".step")} - {"super().step"}  # which is Muon's own
 
 
-@pytest.mark.parametrize("name", sorted(name for name in SCRIPTS if name.startswith("train_")))
+def files_reached_from(script):
+    """The script, and the project's files that it imports, directly or through others."""
+    reached, waiting = set(), [script]
+    while waiting:
+        path = waiting.pop()
+        if path.exists() and path not in reached:
+            reached.add(path)
+            for name in imports_of(path) - {"models", "tasks"}:  # those two import every network and every task
+                place = ROOT / name.replace(".", "/")
+                waiting += [place.with_suffix(".py"), place / "__init__.py"]
+    return reached
+
+
+def settings_read_in(path):
+    """The X of each `args.X`, `args.model.X` and `config.X`, and of each `self.X` in a dataclass of flags."""
+    tree = tree_of(path)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == "check":  # checking a flag is not using it
+            node.body = []
+    read = set()
+    for top in tree.body:
+        owners = r"(.*\.)?(args|args\.model|config)" + ("|self" if getattr(top, "name", "").endswith("Args") else "")
+        attributes = [node for node in ast.walk(top) if isinstance(node, ast.Attribute)]
+        read |= {node.attr for node in attributes if re.fullmatch(owners, ast.unparse(node.value))}
+    return read
+
+
+@pytest.mark.parametrize("name", TRAINING_SCRIPTS)
 def test_the_scripts_share_one_order_and_every_flag_is_read(name):
     tops = [getattr(node, "name", None) or ast.unparse(node).split()[0] for node in tree_of(ROOT / f"{name}.py").body]
     order = ["TASK", "Args", "PRESETS", "validate", "main"]
     assert [top for top in tops if top in order] == order
 
-    read = set()
-    for path in [ROOT / f"{name}.py", *ROOT.glob("common/*.py"), *ROOT.glob("models/*.py")]:
-        tree = tree_of(path)
-        for node in ast.walk(tree):
-            if isinstance(node, ast.FunctionDef) and node.name == "check":  # checking a flag is not using it
-                node.body = []
-        read |= {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    read = set().union(*map(settings_read_in, files_reached_from(ROOT / f"{name}.py")))
     for preset in importlib.import_module(name).PRESETS.values():
         assert set(as_flags(preset)) - read <= {"preset", "config_path"}  # those two are peeked at by name
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["infer", "score", *(f"{name} --preset {preset}" for name in TRAINING_SCRIPTS for preset in ("small", "paper"))],
+)
+def test_every_flag_has_help_that_is_a_phrase_of_its_own(command, monkeypatch):
+    name, *words = command.split()
+    script = importlib.import_module(name)
+    parsers = []
+    monkeypatch.setattr(argparse.ArgumentParser, "print_help", lambda parser, file: parsers.append(parser))
+    with pytest.raises(SystemExit):
+        if name in TRAINING_SCRIPTS:
+            parse(script.TASK, script.PRESETS, None, [*words, "--help"])
+        else:
+            script.parse_args(["--help"])
+    assert "usage:" in parsers[0].format_help()
+    helps = {action.dest: action.help or "" for action in parsers[0]._actions}
+    assert len(helps) > 10
+    assert {flag: text for flag, text in helps.items() if len(text.split()) < 2 or re.match(r"(\w+: )?of ", text)} == {}

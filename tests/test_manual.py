@@ -1,5 +1,6 @@
 """The manual's worked example is carried out, and its links and flags must exist."""
 
+import ast
 import importlib
 import json
 import os
@@ -33,12 +34,13 @@ def edited(text, diff):
     return text
 
 
+@pytest.mark.slow
 def test_the_copied_and_changed_script_trains_resumes_and_scores(tmp_path):
     tree, said = copy_of_source(tmp_path / "tree"), ""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for kind, text in blocks(ROOT / "docs/modify.md"):
         if kind == "python":
-            (tree / "models/gru_masker.py").write_text(text)
+            (tree / "gru_masker.py").write_text(text)
         elif kind == "diff":
             (tree / "train_mine.py").write_text(edited((tree / "train_mine.py").read_text(), text))
         else:
@@ -54,8 +56,27 @@ def test_the_copied_and_changed_script_trains_resumes_and_scores(tmp_path):
     assert (
         rows(run, "loss")[-1]["step"] == 60 and rows(run, "loss")[-1]["loss"] < 0
     )  # only the new loss can be negative
+    assert rows(run, "loss")[-1]["learning_rate"] == pytest.approx(6e-3 / 2) and rows(run, "input_peak")
+    assert checkpoint.read_record(run / "best")["by"] == "l1_error"
+    assert {path.name for path in run.glob("*.py")} == {"train_mine.py", "gru_masker.py"}
     scores = json.loads((run / "scores.json").read_text())
     assert scores["model"]["si_sdr"] > scores["baseline"]["si_sdr"] + 1
+
+
+def test_the_walk_through_shows_the_loop_as_it_is():
+    ((_, shown),) = blocks(ROOT / "docs/code.md")
+    script = (ROOT / "train_vqvae.py").read_text()
+    main = next(node for node in ast.parse(script).body if getattr(node, "name", "") == "main")
+    assert list(map(ast.unparse, ast.parse(shown).body)) == list(map(ast.unparse, main.body[-2:]))
+
+
+def test_the_walk_through_lists_names_that_exist():
+    table = (ROOT / "docs/code.md").read_text().partition("## What a script takes")[2]
+    listed = re.findall(r"^\| (`.*?) \| (.*) \|$", table, re.MULTILINE)
+    assert len(listed) > 5
+    for modules, names in listed:
+        offered = [dir(importlib.import_module(f"common.{name}")) for name in re.findall(r"`(\w+)`", modules)]
+        assert set(re.findall(r"`(\w+)", names)) <= set().union(*offered)
 
 
 @each_page

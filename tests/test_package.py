@@ -1,7 +1,11 @@
 """The package as users get it: built, installed into an environment of its own, and used from another folder."""
 
+import html
 import importlib.util
 import json
+import re
+import shlex
+import shutil
 import site
 import subprocess
 import sys
@@ -10,6 +14,7 @@ from importlib.metadata import Distribution
 
 import numpy as np
 import pytest
+import released
 import torch
 from packaging.requirements import Requirement
 from support import ENCODER, ROOT, copy_of_source, hiss, infer, load, rendezvous, rows, save, voice_flags
@@ -18,6 +23,7 @@ from common import checkpoint
 
 FIXTURES = ROOT / "tests/fixtures"
 SOURCE = FIXTURES / "input.wav"
+pytestmark = pytest.mark.slow
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
 
 
@@ -52,11 +58,11 @@ def files_in(packages):
 
 @pytest.fixture(scope="session")
 def home(tmp_path_factory):
-    """A user's repository, with the package in its .venv, and a `common` and a `models` of the user's own."""
+    """A user's repository, with the package in its .venv, and a `common`, `models` and `tasks` of its own."""
     folder = tmp_path_factory.mktemp("home")
     run(sys.executable, "-m", "pip", "wheel", *OFFLINE, ROOT, cwd=folder)
     install(next(folder.glob("*.whl")), folder / ".venv")
-    for name in ("common", "models"):
+    for name in ("common", "models", "tasks"):
         (folder / f"{name}.py").write_text(f"raise SystemExit('the wrong {name} was imported')")
     commit(folder, "common.py")
     return folder
@@ -88,8 +94,9 @@ def test_a_wheel_and_a_git_url_install_the_same_and_only_fivefold(home, tmp_path
         assert {path.name.split("-")[0] for path in packages.iterdir()} == {"borrowed.pth", "fivefold"}
     found = files_in(from_git)
     assert found == {name: content for name, content in files_in(from_wheel).items() if "__pycache__" not in name}
-    wanted = [*ROOT.glob("*.py"), *ROOT.glob("common/*.py"), *ROOT.glob("models/*.py"), *ROOT.glob("pretrained/*/*")]
-    entry_points = {f"fivefold/{path.name}" for path in ROOT.glob("package/*.py")}
+    patterns = ["*.py", "common/**/*.py", "models/*.py", "tasks/**/*.py", "pretrained/*/*"]
+    wanted = [path for pattern in patterns for path in ROOT.glob(pattern)]
+    entry_points = {"fivefold/__init__.py", "fivefold/__main__.py", "fivefold/api.py"}
     assert found.keys() == {f"fivefold/{path.relative_to(ROOT)}" for path in wanted} | entry_points
     required = map(Requirement, Distribution.at(next(from_git.glob("*.dist-info"))).requires)
     listed = map(Requirement, (ROOT / "requirements.txt").read_text().replace("_", "-").split())
@@ -123,6 +130,47 @@ def test_the_command_explains_itself_and_its_errors(home):
     assert "bwe, enhance, separate" in run(command, "train", "--dataset", "demo", cwd=home, status=1).stderr
     said = run(command, "train", "bwe", "--dataset", "demo", cwd=home, status=1).stderr
     assert "--output_dir is required" in said and "Traceback" not in said
+
+
+def test_a_copied_script_with_its_own_network_trains_resumes_and_loads(home, fivefold, tmp_path):
+    command, script, out = home / ".venv/bin/fivefold", home / "train_mine.py", tmp_path / "run"
+    run(command, "copy", "enhance", script.name, cwd=home)
+    network = "class Inverter(BandSplit):\n    def infer(self, wave):\n        return -self(wave)\n\n\nPRESETS = {"
+    edited = script.read_text().replace("network=BandSplit", "network=Inverter").replace("PRESETS = {", network)
+    script.write_text(edited)
+    assert "File exists" in run(command, "copy", "enhance", script.name, cwd=home, status=1).stderr
+    assert script.read_text() == edited
+
+    flags = ["--dataset", SOURCE, "--noise_dataset", SOURCE, "--width", 8, "--num_threads", 1, "--output_dir", out]
+    run(home / ".venv/bin/python", script.name, *flags, "--max_steps", 2, "--report", "false", cwd=home)
+    assert "at step 2" in run(home / ".venv/bin/python", script.name, *flags, "--max_steps", 3, cwd=home).stdout
+    with pytest.raises(fivefold.UserError, match=r"\(train_mine.py\) as --network_file"):
+        fivefold.load(out)
+
+    # The report's last line is the command for this model, which names the run's own copy of the script.
+    last_command = html.unescape(re.findall(r"<pre>(.*?)</pre>", (out / "report.html").read_text(), re.DOTALL)[-1])
+    assert last_command.startswith("fivefold infer") and str(out / script.name) in last_command
+    shutil.copy(SOURCE, tmp_path / "input.wav")
+    run(command, *shlex.split(last_command)[1:], cwd=tmp_path)
+    audio, rate = load(SOURCE)
+    result, _ = fivefold.load(out, network_file=out / script.name)(audio, rate)
+    np.testing.assert_allclose(result, load(tmp_path / "out/input.wav")[0], atol=1e-6)
+    assert np.corrcoef(result[0], audio[0])[0, 1] < -0.5
+
+
+@pytest.mark.parametrize("words", [["copy"], ["copy", "bwe"], ["copy", "bwe", "mine"], ["copy", "mine.py"]])
+def test_copy_needs_a_task_and_a_python_file(home, words):
+    said = run(home / ".venv/bin/fivefold", *words, cwd=home, status=1).stderr
+    assert said.startswith("error: ") and len(said.splitlines()) == 1
+
+
+@pytest.mark.parametrize("release", released.RELEASES)
+def test_the_package_keeps_its_released_names(home, release, tmp_path):
+    tree = released.extract(release, tmp_path / "tree")
+    modules = [*released.PACKAGE, "fivefold.common.singing", "fivefold.common.data", "fivefold.common.inference"]
+    listing = released.offered(released.as_installed(tree, tmp_path / "installed"), modules)
+    assert "import_script" in listing["fivefold.api"]["names"]
+    assert released.missing(listing, next(home.glob(".venv/lib/*/site-packages"))) == []
 
 
 def test_launcher_options_may_stand_anywhere(fivefold):

@@ -43,6 +43,12 @@ class Recording:
     version: str  # its cache key, which changes when the content does
     file: Path | tuple["datasets.Dataset", str, int]  # a path, or a table with a column and a row
 
+    def __str__(self) -> str:
+        return self.label
+
+    def __hash__(self) -> int:
+        return hash(self.label)
+
     def open(self) -> Sound:
         """Opens the audio for streaming. Raises `UserError` if it is missing or damaged."""
         if isinstance(self.file, Path):

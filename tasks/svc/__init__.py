@@ -3,5 +3,6 @@
 inference.py   the `VoiceConverter` contract, and converting a vocal of any length
 features.py    extracting F0, loudness and content features, for training and inference alike
 dataset.py     cutting recordings into phrases, and caching their features
+training.py    storing the singers in a model, and making its validation audio
 scoring.py     pitch accuracy, speaker similarity and intelligibility, and the test that score.py runs
 """

@@ -1,0 +1,179 @@
+"""The mistakes and wishes of someone who copies a script and changes it."""
+
+import importlib
+import importlib.util
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from accelerate.state import AcceleratorState, GradientState
+from support import (
+    ROOT,
+    arguments,
+    assert_same,
+    infer,
+    launch_command,
+    launch_environment,
+    load,
+    rows,
+    run_main,
+    score,
+    weights,
+    words,
+)
+
+from common import checkpoint, data
+from common.errors import UserError
+from common.flags import parse
+
+SOURCE = ROOT / "tests/fixtures/input.wav"
+SET_RATE = "run.set_rate(optimizer, plateau.rate_factor)"
+SCHEDULER = {
+    "    plateau = Plateau()\n": "    plateau = Plateau()\n"
+    "    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3], gamma=0.1)\n",
+    SET_RATE: "pass",
+    "        optimizer.zero_grad()\n": "        optimizer.zero_grad()\n        scheduler.step()\n",
+}
+OWN_NETWORK = {
+    "PRESETS = {": "class Inverter(BandSplit):\n    def infer(self, wave):\n        return -self(wave)\nPRESETS = {",
+    "network=BandSplit": "network=Inverter",
+}
+
+
+def changed_copy(folder, edits):
+    text = (ROOT / "train_enhance.py").read_text()
+    for old, new in edits.items():
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    (folder / "train_mine.py").write_text(text)
+    return folder / "train_mine.py"
+
+
+@pytest.fixture
+def train_copy(monkeypatch):
+    def train(path, folder, flags=""):
+        spec = importlib.util.spec_from_file_location("train_mine", path)
+        script = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, "train_mine", script)
+        exec(compile(path.read_text(), path, "exec"), vars(script))  # not from bytecode, since tests edit the file
+        AcceleratorState._reset_state(True)
+        GradientState._reset_state()
+        script.main(parse("enhance", script.PRESETS, None, words("enhance", folder, f"--report false {flags}")))
+        return folder
+
+    return train
+
+
+@pytest.mark.slow
+def test_a_loss_that_bypasses_the_prepared_model_stops_two_processes_at_the_first_step(tmp_path):
+    script = changed_copy(tmp_path, {'estimate = model(batch["noisy"]': 'estimate = raw_model(batch["noisy"]'})
+    command = launch_command(script, words("enhance", tmp_path / "run", ""), processes=2)
+    result = subprocess.run(command, env=launch_environment(), capture_output=True, text=True, timeout=400)
+    assert result.returncode and "Finished" not in result.stdout
+    assert "error: the processes' gradients differ" in result.stderr and "must call `model`" in result.stderr
+    assert rows(tmp_path / "run") == []
+
+
+@pytest.mark.parametrize(
+    ("task", "member"),
+    [
+        ("enhance", "chunk_seconds"),
+        ("separate", "audio_channels"),
+        ("bwe", "hop"),
+        ("vqvae", "codes"),
+        ("svc", "infer"),
+    ],
+)
+def test_a_network_that_breaks_its_contract_is_refused_before_any_audio_is_read(task, member, tmp_path, monkeypatch):
+    args = arguments(task, tmp_path)
+
+    class Mine(args.network):
+        def __getattribute__(self, name):
+            if name == member and "built" in vars(self):
+                raise AttributeError(name)
+            return super().__getattribute__(name)
+
+        def __init__(self, config: type(args.model)):
+            super().__init__(config)
+            self.built = True
+
+    monkeypatch.setattr(data, "load", lambda *_, **__: pytest.fail("the audio was read"))
+    with pytest.raises(UserError, match=f"^Mine lacks {member}, which"):
+        run_main(task, replace(args, network=Mine))
+
+
+def test_a_network_whose_checkpoints_could_not_be_loaded_is_refused(tmp_path):
+    args = arguments("enhance", tmp_path)
+
+    class Mine(args.network):
+        def __init__(self, config):
+            super().__init__(config)
+
+    with pytest.raises(UserError, match="annotated with its dataclass"):
+        run_main("enhance", replace(args, network=Mine))
+
+
+def test_a_loop_may_log_numbers_and_whole_tensors(tmp_path, train_copy):
+    logged = "run.log(loss=loss, x=1.0, count=run.step, y=np.float32(2), z=torch.tensor([1, 4]))"
+    run = train_copy(changed_copy(tmp_path, {"run.log(loss=loss)": logged}), tmp_path / "run")
+    last = rows(run, "x")[-1]
+    assert [last[name] for name in ("x", "count", "y", "z")] == [1, 2, 2, 2.5]  # the mean count of steps 1, 2 and 3
+
+
+def test_a_torch_scheduler_is_logged_and_resumes(tmp_path, train_copy, capsys):
+    script = changed_copy(tmp_path, SCHEDULER | {"plateau=plateau)": "plateau=plateau, scheduler=scheduler)"})
+    flags = "--log_every 1 --learning_rate 0.01"
+    whole = train_copy(script, tmp_path / "whole", f"{flags} --max_steps 5")
+    train_copy(script, tmp_path / "resumed", f"{flags} --max_steps 2")
+    resumed = train_copy(script, tmp_path / "resumed", f"{flags} --max_steps 5")
+    assert [row["learning_rate"] for row in rows(resumed, "loss")] == pytest.approx([0.01] * 3 + [0.001] * 2)
+    assert_same(weights(resumed), weights(whole))
+    assert "scheduler" not in capsys.readouterr().err
+
+
+def test_a_scheduler_that_the_run_would_not_save_is_pointed_out(tmp_path, train_copy, capsys):
+    train_copy(changed_copy(tmp_path, SCHEDULER), tmp_path / "run")
+    assert "pass scheduler=scheduler to Run" in capsys.readouterr().err
+
+
+def test_the_run_keeps_each_version_of_its_script_and_no_model_folder_has_one(tmp_path, train_copy):
+    script = changed_copy(tmp_path, {})
+    first = script.read_text()
+    run = train_copy(script, tmp_path / "run", "--max_steps 1")
+    script.write_text(first + "# changed\n")
+    for steps in (2, 3):
+        train_copy(script, run, f"--max_steps {steps}")
+    copies = {path.name: path.read_text() for path in run.rglob("*.py")}
+    assert copies == {"train_mine.py": first, "train_mine_from_step_1.py": script.read_text()}
+
+
+def test_a_network_from_the_users_file_loads_only_when_that_file_is_named(tmp_path, train_copy):
+    run = train_copy(changed_copy(tmp_path, OWN_NETWORK), tmp_path / "run")
+    (run / "best/train_mine.py").write_text("raise SystemExit('a checkpoint brought code')")
+    with pytest.raises(UserError, match=r"Inverter: .* \(train_mine.py\) as --network_file"):
+        infer(run, SOURCE, "--output_dir", tmp_path / "out")
+    assert "--network_file train_mine.py" in (run / "best" / checkpoint.CARD).read_text()
+
+    infer(run, SOURCE, "--output_dir", tmp_path / "out", "--network_file", run / "train_mine.py")
+    assert np.corrcoef(load(tmp_path / "out/input.wav")[0], load(SOURCE)[0])[0, 1] < -0.5
+    assert score(run, "demo", tmp_path, "--network_file", run / "train_mine.py")["model"]["ssnr"] < 0
+
+
+def test_a_changed_network_under_a_built_in_name_is_not_silently_replaced(tmp_path, train_copy, capsys):
+    edits = {"PRESETS = {": OWN_NETWORK["PRESETS = {"].replace("Inverter", "BandSplit")}
+    run = train_copy(changed_copy(tmp_path, edits), tmp_path / "run")
+    infer(run, SOURCE, "--output_dir", tmp_path / "built_in")
+    assert "a BandSplit of its own" in capsys.readouterr().err
+    infer(run, SOURCE, "--output_dir", tmp_path / "own", "--network_file", tmp_path / "train_mine.py")
+    assert "of its own" not in capsys.readouterr().err
+    assert np.corrcoef(load(tmp_path / "own/input.wav")[0], load(tmp_path / "built_in/input.wav")[0])[0, 1] < -0.99
+
+
+@pytest.mark.parametrize(("text", "message"), [(None, "not a Python file"), ("import absent", "No module named")])
+def test_a_bad_network_file_is_named(tmp_path, text, message):
+    if text:
+        (tmp_path / "mine.py").write_text(text)
+    with pytest.raises(UserError, match=f"--network_file .*mine.py .*{message}"):
+        infer("pretrained/enhance", SOURCE, "--output_dir", tmp_path, "--network_file", tmp_path / "mine.py")
