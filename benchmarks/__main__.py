@@ -1,9 +1,9 @@
-"""Prints the speed and memory of each task and preset, beside peers and the originals. All audio is synthetic.
+"""Prints the speed and memory of each task and preset, beside other packages and the papers' own code.
 
     python -m benchmarks
     python -m benchmarks --cases enhance/small separate/paper --flags="--mixed_precision no" --json speed.json
 
-docs/speed.md explains the columns.
+All audio is synthetic. docs/speed.md explains the columns.
 """
 
 import json
@@ -27,107 +27,157 @@ from . import peers
 from .scripts import Case, Figures, measure, on_gpu
 
 CASES = {
-    "enhance/small": Case("enhance", "small", 60, "--noise_dataset demo"),
-    "separate/small": Case("separate", "small", 60),
-    "bwe/small": Case("bwe", "small", 30),
-    "vqvae/small": Case("vqvae", "small", 20),
-    "svc/small": Case("svc", "small", 12),
-    "enhance/paper": Case("enhance", "paper", 4, cpu_flags="--batch_size 1"),
-    "separate/paper": Case("separate", "paper", 10, cpu_flags="--batch_size 1 --segment_seconds 7.8"),
-    "bwe/paper": Case("bwe", "paper", 3, cpu_flags="--batch_size 2"),
-    "vqvae/paper": Case("vqvae", "paper", 12, cpu_flags="--segment_seconds 0.04 --decoded_frames 2"),
-    "svc/paper": Case("svc", "paper", 6, cpu_flags="--batch_size 2 --segment_seconds 4.644"),
+    "enhance/small": Case("enhance", "small", clip_seconds=60, flags="--noise_dataset demo"),
+    "separate/small": Case("separate", "small", clip_seconds=60),
+    "bwe/small": Case("bwe", "small", clip_seconds=30),
+    "vqvae/small": Case("vqvae", "small", clip_seconds=20),
+    "svc/small": Case("svc", "small", clip_seconds=12),
+    "enhance/paper": Case("enhance", "paper", clip_seconds=4, cpu_flags="--batch_size 1"),
+    "separate/paper": Case("separate", "paper", clip_seconds=10, cpu_flags="--batch_size 1 --segment_seconds 7.8"),
+    "bwe/paper": Case("bwe", "paper", clip_seconds=3, cpu_flags="--batch_size 2"),
+    "vqvae/paper": Case("vqvae", "paper", clip_seconds=12, cpu_flags="--segment_seconds 0.04 --decoded_frames 2"),
+    "svc/paper": Case("svc", "paper", clip_seconds=6, cpu_flags="--batch_size 2 --segment_seconds 4.644"),
 }
+# For each case, the installable packages that are timed side by side with it.
 PEERS = {
     "enhance/small": {"pyrnnoise": peers.rnnoise, "noisereduce": peers.noisereduce},
     "separate/small": {"demucs HTDemucs": peers.htdemucs},
     "separate/paper": {"demucs HDemucs": peers.hdemucs},
 }
-# The originals are not on PyPI. They were measured once, at the batches of `cpu_flags`, with random weights and no
-# data loading, in fp32 on one thread of an AMD Zen 5 with this ceiling in GFLOP/s.
-ORIGINALS_CEILING = 89
+# The originals are the papers' own implementations. They are not on PyPI, so their figures are stored here. They were
+# measured at the batch sizes of `cpu_flags`, with random weights and no data loading, in fp32 on one thread of an
+# AMD Zen 5. Speeds are multiples of real time.
+ORIGINALS_CEILING = 89  # that machine's peak fp32 matmul throughput, in GFLOP/s
 ORIGINALS = {
     "enhance/paper": {"trained": 0.13, "inferred": 1 / 1.80, "peak_gib": 8.0},
     "bwe/paper": {"trained": 0.24, "inferred": 1 / 1.22, "peak_gib": 3.2},
     "vqvae/paper": {"trained": 0.15, "inferred": 1 / 14.9, "peak_gib": 1.4},
     "svc/paper": {"trained": 1.71, "peak_gib": 3.9},
 }
+# The figures that are compared, and their titles in the second table.
 MEASURES = {"trained": "training speed", "inferred": "inference speed", "peak_gib": "peak GiB"}
+SPEED_COLUMNS = [
+    "Case",
+    "Precision",
+    "Batch",
+    "Training (x real time)",
+    "Data loading",
+    "MFU, of peak GFLOP/s",
+    "Peak GiB",
+    "Inference (x real time)",
+]
+COMPARISON_COLUMNS = ["Case", "Against", "Measure", "Ours", "Theirs", "Ratio"]
 
 
 @dataclass
 class Args:
     """The benchmark."""
 
-    cases: list[str] = field(default_factory=lambda: list(CASES))  # such as enhance/small
-    flags: str = ""  # for every training script, such as --flags="--mixed_precision no --compile"
-    threads: int = 1
-    seconds: float = 10.0  # the least time for which training steps are timed
-    json: Path | None = None  # also write all figures here
+    cases: list[str] = field(default_factory=lambda: list(CASES))  # cases to run, each written as TASK/PRESET
+    flags: str = ""  # flags to pass to every training script, such as --flags="--mixed_precision no --compile"
+    threads: int = 1  # number of CPU threads, for our scripts and for the peers
+    seconds: float = 10.0  # shortest time for which each case's training steps are timed
+    json: Path | None = None  # also write all figures to this JSON file
 
 
 def apart(work: Callable[..., Figures], *arguments: Any) -> Figures:
-    """In a process of its own, forked from one that has already done the slow imports."""
+    """Calls `work` in a new process, forked from a server that has already done the slow imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.scripts", "datasets", "scipy.signal"])
-    with ProcessPoolExecutor(1, context) as pool:
+    with ProcessPoolExecutor(max_workers=1, mp_context=context) as pool:
         return pool.submit(work, *arguments).result()
 
 
+def cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        match = re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+        if match:
+            return match[1]
+    return platform.processor()
+
+
 def machine(threads: int) -> str:
-    about = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", about.read_text()) if about.exists() else None
-    gpu = f"{torch.cuda.get_device_name()}, " if on_gpu() else ""
-    return f"{gpu}{named[1] if named else platform.processor()}, threads: {threads}, torch {torch.__version__}"
+    """Describes the hardware and the version of torch in one line."""
+    description = f"{cpu_name()}, threads: {threads}, torch {torch.__version__}"
+    if on_gpu():
+        return f"{torch.cuda.get_device_name()}, {description}"
+    return description
 
 
 def rivals(name: str, ours: Figures, args: Args) -> dict[str, Figures]:
+    """Returns the figures to compare a case with: those of its installed peers, and an estimate for its original."""
     found = {}
-    for peer, work in PEERS.get(name, {}).items():
+    for peer, measure_peer in PEERS.get(name, {}).items():
         try:
-            found[peer] = apart(work, ours, args.seconds / 2)
+            found[peer] = apart(measure_peer, ours, args.seconds / 2)
         except ModuleNotFoundError as error:
             warn(f"{peer} is left out ({error}): pip install -r benchmarks/requirements.txt")
+
     if name in ORIGINALS and ours["device"] == "cpu":
-        scale = ours["ceiling_fp32"] / ORIGINALS_CEILING
-        scaled = {key: value * (1 if key == "peak_gib" else scale) for key, value in ORIGINALS[name].items()}
-        found["the original, not side by side"] = scaled
+        # The original's speeds are assumed to scale with matmul throughput. Its memory does not depend on the CPU.
+        speed_ratio = ours["ceiling_fp32"] / ORIGINALS_CEILING
+        estimate = dict(ORIGINALS[name])
+        for key in ("trained", "inferred"):
+            if key in estimate:
+                estimate[key] *= speed_ratio
+        found["the original, not side by side"] = estimate
     return found
 
 
+def markdown_row(cells: list[str]) -> str:
+    return "| " + " | ".join(cells) + " |"
+
+
+def print_header(columns: list[str]) -> None:
+    print()
+    print(markdown_row(columns))
+    print(markdown_row(["---"] * len(columns)))
+
+
 def row(name: str, ours: Figures) -> str:
-    precision = ours["precision"].replace("no", "fp32")
-    return (
-        f"| {name} | {precision} | {ours['batch_size']} x {ours['example_seconds']:.3g} s | {ours['trained']:.3g} | "
-        f"{ours['waiting']:.0%} | {ours['of_ceiling']:.0%} of {ours['ceiling']:.0f} | {ours['peak_gib']:.1f} | "
-        f"{ours['inferred']:.3g} |"
-    )
+    """Formats a case's figures as a Markdown row under `SPEED_COLUMNS`."""
+    cells = [
+        name,
+        "fp32" if ours["precision"] == "no" else ours["precision"],
+        f"{ours['batch_size']} x {ours['example_seconds']:.3g} s",
+        f"{ours['trained']:.3g}",
+        f"{ours['waiting']:.0%}",
+        f"{ours['of_ceiling']:.0%} of {ours['ceiling']:.0f}",
+        f"{ours['peak_gib']:.1f}",
+        f"{ours['inferred']:.3g}",
+    ]
+    return markdown_row(cells)
+
+
+def print_comparisons(name: str, ours: Figures) -> None:
+    """Prints a Markdown row under `COMPARISON_COLUMNS` for each figure of each of a case's rivals."""
+    for rival, theirs in ours["against"].items():
+        for key in theirs:
+            ratio = ours[key] / theirs[key]
+            print(markdown_row([name, rival, MEASURES[key], f"{ours[key]:.3g}", f"{theirs[key]:.3g}", f"{ratio:.2f}"]))
 
 
 def main(args: Args) -> None:
     require(set(args.cases) <= set(CASES), f"--cases takes any of {', '.join(CASES)}")
     require_positive(args, "threads", "seconds")
-    os.environ["OMP_NUM_THREADS"] = str(args.threads)  # for the peers
-    print(machine(args.threads), end="\n\n")
-    columns = (
-        "Audio s trained a second | Waiting for data | Of the ceiling, GFLOP/s | Peak GiB | Audio s inferred a second"
-    )
-    print(f"| Case | Precision | Batch | {columns} |\n{'|---' * 8}|")
+    os.environ["OMP_NUM_THREADS"] = str(args.threads)  # the peers have no flag for their threads
+    print(machine(args.threads))
+
+    print_header(SPEED_COLUMNS)
     results = {}
     for name in args.cases:
         ours = apart(measure, CASES[name], f"--num_threads {args.threads} {args.flags}", args.seconds)
         print(row(name, ours), flush=True)
         results[name] = ours | {"against": rivals(name, ours, args)}
 
-    print(f"\n| Case | Against | Measure | Ours | Theirs | Ratio |\n{'|---' * 6}|")
+    print_header(COMPARISON_COLUMNS)
     for name, ours in results.items():
-        for rival, theirs in ours["against"].items():
-            for key, value in theirs.items():
-                print(
-                    f"| {name} | {rival} | {MEASURES[key]} | {ours[key]:.3g} | {value:.3g} | {ours[key] / value:.2f} |"
-                )
+        print_comparisons(name, ours)
+
     if args.json:
-        write_text(args.json, json.dumps({"machine": machine(args.threads), "cases": results}, indent=2) + "\n")
+        report = {"machine": machine(args.threads), "cases": results}
+        write_text(args.json, json.dumps(report, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Timing, memory, operation counts and the matrix-multiply ceiling, on a CPU or a GPU."""
+"""Timers, peak memory, FLOP counts and peak matmul throughput, on a CPU or a GPU."""
 
 import math
 import resource
@@ -12,28 +12,31 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-FEWEST_REPEATS = 3
-WARM_UP_STEPS = 2  # the first makes the optimiser's state, so the second is the first to need all its memory
+FEWEST_REPEATS = 3  # default for the smallest number of calls or steps that are timed
+WARM_UP_STEPS = 2  # the first step allocates the optimiser's state, so only the second reaches peak memory
 
 
 def now() -> float:
+    """Returns the time in seconds, once the GPU has finished all queued work."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
 def repeats(seconds: float, fewest: int = FEWEST_REPEATS) -> Iterator[None]:
-    """Yields until both that much time has passed and it has yielded `fewest` times."""
-    start, count = time.perf_counter(), 0
+    """Drives a loop for at least `seconds`, and for at least `fewest` iterations."""
+    start = time.perf_counter()
+    count = 0
     while count < fewest or time.perf_counter() - start < seconds:
         yield
         count += 1
 
 
 def mean_seconds(work: Callable[[], object], seconds: float, fewest: int = FEWEST_REPEATS) -> float:
-    """The time of one call, after one that is not counted."""
+    """Returns the mean time of a call to `work`, after one warm-up call."""
     work()
-    start, count = now(), 0
+    start = now()
+    count = 0
     for _ in repeats(seconds, fewest):
         work()
         count += 1
@@ -41,50 +44,75 @@ def mean_seconds(work: Callable[[], object], seconds: float, fewest: int = FEWES
 
 
 class Ceiling:
-    """The rate of a large square matrix product. It is probed between steps, since a shared machine's speed drifts."""
+    """Measures peak matmul throughput, the denominator of model FLOPs utilisation (MFU), on a large square matrix.
+
+    It averages over many short probes between training steps, because the speed of a virtual machine drifts.
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         size = 1024 if device.type == "cpu" else 4096
-        self.matrix, self.products, self.seconds = torch.randn(size, size, device=device, dtype=dtype), 0, 0.0
-        self.matrix @ self.matrix  # warms up
+        self.matrix = torch.randn(size, size, device=device, dtype=dtype)
+        self.products = 0  # number of matmuls in all probes so far
+        self.seconds = 0.0  # the time that they took
+        self.matrix @ self.matrix  # warm-up
 
     def probe(self, seconds: float) -> None:
+        """Multiplies for about `seconds`. The first probe multiplies at least once."""
         start = now()
-        while (taken := now() - start) < seconds or not self.products:
+        elapsed = 0.0
+        while elapsed < seconds or self.products == 0:
             self.matrix @ self.matrix
             self.products += 1
-        self.seconds += taken
+            elapsed = now() - start
+        self.seconds += elapsed
 
     @property
     def gflops(self) -> float:
-        return 2 * len(self.matrix) ** 3 * self.products / self.seconds / 1e9
+        """The mean throughput over all probes, in GFLOP/s."""
+        flops_per_product = 2 * len(self.matrix) ** 3
+        return flops_per_product * self.products / self.seconds / 1e9
 
 
 def peak_gib(device: torch.device) -> float:
-    """On a GPU, of its tensors. On a CPU, of the whole process."""
+    """Returns peak memory in GiB: allocated tensors on a GPU, and the whole process's resident set on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**30
 
 
 def convolution_gradient_flops(output: torch.Size, given: torch.Size, weight: torch.Size, *rest: Any, **_: Any) -> int:
-    """Each gradient costs what the convolution did. torch's own formula counts a grouped one as dense."""
-    transposed, wanted = rest[4], rest[7]
-    places = given if transposed else output
-    return 2 * places[0] * math.prod(places[2:]) * math.prod(weight) * sum(wanted[:2])
+    """Counts the FLOPs of aten.convolution_backward, from the shapes of the output, the input (`given`) and the weight.
+
+    The input's gradient and the weight's each cost as much as the forward pass. torch's own formula overcounts,
+    because it treats a grouped convolution as dense.
+    """
+    _bias_sizes, _stride, _padding, _dilation, transposed, _output_padding, _groups, output_mask = rest
+    needs_input_gradient, needs_weight_gradient, _needs_bias_gradient = output_mask
+    # The kernel is applied once at each position of the output, or of the input if the convolution is transposed.
+    batch, _channels, *positions = given if transposed else output
+    forward_flops = 2 * batch * math.prod(positions) * math.prod(weight)
+    return forward_flops * sum([needs_input_gradient, needs_weight_gradient])
 
 
 def lstm_flops(given: torch.Size, for_input: torch.Size, for_state: torch.Size, *_: Any, **__: Any) -> int:
-    return 2 * given[0] * given[1] * (math.prod(for_input) + math.prod(for_state))
+    """Counts the FLOPs of a fused LSTM layer, from the shapes of its input (`given`) and its two weight matrices."""
+    steps, batch, _features = given
+    return 2 * steps * batch * (math.prod(for_input) + math.prod(for_state))
+
+
+def lstm_gradient_flops(*shapes: Any, **_: Any) -> int:
+    """Counts the FLOPs of a fused LSTM layer's backward pass, which are twice those of its forward pass."""
+    return 2 * lstm_flops(*shapes)
 
 
 @contextmanager
 def counting() -> Iterator[FlopCounterMode]:
-    """Counts the operations of matrix products and convolutions. cuDNN and fused attention would hide theirs."""
-    formulas = {
+    """Counts the FLOPs of matmuls and convolutions, with the kernels that would hide theirs turned off."""
+    formulas: dict[Any, Callable[..., int]] = {
         torch.ops.aten.convolution_backward: convolution_gradient_flops,
         torch.ops.aten.mkldnn_rnn_layer: lstm_flops,
-        torch.ops.aten.mkldnn_rnn_layer_backward: lambda *shapes, **_: 2 * lstm_flops(*shapes),
+        torch.ops.aten.mkldnn_rnn_layer_backward: lstm_gradient_flops,
     }
     with (
         torch.compiler.set_stance("force_eager"),

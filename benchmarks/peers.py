@@ -1,58 +1,79 @@
-"""The tools that people use, from PyPI: `pip install -r benchmarks/requirements.txt`. Networks have random weights."""
+"""Times other projects' packages on the same work: `pip install -r benchmarks/requirements.txt`.
+
+Each function takes our own figures for a case, which give the input's size and the device, and the shortest time to
+measure for. It returns the peer's figures under the same keys. The Demucs networks have random weights.
+"""
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from . import clocks
-from .scripts import Figures, clip
+from .scripts import RATES, Figures, clip
 
 SOURCES = ["drums", "bass", "other", "vocals"]
+HTDEMUCS_SECONDS = 7.8  # the segment length of the released HTDemucs
 
 
 def rnnoise(ours: Figures, seconds: float) -> Figures:
+    """Times denoising by RNNoise, which takes 16-bit samples."""
     from pyrnnoise import RNNoise
 
     sound = clip("enhance", ours["clip_seconds"])
     audio = (sound.read() * 32767).astype(np.int16)
-    taken = clocks.mean_seconds(lambda: list(RNNoise(sound.rate).denoise_chunk(audio, partial=True)), seconds, fewest=1)
-    return {"inferred": ours["clip_seconds"] / taken}
+
+    def denoise() -> None:
+        frames = RNNoise(sound.rate).denoise_chunk(audio, partial=True)
+        list(frames)  # a generator does its work only when it is read
+
+    return {"inferred": ours["clip_seconds"] / clocks.mean_seconds(denoise, seconds, fewest=1)}
 
 
 def noisereduce(ours: Figures, seconds: float) -> Figures:
+    """Times denoising by spectral gating, with noisereduce's defaults."""
     from noisereduce import reduce_noise
 
     sound = clip("enhance", ours["clip_seconds"])
     audio = sound.read()[0]
-    return {"inferred": ours["clip_seconds"] / clocks.mean_seconds(lambda: reduce_noise(audio, sound.rate), seconds)}
+    call_seconds = clocks.mean_seconds(lambda: reduce_noise(audio, sound.rate), seconds)
+    return {"inferred": ours["clip_seconds"] / call_seconds}
 
 
 def htdemucs(ours: Figures, seconds: float) -> Figures:
-    """In whole 7.8 s segments without overlap or shifts, which is the fastest that it can run."""
+    """Times separation by HTDemucs on one whole segment, without overlap or shifts, which is its fastest use."""
     from demucs.htdemucs import HTDemucs
 
     device = torch.device(ours["device"])
-    model = HTDemucs(SOURCES, bottom_channels=512, dconv_mode=3, segment=7.8).to(device).eval()  # as released
-    mixture = torch.from_numpy(clip("separate", 7.8).read())[None].to(device)
+    model = HTDemucs(SOURCES, bottom_channels=512, dconv_mode=3, segment=HTDEMUCS_SECONDS)  # the released settings
+    model.to(device).eval()
+    audio = clip("separate", HTDEMUCS_SECONDS).read()
+    mixture = torch.from_numpy(audio)[None].to(device)  # (1, channels, samples)
     with torch.no_grad():
-        return {"inferred": 7.8 / clocks.mean_seconds(lambda: model(mixture), seconds, fewest=1)}
+        call_seconds = clocks.mean_seconds(lambda: model(mixture), seconds, fewest=1)
+    return {"inferred": HTDEMUCS_SECONDS / call_seconds}
 
 
 def hdemucs(ours: Figures, seconds: float) -> Figures:
-    """A bare fp32 step on our batch's shape: L1 and Adam, with no data, augmentation, penalty or averages."""
+    """Times a bare fp32 training step of Hybrid Demucs at our batch shape.
+
+    The step is an L1 loss and Adam, with no data loading, augmentation, SVD penalty or EMA.
+    """
     from demucs.hdemucs import HDemucs
 
     device = torch.device(ours["device"])
     model = HDemucs(SOURCES).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), 3e-4)
-    stems = torch.randn(ours["batch_size"], len(SOURCES), 2, round(44100 * ours["example_seconds"]), device=device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-4)
+    samples = round(RATES["separate"] * ours["example_seconds"])
+    stems = torch.randn(ours["batch_size"], len(SOURCES), 2, samples, device=device)
 
     def step() -> None:
-        F.l1_loss(model(stems.sum(1)), stems).backward()
+        mixture = stems.sum(dim=1)
+        F.l1_loss(model(mixture), stems).backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    for _ in range(clocks.WARM_UP_STEPS - 1):
+    for _ in range(clocks.WARM_UP_STEPS - 1):  # mean_seconds takes the last warm-up step itself
         step()
-    taken = clocks.mean_seconds(step, seconds)
-    return {"trained": ours["batch_size"] * ours["example_seconds"] / taken, "peak_gib": clocks.peak_gib(device)}
+    step_seconds = clocks.mean_seconds(step, seconds)
+    batch_seconds = ours["batch_size"] * ours["example_seconds"]
+    return {"trained": batch_seconds / step_seconds, "peak_gib": clocks.peak_gib(device)}

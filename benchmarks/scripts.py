@@ -1,4 +1,8 @@
-"""Measures a training script by running its own `main`, and then its model through infer.py's own code."""
+"""Measures a training script by running its own `main`, and then times inference with the model that it leaves.
+
+The script is not edited. `Run.batches`, from which its loop takes each batch, is replaced by a generator that holds
+the clock: whatever happens between two batches is one training step.
+"""
 
 import contextlib
 import importlib
@@ -9,128 +13,167 @@ import tempfile
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
-import infer
 from common import demo
 from common.audio import Sound
 from common.data import Batch
 from common.flags import parse
 from common.run import Run
 from tasks import TASKS
+from tasks.base import InferOptions
 
 from . import clocks
 
-NEVER = 10**9
+NEVER = 10**9  # a step that no benchmark reaches
+# Flags for a run on synthetic audio that never validates, saves or ends by itself.
 ENDLESS = f"--dataset demo --max_steps {NEVER} --eval_every {NEVER} --save_every {NEVER} --max_eval_files 1"
-RATES = {"enhance": 16000, "separate": 44100, "bwe": 16000, "vqvae": 16000, "svc": 44100}  # of the input to inference
-DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-Figures = dict[str, Any]
+# Sample rate of each task's input at inference.
+RATES = {"enhance": 16000, "separate": 44100, "bwe": 16000, "vqvae": 16000, "svc": 44100}
+DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # for each value of --mixed_precision
+VQVAE_FRAMES_PER_SECOND = 100
+Figures = dict[str, Any]  # measurements by name, as --json writes them
 
 
 @dataclass
 class Case:
+    """One row of the benchmark: a training script and one of its presets."""
+
     task: str
     preset: str
-    clip_seconds: float  # of the audio for inference
-    flags: str = ""
-    cpu_flags: str = ""  # a smaller batch: the one at which the original was measured
+    clip_seconds: float  # length of the audio on which inference is timed
+    flags: str = ""  # further flags for the training script
+    cpu_flags: str = ""  # flags for a CPU only, which shrink the batch to the one at which the original was measured
 
 
 class Measured(Exception):
-    """Leaves the script's loop before it validates or saves."""
+    """Raised to leave the script's training loop once it has been timed, before it validates or saves."""
 
 
 def on_gpu() -> bool:
-    return torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("true", "1")
+    """Says whether training will use a CUDA GPU."""
+    forced_to_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
+    return torch.cuda.is_available() and not forced_to_cpu
 
 
 def clip(task: str, seconds: float) -> Sound:
-    """Synthetic input, held in memory: a song, or a voice in some noise."""
+    """Returns synthetic input for inference: a song for separation, and otherwise a voice in noise."""
     rng = np.random.default_rng(0)
     if task == "separate":
-        audio = np.sum(list(demo.song(rng, seconds).values()), axis=0)
+        stems = demo.song(rng, seconds)
+        audio = np.sum(list(stems.values()), axis=0)
     else:
         audio = demo.voice(rng, "alto", seconds) + 0.3 * demo.noise(rng, seconds)
     sound = Sound.of(audio, demo.RATE)
-    return Sound.of(sound.to(RATES[task], sound.channels).read(), RATES[task])
+    resampled = sound.to(RATES[task], sound.channels).read()  # read now, so that resampling is not timed later
+    return Sound.of(resampled, RATES[task])
 
 
 def example_seconds(args: Any) -> float:
-    """Where the VQ-VAE's decoder learns from only part of a segment, only that part counts."""
-    return min(getattr(args, "decoded_frames", 0) / 100 or args.segment_seconds, args.segment_seconds)
+    """Returns the seconds of audio in a training example. With --decoded_frames, only the decoded part counts."""
+    decoded_frames = getattr(args, "decoded_frames", 0)
+    if decoded_frames:
+        return min(decoded_frames / VQVAE_FRAMES_PER_SECOND, args.segment_seconds)
+    return args.segment_seconds
 
 
 def timed(run: Run, stream: Iterator[Batch], seconds: float) -> Generator[Batch, None, Figures]:
-    """Hands batches to the script's loop, which takes a step between one `yield` and the next."""
-    device, precision = run.accelerator.device, run.accelerator.mixed_precision
+    """Yields batches to the script's loop for at least `seconds`, and returns the figures of the steps that it took."""
+    device = run.accelerator.device
+    precision = run.accelerator.mixed_precision
+
+    # Warm up.
     for _ in clocks.repeats(seconds / 4, fewest=clocks.WARM_UP_STEPS):
         yield next(stream)
+
+    # Alternate between timing a few steps and probing peak matmul throughput, in the run's precision and in fp32.
     ceilings = {name: clocks.Ceiling(device, DTYPES[name]) for name in (precision, "no")}
-    steps, waited, taken = 0, 0.0, 0.0
+    steps = 0
+    training_seconds = 0.0
+    loading_seconds = 0.0  # the part of training_seconds that is spent waiting for batches
     for _ in clocks.repeats(seconds):
         start = clocks.now()
         for _ in clocks.repeats(seconds / 10, fewest=1):
-            asked, batch = time.perf_counter(), next(stream)
-            steps, waited = steps + 1, waited + time.perf_counter() - asked
+            requested_at = time.perf_counter()
+            batch = next(stream)
+            loading_seconds += time.perf_counter() - requested_at
+            steps += 1
             yield batch
-        stretch = clocks.now() - start
-        taken += stretch
+        elapsed = clocks.now() - start
+        training_seconds += elapsed
         for ceiling in ceilings.values():
-            ceiling.probe(stretch / 4)
+            ceiling.probe(elapsed / 4)
+
+    # Count the FLOPs of one more step. Memory is read first, because counting uses unfused kernels, which need more.
     peak_gib = clocks.peak_gib(device)
     with clocks.counting() as counter:
         yield next(stream)
-    gflop, step = counter.get_total_flops() / 1e9, taken / steps
+
+    step_gflop = counter.get_total_flops() / 1e9
+    step_seconds = training_seconds / steps
+    batch_seconds = run.args.batch_size * example_seconds(run.args)
     return {
         "device": str(device),
         "precision": precision,
         "batch_size": run.args.batch_size,
         "example_seconds": example_seconds(run.args),
         "steps": steps,
-        "step_seconds": step,
-        "step_gflop": gflop,
-        "trained": run.args.batch_size * example_seconds(run.args) / step,
-        "waiting": waited / taken,
+        "step_seconds": step_seconds,
+        "step_gflop": step_gflop,
+        "trained": batch_seconds / step_seconds,  # training speed, as a multiple of real time
+        "waiting": loading_seconds / training_seconds,  # share of a step that is spent on data loading
         "peak_gib": peak_gib,
-        "ceiling": ceilings[precision].gflops,
+        "ceiling": ceilings[precision].gflops,  # peak matmul throughput in GFLOP/s
         "ceiling_fp32": ceilings["no"].gflops,
-        "of_ceiling": gflop / step / ceilings[precision].gflops,
+        "of_ceiling": step_gflop / step_seconds / ceilings[precision].gflops,  # MFU
     }
 
 
 def training(task: str, flags: str, seconds: float) -> tuple[Figures, Any]:
-    """The figures of the script's steps, and the network that they left."""
-    script, batches, found = importlib.import_module(f"train_{task}"), Run.batches, []
+    """Runs a task's training script under the clock. Returns its figures and its model."""
+    script = importlib.import_module(f"train_{task}")
+    original_batches: Any = Run.batches
+    figures: Figures = {}
+    raw_model = None
 
-    def watched(run: Run, *arguments: Any, **options: Any) -> Iterator[Batch]:
-        with contextlib.closing(batches(run, *arguments, **options)) as stream:  # type: ignore[type-var]
+    def timed_batches(run: Run, *arguments: Any, **options: Any) -> Iterator[Batch]:
+        nonlocal figures, raw_model
+        with contextlib.closing(original_batches(run, *arguments, **options)) as stream:
             figures = yield from timed(run, stream, seconds)
-        found.append((figures, run.accelerator.unwrap_model(run.model, keep_fp32_wrapper=False)))  # without autocast
+        # Accelerate's autocast wrapper is removed, because infer.py runs in fp32.
+        raw_model = run.accelerator.unwrap_model(run.model, keep_fp32_wrapper=False)
         raise Measured
 
-    with tempfile.TemporaryDirectory() as folder, patch.object(Run, "batches", watched), contextlib.suppress(Measured):
-        script.main(parse(task, script.PRESETS, None, [*shlex.split(f"{ENDLESS} {flags}"), "--output_dir", folder]))
-    return found[0]
+    with tempfile.TemporaryDirectory() as folder:
+        words = [*shlex.split(ENDLESS), *shlex.split(flags), "--output_dir", folder]
+        args = parse(task, script.PRESETS, None, words)
+        with patch.object(Run, "batches", timed_batches), contextlib.suppress(Measured):
+            script.main(args)
+    return figures, raw_model
 
 
 def inference(task: str, network: Any, clip_seconds: float, seconds: float) -> float:
-    """Times real time, with all that infer.py does between decoding and writing."""
-    args, sound = infer.Args("", [], Path(), speaker="alto"), clip(task, clip_seconds)
-    process, audio = TASKS[task].make_job(network.eval(), args).process, sound.read()
-    return clip_seconds / clocks.mean_seconds(lambda: process(Sound.of(audio, sound.rate)).read(), seconds, fewest=1)
+    """Returns inference speed as a multiple of real time, for all that infer.py does between decoding and writing."""
+    job = TASKS[task].make_job(network.eval(), InferOptions(speaker="alto"))
+    audio = clip(task, clip_seconds).read()
+
+    def process_clip() -> None:
+        sound = Sound.of(audio, RATES[task])  # a new one each time, since a Sound caches its statistics
+        job.process(sound).read()
+
+    return clip_seconds / clocks.mean_seconds(process_clip, seconds, fewest=1)
 
 
 def measure(case: Case, flags: str, seconds: float) -> Figures:
-    """Needs a process of its own, for its peak memory and for Accelerate's state."""
-    os.environ["ACCELERATE_USE_CPU"] = str(not on_gpu()).lower()  # Apple's GPUs are not measured
-    shape = "" if on_gpu() else case.cpu_flags
+    """Returns all figures of one case. Call it in a new process: peak memory and Accelerate's state are global."""
+    os.environ["ACCELERATE_USE_CPU"] = "false" if on_gpu() else "true"  # Apple's GPUs are not measured
+    batch_flags = "" if on_gpu() else case.cpu_flags
+    all_flags = f"--preset {case.preset} {case.flags} {batch_flags} {flags}"
     with contextlib.redirect_stdout(io.StringIO()):
-        figures, network = training(case.task, f"--preset {case.preset} {case.flags} {shape} {flags}", seconds)
-        inferred = inference(case.task, network, case.clip_seconds, seconds / 2)
-    return figures | {"clip_seconds": case.clip_seconds, "inferred": inferred}
+        figures, raw_model = training(case.task, all_flags, seconds)
+        inference_speed = inference(case.task, raw_model, case.clip_seconds, seconds / 2)
+    return figures | {"clip_seconds": case.clip_seconds, "inferred": inference_speed}
