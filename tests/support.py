@@ -89,7 +89,7 @@ def drawn_examples(tmp_path):
 
 def copy_of_source(folder):
     """The checkout without its environment, its tests or anything that was made in it."""
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "tests", "runs", "out", "dist", "data", "venv")
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "tests", "runs", "out", "dist", "venv")
     return shutil.copytree(ROOT, folder, ignore=ignored)
 
 
