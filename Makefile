@@ -16,11 +16,12 @@ demo: setup
 	$(BIN)/python infer.py runs/demo runs/demo/synthetic/pairs/noisy/bass_0.wav --output_dir runs/demo/cleaned
 	@echo "The report is at $(CURDIR)/runs/demo/report.html"
 
+# Each file stays in one worker, so that its trained fixtures are made once.
 test: setup
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: setup
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 benchmark: setup
 	$(BIN)/pip install -r benchmarks/requirements.txt

@@ -1,32 +1,41 @@
 """Every test sees a private cache and a loopback Hub. Both are set before any Hugging Face library is imported."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
+import filelock
 import hub_stand_in
 import pytest
 
 HUB, HOME = hub_stand_in.start(), tempfile.mkdtemp(prefix="fivefold-tests-")
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+# Parallel workers share the cache of the process that started them, so the demo audio is made and decoded once.
+DATASETS = os.environ["HF_DATASETS_CACHE"] if "PYTEST_XDIST_WORKER" in os.environ else f"{HOME}/datasets"
 for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "ACCELERATE_"))]:
     del os.environ[name]
 os.environ.update(
     HF_ENDPOINT=HUB.url,
     HF_HOME=HOME,
+    HF_DATASETS_CACHE=DATASETS,
     TORCH_HOME=HOME,
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     ACCELERATE_USE_CPU="true",
     OMP_NUM_THREADS="1",
 )
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "processes")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-slow`")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full garbage collection would walk all that the libraries made on import
 
 
 @pytest.fixture(autouse=True)
@@ -53,8 +62,20 @@ def real():
 
 
 @pytest.fixture(scope="session")
-def enhancer(tmp_path_factory):
-    """A briefly trained run that tests read and never change."""
-    from support import train
+def enhancer():
+    """A briefly trained run that tests read and never change. The first worker to need it trains it."""
+    from support import ENHANCER, train
 
-    return train("enhance", tmp_path_factory.mktemp("enhancer"), "--max_steps 120 --width 32 --warmup_steps 5")
+    folder = Path(DATASETS).parent / "enhancer"
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not (folder / "report.html").exists():
+            train("enhance", folder, f"{ENHANCER} --max_steps 120 --warmup_steps 5 --report true")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def short_sets(tmp_path_factory):
+    """A short data set in each layout, and a narrow-band file to run the models on."""
+    from support import write_short_sets
+
+    return write_short_sets(tmp_path_factory.mktemp("short_sets"))

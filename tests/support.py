@@ -2,18 +2,21 @@
 
 import importlib
 import json
+import math
 import os
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import soundfile
 import torch
 from accelerate.state import AcceleratorState, GradientState
+from processes import LOOPBACK, free_port, run_forked
 from safetensors.torch import load_file
 
 import infer as infer_script
@@ -22,27 +25,32 @@ import train_bwe
 import train_enhance
 from common import data
 from common.flags import parse
-from common.run import state
+from common.run import Run, state
 from tasks.enhance.mixing import mix_batch
 
 ROOT = Path(__file__).parents[1]
 ENCODER = ROOT / "tests/fixtures/encoder"  # a tiny wav2vec 2.0 with random weights
-COMMON = "--dataset demo --max_steps 4 --batch_size 2 --max_eval_files 2 --num_threads 1 --mixed_precision no"
+COMMON = (
+    "--dataset demo --max_steps 4 --batch_size 2 --max_eval_files 1 --num_threads 1 --mixed_precision no --report false"
+)
 TINY = {
-    "enhance": "--width 16 --depth 1 --segment_seconds 0.5",
-    "separate": "--width 16 --depth 1 --segment_seconds 0.3 --valid_seconds 1",
-    "bwe": "--width 16 --depth 1 --segment_seconds 0.16",
-    "vqvae": "--width 16 --depth 1 --segment_seconds 0.16",
+    "enhance": "--width 16 --depth 1 --segment_seconds 0.5 --valid_seconds 1",
+    "separate": "--width 16 --depth 1 --segment_seconds 0.3 --valid_seconds 0.5",
+    "bwe": "--width 16 --depth 1 --segment_seconds 0.16 --valid_seconds 0.5",
+    "vqvae": "--width 16 --depth 1 --segment_seconds 0.16 --valid_seconds 0.5",
     "svc": "--width 16 --depth 1 --segment_seconds 0.3 --kept_frames 16 "
     f"--content_model {shlex.quote(str(ENCODER))} --content_layer 1",
 }
 TINY_PAPER = {
-    "enhance": "--width 4 --depth 1 --segment_seconds 0.1 --best_by loss",
+    "enhance": "--width 4 --depth 1 --segment_seconds 0.1 --valid_seconds 0.3 --best_by loss",
     "separate": "--width 4 --segment_seconds 0.3 --valid_seconds 0.3 --svd_min_mb 0.01",
     "bwe": f"{TINY['bwe']} --width 2 --fine_depth 1 --attention_blocks 1 --head_width 8 --critic_width 4",
     "vqvae": f"{TINY['vqvae']} --context_width 4 --sample_width 8 --decoder_width 8 --valid_seconds 0.2",
     "svc": f"{TINY['svc']} --width 8 --decoder_width 16 --harmonics 4 --critic_width 4",
 }
+ENHANCER = "--width 32 --max_eval_files 2"  # what the `enhancer` fixture changes that a resume must repeat
+LAYOUT_OF = {"enhance": "pairs", "separate": "songs", "bwe": "speech", "vqvae": "speech", "svc": "speech"}
+SCORE_OF = {"enhance": "si_sdr", "separate": "nsdr", "bwe": "lsd", "vqvae": "bitrate", "svc": "mel_distance"}
 
 
 def preset_words(task, preset, folder, flags=""):
@@ -59,10 +67,16 @@ def arguments(task, folder, flags=""):
     return parse(task, script.PRESETS, None, words(task, folder, flags), getattr(script, "import_bundle", str))
 
 
-def run_main(task, args):
+def reset_accelerate():
     AcceleratorState._reset_state(True)
     GradientState._reset_state()
-    importlib.import_module(f"train_{task}").main(args)
+
+
+def run_main(task, args):
+    """Drawing TensorBoard's figures takes longer than a tiny run, so only a run with `--report true` draws them."""
+    reset_accelerate()
+    with nullcontext() if args.report else patch.object(Run, "show"):
+        importlib.import_module(f"train_{task}").main(args)
     return args.output_dir
 
 
@@ -94,9 +108,7 @@ def copy_of_source(folder):
 
 
 def rendezvous():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"--multi_gpu --main_process_ip 127.0.0.1 --main_process_port {probe.getsockname()[1]}".split()
+    return f"--multi_gpu --main_process_ip 127.0.0.1 --main_process_port {free_port()}".split()
 
 
 def launch_command(script, flags, processes=1, options=()):
@@ -106,7 +118,7 @@ def launch_command(script, flags, processes=1, options=()):
 
 
 def launch_environment():
-    return os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "PYTHONPATH": str(ROOT)}
+    return os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT)}
 
 
 def launch(script, flags, processes=1):
@@ -119,7 +131,8 @@ def launch(script, flags, processes=1):
 
 
 def train_in_two(task, folder, flags=""):
-    launch(f"train_{task}.py", words(task, folder, flags), processes=2)
+    """Each process validates on a file of its own, unless the flags say otherwise."""
+    run_forked(f"train_{task}.py", words(task, folder, f"--max_eval_files 2 {flags}"), processes=2)
     return folder
 
 
@@ -155,15 +168,46 @@ def assert_same(first, second, **tolerance):
     torch.testing.assert_close(tensors(first), tensors(second), **({"rtol": 0, "atol": 0} | tolerance))
 
 
-def assert_resumes_exactly(task, folder, flags=""):
+def assert_resumes_exactly(task, folder, flags="", steps=6):
     """Goes back to the middle of a finished run, in another folder, and must arrive at the same state."""
-    flags = f"--max_steps 6 --save_every 3 --eval_every 2 --keep_checkpoints 9 {flags}"
+    middle = steps // 2
+    flags = f"--max_steps {steps} --save_every {middle} --eval_every 2 --keep_checkpoints 9 {flags}"
     whole = train(task, folder / "whole", flags)
-    resumed = train(task, folder / "resumed", f"{flags} --resume_from {state.checkpoint_path(whole, 3)}")
-    assert min(row["step"] for row in rows(resumed)) > 3
+    resumed = train(task, folder / "resumed", f"{flags} --resume_from {state.checkpoint_path(whole, middle)}")
+    assert min(row["step"] for row in rows(resumed)) > middle
     assert_same(parts(whole), parts(resumed))
     assert_same(weights(whole), weights(resumed))
     return whole
+
+
+def assert_infers_and_scores(task, run, short_sets, folder):
+    """Runs infer.py on a quarter of a second, and score.py on the short data set of the task's layout."""
+    has_voices = task in ("vqvae", "svc")
+    infer(run, short_sets / "input.wav", "--output_dir", folder / "out", *["--speaker", "bass"] * has_voices)
+    outputs = list((folder / "out").rglob("*.wav"))
+    assert outputs
+    for samples, rate in map(load, outputs):
+        assert abs(samples.shape[1] / rate - 0.25) < 0.001
+        assert np.isfinite(samples).all()
+        assert samples.std() > 0
+    flags = ["--recogniser", "none", "--speakers", "bass"] * has_voices
+    scores = score(run, short_sets / LAYOUT_OF[task], folder, *flags)
+    assert math.isfinite(scores["model"][SCORE_OF[task]])
+    assert {file.get("error") for file in scores["files"]} == {None}
+
+
+def gradients(run):
+    """Each network's first moment in Adam, which follows the last gradient after one step or with a first beta of 0."""
+    optimizer = parts(run)["optimizer"]
+    return [
+        torch.cat([optimizer["state"][i]["exp_avg"].flatten() for i in group["params"]])
+        for group in optimizer["param_groups"]
+    ]
+
+
+def assert_gradients_match(run, reference, tolerance):
+    for ours, expected in zip(gradients(run), gradients(reference), strict=True):
+        assert (ours - expected).norm() < tolerance * expected.norm()
 
 
 def rows(run, key="step"):
@@ -183,6 +227,32 @@ def load(path):
 
 def hiss(*shape, seed=0):
     return (0.1 * np.random.default_rng(seed).standard_normal(shape)).astype(np.float32)
+
+
+def buzz(hertz, seconds=0.6):
+    """Harmonics with vibrato over faint noise at 48 kHz, which have both a pitch and treble."""
+    time = np.arange(round(seconds * 48000)) / 48000
+    phase = 2 * np.pi * hertz * time + 2 * np.sin(2 * np.pi * 5 * time)
+    harmonics = sum(np.sin(harmonic * phase) / harmonic for harmonic in range(1, 30))
+    return 0.1 * harmonics + 0.1 * hiss(len(time), seed=hertz)
+
+
+def write_short_sets(folder):
+    alto = buzz(220)
+    noise = hiss(len(alto))
+    files = {
+        "speech/alto/take": alto,
+        "speech/bass/take": buzz(110),
+        "pairs/clean/take": alto,
+        "pairs/noisy/take": alto + noise,
+        "songs/song/vocals": alto,
+        "songs/song/drums": noise,
+        "noise/hiss": noise,
+    }
+    for name, samples in files.items():
+        save(folder / f"{name}.wav", samples, 48000)
+    save(folder / "input.wav", buzz(220, seconds=0.25)[::3], 16000)
+    return folder
 
 
 def snr(reference, estimate):

@@ -7,7 +7,7 @@ from support import hiss, load, save, snr
 from common.audio import Sound, open_sound, resample, write
 from common.chunks import overlap_add
 from common.errors import UserError
-from models.layers import TimeConv, istft, stft
+from models.layers import TimeConv
 
 
 @pytest.mark.parametrize(
@@ -88,13 +88,6 @@ def test_chunks_cross_fade_without_a_jump_and_are_read_lazily():
     start = np.concatenate([next(joined) for _ in range(4)], axis=1)
     assert 0 < np.abs(np.diff(start)).max() < 1.01 / 20
     assert len(read) < 12
-
-
-@pytest.mark.parametrize("samples", [1, 255, 256, 5001])
-@pytest.mark.parametrize("hop", [128, 256])
-def test_stft_round_trip(samples, hop):
-    wave, window = torch.randn(2, 3, samples), torch.hann_window(512)
-    torch.testing.assert_close(istft(stft(wave, window, hop), window, hop, samples), wave)
 
 
 def test_time_conv_equals_a_dilated_convolution():

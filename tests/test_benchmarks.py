@@ -55,6 +55,7 @@ def test_an_originals_speed_is_scaled_by_the_ceiling_and_its_memory_is_not(capsy
     assert "benchmarks/requirements.txt" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_command_drives_the_script_with_its_flags(tmp_path):
     flags = (
         "--flags=--width 8 --depth 1 --batch_size 3 --segment_seconds 0.32 --phase_iterations 0 --mixed_precision no"

@@ -4,15 +4,18 @@ import scipy.signal
 import torch
 import torchaudio
 from accelerate import Accelerator
+from processes import run_forked
 from support import (
     arguments,
+    assert_gradients_match,
+    assert_infers_and_scores,
     assert_resumes_exactly,
     assert_same,
     band,
     count,
+    gradients,
     hiss,
     infer,
-    launch,
     load,
     parts,
     rows,
@@ -34,15 +37,17 @@ from tasks.bwe.bandwidth import find_bandwidth
 from tasks.bwe.inference import extend
 from tasks.bwe.scoring import bandwidth_scores
 
-PAPER = (
-    "--preset paper --width 2 --fine_depth 1 --attention_blocks 1 --head_width 4 --critic_width 4 --max_eval_files 1"
-)
+PAPER = "--preset paper --width 2 --fine_depth 1 --attention_blocks 1 --head_width 4 --critic_width 4"
 EXTRAS = "--wave_critic 1 --stft_critic 1 --mdct_l1_weight 1"
 
 
 @pytest.fixture(scope="module")
 def extender(tmp_path_factory):
-    return train("bwe", tmp_path_factory.mktemp("extender"), "--max_steps 150 --batch_size 4 --learning_rate 1e-2")
+    return train(
+        "bwe",
+        tmp_path_factory.mktemp("extender"),
+        "--max_steps 150 --batch_size 4 --learning_rate 1e-2 --max_eval_files 2",
+    )
 
 
 def speech(seconds=2):
@@ -59,12 +64,6 @@ def test_published_sizes():
     assert count(MultiPeriodDiscriminator()) == 46_747_132
     maps = MultiScalePatchDiscriminator(4)(torch.zeros(1, 3, 128, 256))
     assert [member[-1].shape[2:] for member in maps] == [(19, 35), (11, 19), (7, 11)]
-
-
-@pytest.mark.parametrize("samples", [1, 255, 256, 257, 32_512, 50_001])
-def test_mdct_round_trip(samples):
-    wave, mdct = 2 * torch.rand(3, samples) - 1, Mdct()
-    assert (mdct.inverse(mdct(wave), samples) - wave).abs().max() < 1e-5
 
 
 def test_mdct_against_its_formula():
@@ -92,27 +91,16 @@ def test_gan_losses_against_their_formulas():
 
 
 @pytest.mark.parametrize(
-    "flags", [f"{PAPER} {EXTRAS} --gradient_accumulation_steps 2", "--mdct_critic 1 --critic_width 4"]
+    ("flags", "steps"),
+    [(f"{PAPER} {EXTRAS} --gradient_accumulation_steps 2", 4), ("--mdct_critic 1 --critic_width 4", 6)],
 )
-def test_resume_restores_both_networks_and_their_moments(tmp_path, flags):
-    saved = parts(assert_resumes_exactly("bwe", tmp_path, flags))
+def test_resume_restores_both_networks_and_their_moments(short_sets, tmp_path, flags, steps):
+    run = assert_resumes_exactly("bwe", tmp_path, flags, steps)
+    assert_infers_and_scores("bwe", run, short_sets, tmp_path)
+    saved = parts(run)
     generator, critic = saved["optimizer"]["param_groups"]
     assert set(saved["optimizer"]["state"]) == {*generator["params"], *critic["params"]}
     assert len(critic["params"]) == len(saved["critic"]) > 0
-
-
-def gradients(run):
-    """Those of the last step, for each network: with a first beta of 0, Adam's moment is the gradient."""
-    optimizer = parts(run)["optimizer"]
-    return [
-        torch.cat([optimizer["state"][i]["exp_avg"].flatten() for i in group["params"]])
-        for group in optimizer["param_groups"]
-    ]
-
-
-def assert_gradients_match(run, reference, tolerance):
-    for ours, expected in zip(gradients(run), gradients(reference), strict=True):
-        assert (ours - expected).norm() < tolerance * expected.norm()
 
 
 FIXED_BATCH_NORM = """
@@ -124,15 +112,16 @@ train_bwe.main(train_bwe.parse("bwe", train_bwe.PRESETS, None))
 """
 
 
+@pytest.mark.slow
 def test_two_processes_with_accumulation_match_one_with_the_larger_batch(tmp_path):
     (tmp_path / "fixed.py").write_text(FIXED_BATCH_NORM)
     flags = f"{PAPER} {EXTRAS} --betas 0 0.9 --max_steps 2 --learning_rate 1e-7"
-    launch(
+    run_forked(
         tmp_path / "fixed.py",
         words("bwe", tmp_path / "two", f"{flags} --batch_size 1 --gradient_accumulation_steps 2"),
         2,
     )
-    launch(tmp_path / "fixed.py", words("bwe", tmp_path / "one", f"{flags} --batch_size 4"))
+    run_forked(tmp_path / "fixed.py", words("bwe", tmp_path / "one", f"{flags} --batch_size 4"))
     assert_gradients_match(tmp_path / "two", tmp_path / "one", 0.01)
 
 
@@ -209,9 +198,16 @@ def test_infer_finds_the_band_and_leaves_full_band_and_silence_alone(extender, t
     assert found > 20 * misled
 
 
+@pytest.fixture(params=["demo", pytest.param("real", marks=pytest.mark.slow)])
+def full_band_files(request):
+    if request.param == "demo":
+        return [demo.folder("speech", "train") / name for name in ("bass/0.wav", "soprano/3.wav")]
+    return sorted((request.getfixturevalue("real") / "speech48k" / "train").glob("p*/*"))[::8]
+
+
 @pytest.mark.parametrize("rate", [8000, 11025, 16000, 22050, 32000, 48000])
-def test_bandwidth_of_real_speech_saved_at_a_higher_rate(real, tmp_path, rate):
-    for path in sorted((real / "speech48k" / "train").glob("p*/*"))[::8]:
+def test_bandwidth_of_speech_saved_at_a_higher_rate(full_band_files, tmp_path, rate):
+    for path in full_band_files:
         wide = torch.from_numpy(load(path)[0])
         cheap = torchaudio.functional.resample(wide, 48000, rate).numpy()
         for kind, audio in (("wav16", resample(wide.numpy(), 48000, rate)), ("mp3" if rate < 32000 else "flac", cheap)):

@@ -11,7 +11,6 @@ from support import arguments, hiss, load, save
 from common import data
 from common.data import Examples, find
 from common.data.cache import PIECE, decoded_rows
-from common.data.sampler import sample_numbers
 from common.data.splits import hold_out
 from common.errors import UserError
 from common.flags import DataArgs
@@ -134,16 +133,6 @@ def test_hold_out_spares_a_source_of_few_speakers(tmp_path):
     few, many = speakers(tmp_path / "few", 7, 1), speakers(tmp_path / "many", 8, 1)
     items = [replace(item, group=f"few {item.group}") for item in few] + many
     assert {item.source for item in hold_out(items, 0.4, new_groups=True)[1]} == {many[0].source}
-
-
-@pytest.mark.parametrize(("processes", "batch_size"), [(1, 3), (2, 3), (3, 1)])
-def test_each_example_comes_once_an_epoch_in_a_new_order(tmp_path, processes, batch_size):
-    examples = Examples(speakers(tmp_path, 3, 4, 8000), lambda item, _: item.name, arguments("enhance", "run"))
-    streams = [sample_numbers(12, batch_size, rank, processes) for rank in range(processes)]
-    numbers = itertools.chain.from_iterable(itertools.chain.from_iterable(zip(*streams, strict=True)))
-    first, second = ([examples[number] for number in itertools.islice(numbers, 12)] for _ in range(2))
-    assert len(set(first)) == len(set(second)) == 12
-    assert first != second
 
 
 @pytest.mark.parametrize(("balance", "expected"), [(0, [4, 1]), (1, [4, 4])])

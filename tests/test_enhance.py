@@ -70,7 +70,7 @@ def test_noisy_speech_is_not_taken_for_clean(tmp_path):
 def test_a_set_that_pesq_cannot_score_still_trains(tmp_path, capsys):
     for role in ("clean", "noisy"):
         save(tmp_path / "set" / role / "a.wav", hiss(160))
-    run = train("enhance", tmp_path / "run", f"--dataset {tmp_path / 'set'}")
+    run = train("enhance", tmp_path / "run", f"--dataset {tmp_path / 'set'} --report true")
     assert "chosen by loss" in capsys.readouterr().out
     assert rows(run, "valid/loss")[0]["valid/pesq"] is None
 
@@ -120,8 +120,11 @@ def test_an_oscillating_run_halves_its_rate_and_stops(tmp_path, monkeypatch):
     assert rows(train("enhance", tmp_path, flags + " --learning_rate 0.01 --max_steps 7"))[-1]["step"] == 7
 
 
-def test_real_pairs_pass_the_alignment_check(real):
-    for path in sorted((real / "voicebank" / "clean").iterdir())[:8]:
-        clean, noisy = (resample(load(p)[0][0], 16000, 8000) for p in (path, real / "voicebank" / "noisy" / path.name))
+@pytest.mark.parametrize("source", ["demo", "real"])
+def test_aligned_pairs_pass_the_alignment_check_and_shifted_ones_fail(request, source):
+    folder = demo.folder("pairs", "train") if source == "demo" else request.getfixturevalue("real") / "voicebank"
+    for path in sorted((folder / "clean").iterdir())[:8]:
+        pair = (load(folder / role / path.name) for role in ("clean", "noisy"))
+        clean, noisy = (resample(audio[0], rate, 8000) for audio, rate in pair)
         assert describe_misalignment(clean, noisy, 8000) is None
         assert "early" in describe_misalignment(clean, noisy[40:], 8000)

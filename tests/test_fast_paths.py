@@ -3,7 +3,6 @@
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,7 +14,6 @@ import train_enhance
 from common.degrade import NOISE_OFFSETS, apply_lowpass, apply_to_one, normalise_rms, white_noise_spectrum
 from models import discriminators, mdctgan, recurrent, sovits_parts, vqvae
 from models.voices import VoiceConfig, Voices
-from tasks._legacy import colour, low_pass, respeed, unit
 from tasks.separate.svd import top_singular_value
 
 
@@ -150,15 +148,6 @@ def test_the_filter_passes_stops_and_folds_where_it_is_told():
     torch.testing.assert_close(folded[[10, 38, 42, 70]], torch.tensor([1j, 0.75**2 * 1j, -0.75j * 0.25, 0]))
 
 
-def test_the_helpers_for_one_example_serve_copied_scripts():
-    rng, hertz = np.random.default_rng(0), np.fft.rfftfreq(4000, 1 / 16000)
-    spectrum = unit(respeed(rng.standard_normal(4400), 4000) * colour(4000, 16000, rng, 3, (-1, 1)))
-    assert np.square(np.fft.irfft(spectrum, norm="forward")).mean() == pytest.approx(1, abs=0.01)
-    passed = low_pass(spectrum, hertz, 4000, rng)
-    np.testing.assert_allclose(passed[hertz < 3400], spectrum[hertz < 3400], atol=1e-6)
-    assert np.abs(passed[hertz > 4600]).max() < 1e-6
-
-
 class OnDevice(torch.Tensor):
     """Stands in for a GPU's tensor, as does all that is computed from it, and notes the calls that would wait."""
 
@@ -176,7 +165,7 @@ class OnDevice(torch.Tensor):
 
 @pytest.mark.parametrize("preset", ["small", "paper"])
 @pytest.mark.parametrize("task", TINY_PAPER)
-def test_a_step_reads_nothing_back_that_came_from_its_batch(task, preset, tmp_path, monkeypatch):
+def test_a_step_reads_nothing_back_that_came_from_its_batch(task, preset, short_sets, tmp_path, monkeypatch):
     class Stepped(Exception):
         pass
 
@@ -192,6 +181,8 @@ def test_a_step_reads_nothing_back_that_came_from_its_batch(task, preset, tmp_pa
     monkeypatch.setattr(OnDevice, "waited", set())
     monkeypatch.setattr(OnDevice, "is_cpu", False)
     flags = {"enhance": "--noise_dataset demo", "separate": "--repitch_share 1"}.get(task, "")
+    if task == "svc":  # whose features take long to extract from the demo audio
+        flags = f"--dataset {short_sets / 'speech'}"
     with pytest.raises(Stepped):
         train_preset(task, preset, tmp_path, flags)
     # torchaudio's network calls torch.istft. It also shows that this test can see a wait.

@@ -38,6 +38,7 @@ CASES += [("enhance", "small", "cpu", "bf16", "")]
 STEPS = 24  # fp16 may spend 16 on finding its loss scale
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "preset", "device", "precision", "more"), CASES)
 def test_it_trains_saves_resumes_and_infers(task, preset, device, precision, more, tmp_path):
     def train(steps):

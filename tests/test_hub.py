@@ -4,14 +4,14 @@ import pickle
 import numpy as np
 import pytest
 from huggingface_hub import ModelCard
-from support import ENCODER, TINY, assert_same, hiss, infer, load, rows, save, train, voice_flags, weights
+from support import ENCODER, assert_same, hiss, infer, load, rows, save, train, voice_flags, weights
 
 from common import checkpoint
 from common.errors import UserError
 from common.run import state
 
 
-@pytest.mark.parametrize("task", TINY)
+@pytest.mark.parametrize("task", ["enhance", "separate", "bwe", "vqvae", pytest.param("svc", marks=pytest.mark.slow)])
 def test_round_trip(hub, tmp_path, task):
     run = train(task, tmp_path / "run", f"--push_to_hub --hub_model_id tester/{task}")
     assert hub.repos[f"tester/{task}"] == {name: (run / "best" / name).read_bytes() for name in checkpoint.FILES}

@@ -1,22 +1,22 @@
 """Several processes. Two nodes are two launchers that meet on loopback."""
 
-import shlex
 import subprocess
 from contextlib import ExitStack
 
 import pytest
 import torch
+from processes import run_forked
 from support import (
-    COMMON,
+    LAYOUT_OF,
     ROOT,
-    TINY_PAPER,
     assert_same,
     hiss,
-    launch,
     launch_command,
     launch_environment,
+    preset_words,
     rendezvous,
     save,
+    weights,
     words,
 )
 
@@ -26,9 +26,10 @@ WATCHED = """
 import os
 import torch
 import train_enhance
-from common import cache, flags
+from common import flags
+from common.data import cache
 
-rank, decode, steps = int(os.environ["RANK"]), cache.rows, []
+rank, decode, steps = int(os.environ["RANK"]), cache.decoded_rows, []
 args = flags.parse("enhance", train_enhance.PRESETS, None)
 loss = args.objective
 
@@ -43,12 +44,13 @@ def spoiled(model, network, batch):
     return loss(model, network, batch) * (torch.nan if rank == 1 and len(steps) == 2 else 1)
 
 
-cache.rows, args.objective = rows, spoiled
+cache.decoded_rows, args.objective = rows, spoiled
 train_enhance.main(args)
 torch.save(steps[0].state_dict(), args.output_dir.parent / f"rank_{rank}.pt")
 """
 
 
+@pytest.mark.slow
 def test_two_nodes_build_one_cache_and_skip_one_nodes_bad_step_together(tmp_path):
     (tmp_path / "watched.py").write_text(WATCHED)
     files = [save(tmp_path / "set" / f"{index}.wav", hiss(16000, seed=index)) for index in range(20)]
@@ -70,17 +72,36 @@ def test_two_nodes_build_one_cache_and_skip_one_nodes_bad_step_together(tmp_path
     assert state.read_newest(tmp_path / "run")["progress"]["samples"] == 4 * 2 * 2
 
 
-@pytest.mark.parametrize(
-    ("task", "flags"),
-    [
-        ("enhance", TINY_PAPER["enhance"]),
-        ("separate", "--width 4 --segment_seconds 0.3 --valid_seconds 0.3 --ema --slow_ema --svd_min_mb 0.01"),
-        ("svc", TINY_PAPER["svc"]),
-    ],
-    ids=["enhance", "separate", "svc"],
-)
-def test_paper_takes_a_second_step_in_two_processes(tmp_path, task, flags):
+SAVING_EACH_RANK = """
+import os, runpy, torch
+from common.run import Run
+
+finish = Run.finish
+
+
+def save_and_finish(run):
+    networks = {{name: part.state_dict() for name, part in run.parts.items() if isinstance(part, torch.nn.Module)}}
+    torch.save(networks, run.folder / f"rank_{{os.environ['RANK']}}.pt")
+    finish(run)
+
+
+Run.finish = save_and_finish
+runpy.run_path("train_{task}.py", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["enhance", "separate", "svc"])
+def test_paper_takes_two_steps_to_the_same_weights_in_two_processes(short_sets, tmp_path, task):
     """A parameter that gets no gradient stops the second step. The other two tasks' own tests take as many."""
-    flags = f"{COMMON} --preset paper --max_steps 2 --batch_size 1 --max_eval_files 1 {flags}"
-    launch(f"train_{task}.py", [*shlex.split(flags), "--output_dir", str(tmp_path)], processes=2)
-    assert state.read_newest(tmp_path)["progress"]["samples"] == 2 * 2
+    (tmp_path / "saving.py").write_text(SAVING_EACH_RANK.format(task=task))
+    run = tmp_path / "run"
+    flags = f"--dataset {short_sets / LAYOUT_OF[task]} --max_steps 2 --batch_size 1 --report true"
+    if task == "separate":
+        flags += " --ema --slow_ema"
+    run_forked(tmp_path / "saving.py", preset_words(task, "paper", run, flags), processes=2)
+    assert state.read_newest(run)["progress"]["samples"] == 2 * 2
+    first, second = (torch.load(run / f"rank_{rank}.pt") for rank in (0, 1))
+    assert_same(first, second)
+    assert_same(first["model"], weights(run))
+    assert (run / "report.html").exists()

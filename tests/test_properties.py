@@ -27,14 +27,18 @@ def random_wave(rng, *shape):
 
 
 def test_stft_round_trip(rng):
-    wave, size = random_wave(rng, rng.integers(1, 4), rng.integers(1, 4)), 2 ** int(rng.integers(5, 13))
+    shape, size = rng.integers(1, 4, 2), 2 ** int(rng.integers(5, 13))
     window, hop = torch.hann_window(size) ** rng.choice([0.5, 1]), size // 2 ** int(rng.integers(1, 4))
-    torch.testing.assert_close(istft(stft(wave, window, hop), window, hop, wave.shape[-1]), wave)
+    edge_cases = [torch.randn(*shape, samples) for samples in (1, size // 2 - 1, size // 2, 5001)]
+    for wave in (random_wave(rng, *shape), *edge_cases):
+        torch.testing.assert_close(istft(stft(wave, window, hop), window, hop, wave.shape[-1]), wave)
 
 
 def test_compressed_mdct_round_trip(rng):
-    wave, mdct = random_wave(rng, rng.integers(1, 4)), Mdct()
-    torch.testing.assert_close(mdct.inverse(mdct(wave), wave.shape[-1]), wave)
+    mdct = Mdct()
+    full_scale = [2 * rng.random((3, samples), np.float32) - 1 for samples in (1, 255, 256, 257, 32_512, 50_001)]
+    for wave in (random_wave(rng, rng.integers(1, 4)), *map(torch.from_numpy, full_scale)):
+        torch.testing.assert_close(mdct.inverse(mdct(wave), wave.shape[-1]), wave, atol=1e-5, rtol=0)
 
 
 def test_mid_side_round_trip(rng):
@@ -53,7 +57,9 @@ def test_each_segment_comes_once_an_epoch_across_processes_and_resumes(rng):
         streams = [sample_numbers(len(drawn), batch_size, rank, processes) for rank in range(processes)]
         for step in itertools.islice(zip(*streams, strict=True), steps):
             drawn += [examples[number] for batch in step for number in batch]
-    for first in range(0, 3 * epoch, epoch):
-        assert Counter(name for name, _ in drawn[first : first + epoch]) == segments
+    orders = [tuple(name for name, _ in drawn[first : first + epoch]) for first in range(0, 3 * epoch, epoch)]
+    assert [Counter(order) for order in orders] == [segments] * 3
+    if len(segments) > 3:  # fewer items could repeat an order by chance
+        assert len(set(orders)) == 3
     assert len(set(drawn)) == len(drawn)
     assert drawn == [examples[number] for number in range(len(drawn))]

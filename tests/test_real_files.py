@@ -93,6 +93,7 @@ def test_the_whole_sound_is_decoded(zoo, name):
     assert snr(VOICE, audio[delay : delay + len(VOICE)]) > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TINY)
 def test_any_file_gives_what_a_plain_wav_gives(zoo, tmp_path, task):
     runs = []
@@ -116,12 +117,14 @@ def test_any_file_gives_what_a_plain_wav_gives(zoo, tmp_path, task):
     assert first == pytest.approx(second)
 
 
-@pytest.mark.parametrize("task", TINY)
-@pytest.mark.parametrize("name", ["10 ms.wav", "piped.wav"])
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "name"), [*((task, "10 ms.wav") for task in TINY), ("svc", "piped.wav")])
 def test_one_file_is_a_data_set(zoo, tmp_path, task, name):
-    run = train(task, tmp_path / "run", laid_out(task, [zoo / "odd" / "alto" / name], tmp_path / "set"))
+    flags = laid_out(task, [zoo / "odd" / "alto" / name], tmp_path / "set")
+    run = train(task, tmp_path / "run", f"{flags} --report true")
     assert math.isfinite(rows(run, "loss")[-1]["loss"])
     assert (run / "best" / "model.safetensors").exists()
+    assert (run / "report.html").exists()
 
 
 @pytest.mark.parametrize("task", TINY)
@@ -157,7 +160,7 @@ def test_names_stay_text_in_the_report_and_the_card(tmp_path):
     name = "<img src=x>[a](b)"
     for stem in (name, "vocals"):
         save(tmp_path / "<b>songs" / "song" / f"{stem}.wav", VOICE)
-    run = train("separate", tmp_path / "<i>run", f"--dataset {tmp_path / '<b>songs'} --max_steps 1")
+    run = train("separate", tmp_path / "<i>run", f"--dataset {tmp_path / '<b>songs'} --max_steps 1 --report true")
     page = (run / "report.html").read_text()
     assert "&lt;img src=x&gt;" in page
     prose = [line for line in ModelCard.load(run / "best" / "README.md").text.splitlines() if line[:4] != "    "]

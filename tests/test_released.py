@@ -11,17 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import released
-from accelerate.state import AcceleratorState, GradientState
-from support import ROOT, hiss, load, preset_words, rows, save, voice_flags
+from support import LAYOUT_OF, ROOT, SCORE_OF, load, preset_words, reset_accelerate, rows, voice_flags
 
 import common.flags
 from common import checkpoint
 from common.run import Run
 
 TASKS = ["enhance", "separate", "bwe", "vqvae", "svc"]
-DATA_OF = {"enhance": "pairs", "separate": "songs", "bwe": "speech", "vqvae": "speech", "svc": "speech"}
-SCORE_OF = {"enhance": "si_sdr", "separate": "nsdr", "bwe": "lsd", "vqvae": "bitrate", "svc": "mel_distance"}
-RATE = 48000
 
 
 @pytest.fixture(scope="module", params=released.RELEASES)
@@ -42,45 +38,10 @@ def scripts(tree):
         yield found
 
 
-def voice(hertz, seconds=0.6):
-    """A buzz with vibrato over faint noise, which has both a pitch and treble."""
-    time = np.arange(round(seconds * RATE)) / RATE
-    phase = 2 * np.pi * hertz * time + 2 * np.sin(2 * np.pi * 5 * time)
-    buzz = sum(np.sin(harmonic * phase) / harmonic for harmonic in range(1, 30))
-    return 0.1 * buzz + 0.1 * hiss(len(time), seed=hertz)
-
-
-@pytest.fixture(scope="module")
-def audio(tmp_path_factory):
-    """A short data set in each layout, and a narrow-band file to run the models on."""
-    folder = tmp_path_factory.mktemp("audio")
-    alto = voice(220)
-    noise = hiss(len(alto))
-    files = {
-        "speech/alto/take": alto,
-        "speech/bass/take": voice(110),
-        "pairs/clean/take": alto,
-        "pairs/noisy/take": alto + noise,
-        "songs/song/vocals": alto,
-        "songs/song/drums": noise,
-        "noise/hiss": noise,
-    }
-    for name, samples in files.items():
-        save(folder / f"{name}.wav", samples, RATE)
-    save(folder / "input.wav", voice(220, seconds=0.25)[::3], RATE // 3)
-    return folder
-
-
-@pytest.fixture(autouse=True)
-def no_report(monkeypatch):
-    monkeypatch.setattr(Run, "write_report", lambda self: None)
-
-
 def train(script, preset, folder, *flags):
     """As the script's last line does."""
-    words = preset_words(script.TASK, preset, folder, "--max_steps 2 --max_eval_files 1") + list(map(str, flags))
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
+    words = preset_words(script.TASK, preset, folder, "--max_steps 2") + list(map(str, flags))
+    reset_accelerate()
     script.main(script.parse(script.TASK, script.PRESETS, script.__doc__, words))
     steps = rows(folder, "loss")
     assert [row["step"] for row in steps] == [1, 2]
@@ -109,13 +70,13 @@ def test_the_released_scripts_import_todays_modules(tree, scripts):
     assert from_release == {script.__name__ for script in scripts.values()}
 
 
-@pytest.mark.parametrize("preset", ["small", "paper"])
+@pytest.mark.parametrize("preset", ["small", pytest.param("paper", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("task", TASKS)
-def test_the_released_scripts_train_infer_and_score(scripts, audio, tmp_path, task, preset):
-    dataset = audio / DATA_OF[task]
+def test_the_released_scripts_train_infer_and_score(scripts, short_sets, tmp_path, task, preset):
+    dataset = short_sets / LAYOUT_OF[task]
     folder = train(scripts[f"train_{task}"], preset, tmp_path / "run", "--dataset", dataset)
 
-    run(scripts["infer"], folder, audio / "input.wav", "--output_dir", tmp_path / "out", *voice_flags(task))
+    run(scripts["infer"], folder, short_sets / "input.wav", "--output_dir", tmp_path / "out", *voice_flags(task))
     outputs = sorted((tmp_path / "out").rglob("*.wav"))
     assert [path.stem for path in outputs] == (["drums", "vocals"] if task == "separate" else ["input"])
     for path in outputs:
@@ -132,8 +93,8 @@ def test_the_released_scripts_train_infer_and_score(scripts, audio, tmp_path, ta
     assert {file["trained_on"] for file in scores["files"]} == {True}
 
 
-def test_the_released_script_mixes_speech_with_noise(scripts, audio, tmp_path):
-    flags = ["--dataset", audio / "speech", "--noise_dataset", audio / "noise", "--batch_size", 8]
+def test_the_released_script_mixes_speech_with_noise(scripts, short_sets, tmp_path):
+    flags = ["--dataset", short_sets / "speech", "--noise_dataset", short_sets / "noise", "--batch_size", 8]
     folder = train(scripts["train_enhance"], "small", tmp_path, *flags)
     assert len(checkpoint.trained_on(str(folder))) == 2  # the two speakers' files
     assert math.isfinite(rows(folder, "valid/si_sdr")[-1]["valid/si_sdr"])
@@ -171,6 +132,7 @@ def test_the_imports_of_the_released_programs_resolve(tree):
     assert [name for name in sorted(names) if not resolves(name)] == []
 
 
+@pytest.mark.slow
 def test_every_released_name_member_parameter_and_flag_still_exists(tree):
     listing = released.offered(tree, released.modules_of(tree))
     assert {"resume", "step", "folder"} <= listing["common.run"]["names"]["Run"]["members"].keys()
@@ -282,3 +244,15 @@ def test_the_check_reports_a_name_that_exists_only_after_another_import(tmp_path
     after = write_tree(tmp_path / "after", first="import second; second.OLD = 1", second="")
     problems = released.missing(released.offered(before, ["first", "second"]), after)
     assert problems == ["second.OLD is gone, when the script is imported first"]
+
+
+def test_the_released_helpers_for_one_example_serve_copied_scripts():
+    from common.bandwidth import low_pass
+    from common.mixing import colour, respeed, unit
+
+    rng, hertz = np.random.default_rng(0), np.fft.rfftfreq(4000, 1 / 16000)
+    spectrum = unit(respeed(rng.standard_normal(4400), 4000) * colour(4000, 16000, rng, 3, (-1, 1)))
+    assert np.square(np.fft.irfft(spectrum, norm="forward")).mean() == pytest.approx(1, abs=0.01)
+    passed = low_pass(spectrum, hertz, 4000, rng)
+    np.testing.assert_allclose(passed[hertz < 3400], spectrum[hertz < 3400], atol=1e-6)
+    assert np.abs(passed[hertz > 4600]).max() < 1e-6

@@ -1,20 +1,22 @@
-"""The run folder, through train_enhance.py."""
+"""The run folder, through train_enhance.py and through a loop over a linear layer."""
 
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
-import time
 from dataclasses import replace
 
 import filelock
 import pytest
 import torch
+from linear_run import prediction_error, train_linear
+from processes import started, wait_until
 from support import (
+    ENHANCER,
     ROOT,
     arguments,
+    assert_infers_and_scores,
     assert_resumes_exactly,
     assert_same,
     hiss,
@@ -44,27 +46,32 @@ from models.bandsplit import BandSplit
     "flags",
     [
         "--noise_dataset demo --gradient_accumulation_steps 2 --mixed_precision bf16",
-        "--preset paper --width 4 --segment_seconds 0.1 --max_eval_files 1 --halve_after 1 --best_by loss",
+        "--preset paper --width 4 --segment_seconds 0.1 --valid_seconds 0.3 --halve_after 1 --best_by loss",
     ],
 )
-def test_resume_is_bit_for_bit(tmp_path, flags):
-    assert_resumes_exactly("enhance", tmp_path, flags)
+def test_each_preset_resumes_bit_for_bit_infers_and_scores(short_sets, tmp_path, flags):
+    run = assert_resumes_exactly("enhance", tmp_path, flags)
+    assert_infers_and_scores("enhance", run, short_sets, tmp_path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_killed_run_resumes_to_the_same_weights(tmp_path, number):
-    flags = "--max_steps 150 --save_every 7 --log_every 5"
-    command = [sys.executable, "train_enhance.py", *words("enhance", tmp_path / "killed", f"{flags} --num_workers 1")]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, start_new_session=True) as process:
-        while not state.list_checkpoints(tmp_path / "killed"):
-            assert process.poll() is None
-            time.sleep(0.01)
-        os.killpg(process.pid, number)
-    assert process.returncode == (143 if number == signal.SIGTERM else -9)
-    assert state.read_newest(tmp_path / "killed")["progress"]["step"] < 150
-    resumed, whole = train("enhance", tmp_path / "killed", flags), train("enhance", tmp_path / "whole", flags)
-    assert_same(parts(resumed), parts(whole))
-    assert [row["step"] for row in rows(resumed)] == [row["step"] for row in rows(whole)]
+LONG_RUN = "--max_steps 80 --save_every 7 --log_every 5 --segment_seconds 0.1"
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    return train("enhance", tmp_path_factory.mktemp("uninterrupted"), LONG_RUN)
+
+
+@pytest.mark.parametrize(("number", "exit_code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_killed_run_resumes_to_the_same_weights(uninterrupted, tmp_path, number, exit_code):
+    with started("train_enhance.py", words("enhance", tmp_path, f"{LONG_RUN} --num_workers 1")) as job:
+        wait_until(lambda: state.list_checkpoints(tmp_path), job.is_alive)
+        job.send(number)
+        assert job.wait() == [exit_code], job.output()
+    assert state.read_newest(tmp_path)["progress"]["step"] < 80
+    resumed = train("enhance", tmp_path, LONG_RUN)
+    assert_same(parts(resumed), parts(uninterrupted))
+    assert [row["step"] for row in rows(resumed)] == [row["step"] for row in rows(uninterrupted)]
 
 
 def test_two_processes_with_accumulation_match_one_and_resume_as_one(tmp_path):
@@ -99,8 +106,8 @@ def test_a_time_budget_fits_the_schedule_and_is_spent_once(tmp_path):
 
 
 def test_a_resume_never_replaces_a_better_model(tmp_path):
-    before = weights(train("enhance", tmp_path, "--best_by loss"), "best")
-    train("enhance", tmp_path, "--best_by loss --max_steps 8 --learning_rate 30")
+    before = weights(train_linear(tmp_path), "best")
+    train_linear(tmp_path, "--max_steps 8 --learning_rate 30")
     first, second = (row["valid/loss"] for row in rows(tmp_path, "valid/loss"))
     assert second > first
     assert_same(weights(tmp_path, "best"), before)
@@ -108,24 +115,24 @@ def test_a_resume_never_replaces_a_better_model(tmp_path):
 
 def test_going_back_sets_later_checkpoints_aside(tmp_path):
     flags = "--save_every 2 --keep_checkpoints 3"
-    train("enhance", tmp_path, f"{flags} --max_steps 8")
+    train_linear(tmp_path, f"{flags} --max_steps 8")
     assert [path.stem[-1] for path in state.list_checkpoints(tmp_path)] == ["4", "6", "8"]
-    train("enhance", tmp_path, f"{flags} --max_steps 5 --resume_from {state.checkpoint_path(tmp_path, 4)}")
+    train_linear(tmp_path, f"{flags} --max_steps 5 --resume_from {state.checkpoint_path(tmp_path, 4)}")
     assert [path.stem[-1] for path in state.list_checkpoints(tmp_path)] == ["4", "5"]
     assert len(list(tmp_path.glob("checkpoints/set_aside*"))) == 2
 
 
 def test_a_damaged_checkpoint_falls_back_but_never_restarts(tmp_path, capsys):
-    expected = weights(train("enhance", tmp_path, "--save_every 2"))
+    expected = weights(train_linear(tmp_path, "--save_every 2"))
     content = bytearray(state.checkpoint_path(tmp_path, 4).read_bytes())
     content[len(content) // 2 : len(content) // 2 + 500] = bytes(500)
     state.checkpoint_path(tmp_path, 4).write_bytes(content)
-    assert_same(weights(train("enhance", tmp_path, "--save_every 2")), expected)
+    assert_same(weights(train_linear(tmp_path, "--save_every 2")), expected)
     assert "damaged" in capsys.readouterr().err
     for path in state.list_checkpoints(tmp_path):
         path.write_bytes(b"")
     with pytest.raises(UserError, match="every checkpoint"):
-        train("enhance", tmp_path)
+        train_linear(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -133,18 +140,18 @@ def test_a_damaged_checkpoint_falls_back_but_never_restarts(tmp_path, capsys):
 )
 def test_resuming_something_else_is_refused(enhancer, tmp_path, flags, named):
     with pytest.raises(UserError, match=named):
-        train("enhance", shutil.copytree(enhancer, tmp_path / "run"), f"--width 32 {flags}")
+        train("enhance", shutil.copytree(enhancer, tmp_path / "run"), f"{ENHANCER} {flags}")
 
 
 def test_a_folder_with_a_model_but_no_checkpoint_is_not_overwritten(enhancer, tmp_path):
     shutil.copytree(enhancer / "best", tmp_path / "best")
     with pytest.raises(UserError, match="a model but no checkpoint"):
-        train("enhance", tmp_path)
+        train_linear(tmp_path)
 
 
 def test_a_second_run_on_one_folder_is_refused(tmp_path):
     with filelock.FileLock(tmp_path / ".lock"), pytest.raises(UserError, match="another run"):
-        train("enhance", tmp_path)
+        train_linear(tmp_path)
 
 
 def test_a_non_finite_loss_is_skipped_and_ends_the_run_if_it_persists(tmp_path, capsys):
@@ -153,9 +160,8 @@ def test_a_non_finite_loss_is_skipped_and_ends_the_run_if_it_persists(tmp_path, 
     run_main("enhance", replace(args, objective=lambda *inputs: train_enhance.masker_loss(*inputs) * next(factors)))
     assert "step 2 is skipped" in capsys.readouterr().err
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "once").values())
-    args = arguments("enhance", tmp_path / "always", "--max_steps 99")
     with pytest.raises(UserError, match="not finite for 30 steps"):
-        run_main("enhance", replace(args, objective=lambda *inputs: train_enhance.masker_loss(*inputs) * torch.nan))
+        train_linear(tmp_path / "always", "--max_steps 99", lambda *inputs: prediction_error(*inputs) * torch.nan)
 
 
 def test_init_from_starts_at_the_weights_and_refuses_other_shapes(enhancer, tmp_path):
@@ -187,6 +193,7 @@ def test_a_mistake_ends_in_one_line_without_a_traceback(tmp_path):
     assert len(result.stderr.splitlines()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("launcher", "expected"), [([], "bf16"), (["--mixed_precision", "no"], "no")])
 def test_the_launchers_precision_counts_only_when_someone_chose_it(tmp_path, launcher, expected):
     (tmp_path / "probe.py").write_text(

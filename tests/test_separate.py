@@ -7,7 +7,9 @@ import pytest
 import torch
 import torchaudio
 from support import (
+    TINY_PAPER,
     arguments,
+    assert_infers_and_scores,
     assert_resumes_exactly,
     assert_same,
     count,
@@ -48,6 +50,7 @@ SOLVER = (
 @pytest.fixture(scope="module")
 def separator(tmp_path_factory):
     flags = "--max_steps 60 --eval_every 30 --warmup_steps 5 --ema 0.5 0.99 --learning_rate 1e-2 --stem_speed 0"
+    flags += " --max_eval_files 2 --valid_seconds 1"
     return train("separate", tmp_path_factory.mktemp("separator"), flags)
 
 
@@ -134,6 +137,7 @@ def test_resume_with_the_whole_solver_is_bit_for_bit_and_shows_history(tmp_path,
     assert "step 4: valid/slow_ema_0.5/nsdr" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_two_processes_run_the_whole_solver(held_out, tmp_path):
     run = train_in_two("separate", tmp_path, f"{SOLVER} --gradient_accumulation_steps 2 --test_dataset {held_out}")
     assert state.read_newest(run)["progress"]["samples"] == 4 * 2 * 2 * 2
@@ -273,11 +277,20 @@ def test_paper_trains_and_loads_back(tmp_path):
         f"--dataset demo --output_dir {tmp_path} --preset paper --width 4 --max_steps 2 --batch_size 1 --num_threads 1"
     )
     flags += " --segment_seconds 0.3 --valid_seconds 0.3 --ema --slow_ema --quantise_bits 8 --quantise_min_mb 0.01"
+    flags += " --max_eval_files 1 --report false"
     run_main("separate", parse("separate", train_separate.PRESETS, None, flags.split()))
     infer(tmp_path, save(tmp_path / "a.wav", hiss(2, 100), 44100), "--output_dir", tmp_path)
     np.testing.assert_allclose(
         sum(load(tmp_path / "a" / f"{name}.wav")[0] for name in SOURCES), hiss(2, 100), atol=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    "flags", ["", f"--preset paper {TINY_PAPER['separate']} --batch_size 1 --ema --slow_ema"], ids=["small", "paper"]
+)
+def test_each_preset_resumes_bit_for_bit_infers_and_scores(short_sets, tmp_path, flags):
+    run = assert_resumes_exactly("separate", tmp_path, f"--dataset {short_sets / 'songs'} {flags}", steps=4)
+    assert_infers_and_scores("separate", run, short_sets, tmp_path)
 
 
 def test_a_torchaudio_bundle_can_be_fine_tuned(tmp_path):
@@ -306,10 +319,9 @@ def test_nsdr_and_museval_sdr_against_closed_forms():
 
 
 def test_museval_sdr_against_museval():
-    museval = pytest.importorskip("museval", reason="museval is optional, and needs FFmpeg")
+    """The figures are the medians of museval 0.4.1's `evaluate`, with `win` and `hop` of 2000, on these signals."""
     stems = hiss(2, 2, 9500) * np.linspace(0.1, 2, 9500)
     stems[1, :, 2000:4000] = 0
     estimates = 0.7 * stems + 0.2 * stems[::-1] + hiss(2, 2, 9500, seed=1) / 3
-    theirs = museval.evaluate(stems.swapaxes(1, 2), estimates.swapaxes(1, 2), win=2000, hop=2000)[0]
     ours = museval_scores(["a", "b"], stems, estimates, 2000)
-    assert list(ours.values()) == pytest.approx(np.nanmedian(theirs, axis=1), abs=1e-3)
+    assert list(ours.values()) == pytest.approx([6.6085211, 6.6276177], abs=1e-3)

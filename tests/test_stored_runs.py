@@ -55,10 +55,9 @@ def resume(task, run, monkeypatch):
         return batches(self, *args, **kwargs)
 
     monkeypatch.setattr(Run, "batches", watched_batches)
-    monkeypatch.setattr(Run, "write_report", lambda self: None)
     _, flags = json.loads((run / "run.json").read_text())["command"].split(f"train_{task}.py")
     presets = importlib.import_module(f"train_{task}").PRESETS
-    run_main(task, parse(task, presets, None, [*shlex.split(flags), "--max_steps", "4"]))
+    run_main(task, parse(task, presets, None, [*shlex.split(flags), "--max_steps", "4", "--report", "false"]))
     return restored
 
 

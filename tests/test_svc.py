@@ -11,10 +11,13 @@ import transformers
 from support import (
     ENCODER,
     arguments,
+    assert_gradients_match,
+    assert_infers_and_scores,
     assert_resumes_exactly,
     assert_same,
     band,
     count,
+    gradients,
     hiss,
     infer,
     load,
@@ -85,7 +88,8 @@ def singer(tmp_path_factory, choir):
 
 @pytest.fixture(scope="module")
 def paper(tmp_path_factory, choir):
-    return train("svc", tmp_path_factory.mktemp("paper"), f"{choir} {PAPER} --spectral_norm --log_every 1")
+    flags = f"{choir} {PAPER} --max_steps 2 --spectral_norm --log_every 1 --max_eval_files 2 --report true"
+    return train("svc", tmp_path_factory.mktemp("paper"), flags)
 
 
 def convert(run, folder, audio, *flags, speaker="bass"):
@@ -200,6 +204,17 @@ def test_pitch_agrees_with_a_real_annotation(real):
     assert np.mean(np.abs(1200 * np.log2(f0 / hertz[hertz > 0])) < 50) > 0.95
 
 
+def test_pitch_agrees_with_a_synthetic_melody():
+    """An octave's glide with vibrato, under noise."""
+    time = np.arange(2 * 16000) / 16000
+    hertz = 150 * 2 ** (time / 2 + 0.04 * np.sin(2 * np.pi * 5 * time))
+    phase = 2 * np.pi * np.cumsum(hertz) / 16000
+    audio = 0.1 * sum(np.sin(n * phase) / n for n in range(1, 9)) + hiss(len(time)) / 10
+    frames = slice(1600, -1600, 160)
+    f0, _ = features.pitch([audio.astype(np.float32)], time[frames])
+    assert np.mean(np.abs(1200 * np.log2(f0 / hertz[frames])) < 50) > 0.95
+
+
 def test_loudness_is_centred_and_in_rms():
     audio = np.concatenate([np.zeros(300 * HOP), np.ones(20 * HOP + 1)]).astype(np.float32)
     level = frame_rms(Sound.of(audio, RATE).blocks(), HOP)
@@ -230,6 +245,7 @@ def test_a_take_is_cut_at_its_silences_and_loses_no_sound(tmp_path):
     assert sum(np.square(clip.read(), dtype=float).sum() for clip in clips) == pytest.approx(take @ take, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Hubert", "WavLM"])
 def test_other_encoders_train_and_convert(tmp_path, choir, kind):
     sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 1, "intermediate_size": 8}
@@ -326,6 +342,7 @@ def test_chunks_join_without_a_click_or_a_phase_jump(singer):
     assert np.abs(vocal.convert(0, 3).read()[0] - whole).max() < 0.01 * whole.std()
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_a_vocal(singer):
     peaks = []
     for seconds in (25, 75):
@@ -386,26 +403,28 @@ def test_paper_logs_all_its_terms_audio_and_pictures(paper):
 def test_the_rate_falls_each_epoch(tmp_path):
     save(tmp_path / "data" / "a.wav", note(200, 1.2), RATE)  # four segments
     flags = f"--dataset {tmp_path / 'data'} {PAPER} --epoch_decay 0.5 --log_every 1 --max_steps 5 --learning_rate 1e-3"
+    flags += " --judged_frames 4"
     rates = [row["learning_rate"] for row in rows(train("svc", tmp_path / "run", flags), "loss")]
     assert rates == pytest.approx([1e-3, 1e-3, 5e-4, 5e-4, 2.5e-4])
 
 
-@pytest.mark.parametrize("flags", ["--wave_critic 1 --critic_width 4", f"{PAPER} --gradient_accumulation_steps 2"])
-def test_both_networks_resume_exactly(tmp_path, choir, flags):
-    run = assert_resumes_exactly("svc", tmp_path, f"{choir} {flags} --max_eval_files 1")
+@pytest.mark.parametrize(
+    ("flags", "steps"), [("--wave_critic 1 --critic_width 4", 6), (f"{PAPER} --gradient_accumulation_steps 2", 4)]
+)
+def test_both_networks_resume_exactly(short_sets, tmp_path, flags, steps):
+    run = assert_resumes_exactly("svc", tmp_path, f"--dataset {short_sets / 'speech'} {flags}", steps)
+    assert_infers_and_scores("svc", run, short_sets, tmp_path)
     assert len(parts(run)["optimizer"]["param_groups"]) == 2
 
 
+@pytest.mark.slow
 def test_two_processes_with_accumulation_match_one_large_batch(tmp_path):
     for name, hertz in (("low", 120), ("high", 300)):  # whole segments, so that every batch has as many frames
         save(tmp_path / "data" / name / "a.wav", note(hertz, 1) + hiss(RATE) / 10, RATE)
     flags = f"--dataset {tmp_path / 'data'} {PAPER} --dropout 0 --max_steps 1"
     one = train("svc", tmp_path / "one", f"{flags} --batch_size 4")
     two = train_in_two("svc", tmp_path / "two", f"{flags} --batch_size 1 --gradient_accumulation_steps 2")
-    first, second = (parts(run)["optimizer"] for run in (one, two))
-    for group in first["param_groups"]:  # after one step, Adam's first moment is the gradient
-        a, b = (torch.cat([x["state"][i]["exp_avg"].flatten() for i in group["params"]]) for x in (first, second))
-        assert (a - b).norm() < 1e-3 * a.norm()
+    assert_gradients_match(two, one, 1e-3)
 
 
 def test_new_singers_join_the_known_ones(singer, tmp_path):
@@ -426,7 +445,20 @@ def test_bad_training_flags_are_named(tmp_path, flags):
         arguments("svc", tmp_path, flags)
 
 
-@pytest.mark.parametrize("flags", ["--wave_critic 1 --critic_width 4", PAPER])
-def test_bf16_trains(tmp_path, choir, flags):
-    run = train("svc", tmp_path, f"{choir} {flags} --mixed_precision bf16 --max_steps 1")
-    assert math.isfinite(rows(run, "loss")[0]["grad_norm"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "tolerance"),
+    [("--wave_critic 1 --critic_width 4 --optimizer adamw", 0.02), (f"{PAPER} --dropout 0", 0.4)],
+)
+def test_bf16_gives_the_gradients_of_fp32(short_sets, tmp_path, flags, tolerance):
+    """The measured errors are under 0.004, but 0.27 for paper's generator, mostly in its decoder's last stages."""
+    flags = f"--dataset {short_sets / 'speech'} {flags} --max_steps 1 --clip_norm 0"
+    fp32 = train("svc", tmp_path / "fp32", flags)
+    bf16 = train("svc", tmp_path / "bf16", f"{flags} --mixed_precision bf16")
+    assert math.isfinite(rows(bf16, "loss")[0]["grad_norm"])
+    generator_error, discriminator_error = (
+        (found - expected).norm() / expected.norm()
+        for found, expected in zip(gradients(bf16), gradients(fp32), strict=True)
+    )
+    assert 0 < generator_error < tolerance
+    assert 0 < discriminator_error < 0.02

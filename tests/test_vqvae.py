@@ -6,13 +6,14 @@ import pytest
 import torch
 import torchaudio
 import transformers
+from processes import run_forked
 from support import (
+    assert_infers_and_scores,
     assert_resumes_exactly,
     assert_same,
     count,
     hiss,
     infer,
-    launch,
     load,
     rows,
     save,
@@ -33,13 +34,13 @@ PAPER = (
     "--preset paper --codes 16 --code_width 4 --context_width 4 --sample_width 8 --decoder_width 8 --restart_after 2 "
     "--decoded_frames 2 --valid_seconds 0.05"
 )
+SMALL = "--batch_size 8 --width 32 --learning_rate 1e-2 --phase_iterations 4"
 TINY = VQVAEConfig(width=8, codes=16, code_width=4, context_width=4, sample_width=8, decoder_width=12, restart_after=3)
 
 
 @pytest.fixture(scope="module")
 def converter(tmp_path_factory):
-    flags = "--max_steps 250 --batch_size 8 --width 32 --learning_rate 1e-2 --phase_iterations 4"
-    return train("vqvae", tmp_path_factory.mktemp("converter"), flags)
+    return train("vqvae", tmp_path_factory.mktemp("converter"), f"{SMALL} --max_steps 30")
 
 
 def speech(seconds, name="alto", rate=16000):
@@ -133,7 +134,8 @@ train_vqvae.main(args)
 
 def test_two_processes_end_with_one_codebook_that_saw_all_data(tmp_path):
     (tmp_path / "watched.py").write_text(WATCHED)
-    launch(tmp_path / "watched.py", words("vqvae", tmp_path, f"{PAPER} --gradient_accumulation_steps 2"), processes=2)
+    flags = f"{PAPER} --gradient_accumulation_steps 2 --max_eval_files 2"
+    run_forked(tmp_path / "watched.py", words("vqvae", tmp_path, flags), processes=2)
     (seen, book), (other_seen, other_book) = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     assert not torch.equal(seen[0], other_seen[0])
     assert_same(book, other_book)
@@ -144,9 +146,10 @@ def test_two_processes_end_with_one_codebook_that_saw_all_data(tmp_path):
     assert_same(weights(tmp_path)["codebook.sums"], book["sums"])
 
 
-@pytest.mark.parametrize("flags", ["--phase_iterations 1 --mixed_precision bf16", PAPER])
-def test_resume_is_bit_for_bit(tmp_path, flags):
-    assert_resumes_exactly("vqvae", tmp_path, flags)
+@pytest.mark.parametrize(("flags", "steps"), [("--phase_iterations 1 --mixed_precision bf16", 6), (PAPER, 4)])
+def test_each_preset_resumes_bit_for_bit_infers_and_scores(short_sets, tmp_path, flags, steps):
+    run = assert_resumes_exactly("vqvae", tmp_path, flags, steps)
+    assert_infers_and_scores("vqvae", run, short_sets, tmp_path)
 
 
 def test_paper_halves_its_rate_logs_its_losses_and_converts(tmp_path):
@@ -173,7 +176,9 @@ def tiny_recogniser(folder):
     return folder
 
 
-def test_small_converts_voices_and_is_scored(converter, tmp_path):
+@pytest.mark.slow
+def test_small_converts_voices_and_is_scored(tmp_path):
+    converter = train("vqvae", tmp_path / "run", f"{SMALL} --max_steps 250 --max_eval_files 2 --report true")
     flags = [
         "--speakers",
         "bass",
@@ -190,6 +195,16 @@ def test_small_converts_voices_and_is_scored(converter, tmp_path):
     assert scores["model"]["bitrate"] == pytest.approx(50 * math.log2(scores["model"]["perplexity"]))
     assert scores["model"]["cer"] > 0  # the recogniser has random weights
     assert "cer" not in score(converter, "demo", tmp_path, "--recogniser", "none")["model"]
+
+
+def test_the_character_error_rate_of_known_transcripts(converter, short_sets, tmp_path, monkeypatch):
+    """One substitution in 4 characters, and then two deletions and an insertion in 6."""
+    transcripts = iter(["ABCD", "ABXD", "AB CDE", "B DEF"])
+    monkeypatch.setattr("common.metrics.voice.Recogniser", lambda *_: lambda audio: next(transcripts))
+    scores = score(converter, short_sets / "speech", tmp_path, "--recogniser", "stub")
+    assert [file["model"]["cer"] for file in scores["files"]] == pytest.approx([1 / 4, 3 / 6])
+    assert scores["model"]["cer"] == pytest.approx((1 / 4 + 3 / 6) / 2)
+    assert scores["model"]["cer_pooled"] == pytest.approx((1 + 3) / (4 + 6))
 
 
 @pytest.mark.parametrize(("rate", "seconds"), [(16000, 1.2345), (44100, 23)])
