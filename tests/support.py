@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -168,12 +169,13 @@ def assert_same(first, second, **tolerance):
     torch.testing.assert_close(tensors(first), tensors(second), **({"rtol": 0, "atol": 0} | tolerance))
 
 
-def assert_resumes_exactly(task, folder, flags="", steps=6):
+def assert_resumes_exactly(task, folder, flags="", steps=6, preset=None):
     """Goes back to the middle of a finished run, in another folder, and must arrive at the same state."""
     middle = steps // 2
     flags = f"--max_steps {steps} --save_every {middle} --eval_every 2 --keep_checkpoints 9 {flags}"
-    whole = train(task, folder / "whole", flags)
-    resumed = train(task, folder / "resumed", f"{flags} --resume_from {state.checkpoint_path(whole, middle)}")
+    train_in = partial(train_preset, task, preset) if preset else partial(train, task)
+    whole = train_in(folder / "whole", flags)
+    resumed = train_in(folder / "resumed", f"{flags} --resume_from {state.checkpoint_path(whole, middle)}")
     assert min(row["step"] for row in rows(resumed)) > middle
     assert_same(parts(whole), parts(resumed))
     assert_same(weights(whole), weights(resumed))

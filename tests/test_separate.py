@@ -7,7 +7,6 @@ import pytest
 import torch
 import torchaudio
 from support import (
-    TINY_PAPER,
     arguments,
     assert_infers_and_scores,
     assert_resumes_exactly,
@@ -285,11 +284,9 @@ def test_paper_trains_and_loads_back(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    "flags", ["", f"--preset paper {TINY_PAPER['separate']} --batch_size 1 --ema --slow_ema"], ids=["small", "paper"]
-)
-def test_each_preset_resumes_bit_for_bit_infers_and_scores(short_sets, tmp_path, flags):
-    run = assert_resumes_exactly("separate", tmp_path, f"--dataset {short_sets / 'songs'} {flags}", steps=4)
+@pytest.mark.parametrize(("preset", "flags"), [("small", ""), ("paper", "--batch_size 1 --ema --slow_ema")])
+def test_each_preset_resumes_bit_for_bit_infers_and_scores(short_sets, tmp_path, preset, flags):
+    run = assert_resumes_exactly("separate", tmp_path, f"--dataset {short_sets / 'songs'} {flags}", 4, preset)
     assert_infers_and_scores("separate", run, short_sets, tmp_path)
 
 
