@@ -185,6 +185,7 @@ def test_a_new_model_class_trains_and_needs_one_line_to_infer(tmp_path, monkeypa
     assert load(tmp_path / "out" / "a.wav")[0].shape == (1, 900)
 
 
+@pytest.mark.slow
 def test_a_mistake_ends_in_one_line_without_a_traceback(tmp_path):
     command = [sys.executable, "train_enhance.py", *words("enhance", tmp_path, "--dataset tests/absent")]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

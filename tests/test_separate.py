@@ -290,6 +290,7 @@ def test_each_preset_resumes_bit_for_bit_infers_and_scores(short_sets, tmp_path,
     assert_infers_and_scores("separate", run, short_sets, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_torchaudio_bundle_can_be_fine_tuned(tmp_path):
     """Random weights stand where torchaudio keeps its download."""
     released = torchaudio.models.hdemucs_high(["drums", "bass", "other", "vocals"])

@@ -132,6 +132,7 @@ train_vqvae.main(args)
 """
 
 
+@pytest.mark.slow
 def test_two_processes_end_with_one_codebook_that_saw_all_data(tmp_path):
     (tmp_path / "watched.py").write_text(WATCHED)
     flags = f"{PAPER} --gradient_accumulation_steps 2 --max_eval_files 2"
