@@ -1,13 +1,17 @@
-"""Scores a trained model on a test set, beside the baseline of doing nothing.
+"""Scores systems on a test set, beside baselines. A system is a checkpoint, or a folder of any tool's outputs.
 
     python score.py RUN --dataset TEST_SET
+    python score.py RUN pretrained/enhance their_outputs --dataset TEST_SET --group_by prefix
+    python score.py their_outputs --task separate --dataset TEST_SET
     python score.py user/model --dataset user/data --dataset_split test --json scores.json
+    python score.py recordings --metrics dnsmos mos
 
-The test set has the layout of the task's training data. Inference is that of infer.py.
+The test set has the layout of the task's training data. A checkpoint runs as in infer.py, and a folder is laid out as
+infer.py writes it. docs/scoring.md defines every score.
 """
 
 import json
-import math
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,26 +19,34 @@ from typing import Any
 from simple_parsing import field as flag
 
 import models
-from common import metrics
 from common.audio import Sound
-from common.checkpoint import load_model, trained_on
+from common.checkpoint import load_model, locate, trained_on
 from common.data import Item
 from common.data.items import describe_unequal_lengths
 from common.data.sources import listing
 from common.errors import UserError, plain_errors, progress, require, warn
 from common.files import write_text
 from common.flags import DataArgs, Parser
-from common.metrics import Scores
-from common.run.summary import TASKS
-from tasks import find_task
-from tasks.base import ScoreOptions
+from common.metrics import Scores, tables
+from common.metrics.comparison import Grouping, group_means, group_of, paired_differences, summarise
+from tasks import TASKS, make_test
+from tasks.base import AudioModel, ScoreOptions, Test
+from tasks.systems import OutputFolder, Scorer
+
+_QUALITY_METRICS = ("dnsmos", "mos")
 
 
 @dataclass
 class _Command(DataArgs):
-    checkpoint: str = flag(default="", positional=True, nargs=None)  # a run folder, a model folder or a Hub id
-    json: Path | None = None  # also write the means and each file's scores to this JSON file
-    device: str | None = None  # device to run on, such as cpu, cuda:1 or mps (default: a CUDA GPU if there is one)
+    # the first system: a run folder, a model folder, a Hub id, or a folder of outputs
+    checkpoint: str = flag(default="", positional=True, nargs=None, metavar="SYSTEM")
+    # more systems, to compare with the first
+    others: list[str] = flag(default_factory=list, positional=True, nargs="*", metavar="SYSTEM", kw_only=True)
+    json: Path | None = None  # also write the means, the differences and each file's scores to this JSON file
+    # the task of the folders of outputs, needed when no system is a checkpoint
+    task: str | None = flag(default=None, kw_only=True)
+    # also report means by group: speaker (or song), folder, prefix (the file name up to its first _), or dataset
+    group_by: Grouping | None = flag(default=None, kw_only=True)
 
 
 @dataclass
@@ -42,8 +54,81 @@ class Args(ScoreOptions, _Command):
     """Scoring."""
 
 
+@dataclass
+class _System:
+    name: str  # as the command line gives it
+    source: AudioModel | OutputFolder
+    task: str | None  # a folder does not tell its task
+    training_digests: set[str]  # identify the audio that a checkpoint was trained on
+
+
+@dataclass
+class _FileResult:
+    item: Item
+    scores: dict[str, Scores]  # by column, which is a system or a baseline
+    trained_on_by: list[str]  # the systems that were trained on this audio
+    errors: dict[str, str]  # why the item is not scored, by the name of the system at fault
+
+
+_TEST_SET = "the test set"  # takes the place of a system's name when the item itself is at fault
+
+
+def _check_flags(args: Args) -> None:
+    unknown = [name for name in args.metrics if name not in _QUALITY_METRICS]
+    require(not unknown, f"--metrics takes {' and '.join(_QUALITY_METRICS)}, not {listing(unknown)}")
+    require(args.task in (None, *TASKS), f"--task must be one of {', '.join(TASKS)}, not {args.task!r}")
+    require(args.dataset or args.metrics, "--dataset is required: a folder, a Hub dataset id, or demo")
+    require(not (args.json and args.json.is_dir()), f"--json {args.json} is a folder: name a file")
+
+
+def _is_output_folder(path: Path) -> bool:
+    if not path.is_dir():
+        return False
+    try:
+        locate(str(path))
+    except UserError:
+        return True
+    return False
+
+
+def _load_system(name: str, args: Args) -> _System:
+    path = Path(name).expanduser()
+    if _is_output_folder(path):
+        folder = OutputFolder(path)
+        require(folder, f"no model at {name}, and no outputs either: give a checkpoint, or a folder of audio files")
+        return _System(name, folder, task=None, training_digests=set())
+    model, task = load_model(name, models.networks(), args.device)
+    return _System(name, model, task, trained_on(name))
+
+
+def _choose_task(systems: list[_System], args: Args) -> str | None:
+    """The one task of all systems. None stands for folders of recordings that only --metrics scores."""
+    tasks = {system.name: system.task for system in systems if system.task}
+    if not args.dataset:
+        require(not tasks, "--dataset is required: a folder, a Hub dataset id, or demo")
+        return None
+    if args.task:
+        tasks["--task"] = args.task
+    require(tasks, f"no model at {systems[0].name}: to score it as a folder of outputs, give --task {'|'.join(TASKS)}")
+    described = ", ".join(f"{name} is for {task}" for name, task in tasks.items())
+    require(len(set(tasks.values())) == 1, f"all systems must be for one task, but {described}")
+    return next(iter(tasks.values()))
+
+
+def _name_columns(systems: list[_System], test: Test) -> dict[str, Scorer]:
+    """The systems, then the baselines. A system whose name is taken is renamed with a number."""
+    columns: dict[str, Scorer] = {}
+    for number, (system, scorer) in enumerate(zip(systems, test.systems, strict=True), start=1):
+        if system.name in columns or system.name in test.baselines:
+            system.name = f"{system.name} ({number})"
+        columns[system.name] = scorer
+    return columns | test.baselines
+
+
 def open_item(item: Item) -> dict[str, Sound]:
-    sounds, seconds = {}, {}
+    """An item's sounds by role. Raises `UserError` if one is damaged, or if their lengths differ."""
+    sounds = {}
+    seconds = {}
     for role, recording in item.parts.items():
         try:
             sounds[role] = recording.open()
@@ -55,64 +140,125 @@ def open_item(item: Item) -> dict[str, Sound]:
     return sounds
 
 
-def summarise(rows: list[Scores]) -> dict[str, dict[str, float]]:
-    from common.score_summary import ScoreSummary  # `evaluate` is slow to import
+def _score_item(item: Item, test: Test, systems: list[_System], columns: dict[str, Scorer]) -> _FileResult:
+    """Scores an item in every column or in none, so that all means are over the same files."""
+    try:
+        originals = open_item(item)
+        sounds = test.prepare(originals)
+    except UserError as error:
+        return _FileResult(item, {}, [], {_TEST_SET: str(error)})
 
-    pairs = [pair for row in rows for pair in row.items()]
-    names, values = [name for name, _ in pairs], [value for _, value in pairs]
-    return ScoreSummary(keep_in_memory=True).compute(metric=names, value=values) if pairs else {}
+    outputs = {}
+    errors = {}
+    for name, scorer in columns.items():
+        try:
+            outputs[name] = scorer.output(item, sounds)
+        except UserError as error:
+            errors[name] = str(error)
+    if errors:
+        return _FileResult(item, {}, [], errors)
+
+    scores = {name: scorer.score(item, sounds, outputs[name]) for name, scorer in columns.items()}
+    digests = {sound.stats.digest for sound in originals.values()}
+    trained_on_by = [system.name for system in systems if digests & system.training_digests]
+    return _FileResult(item, scores, trained_on_by, {})
 
 
-def print_table(task: str, ours: dict[str, dict[str, float]], baseline: dict[str, dict[str, float]]) -> None:
-    def cell(summary: dict[str, float] | None) -> str:
-        if not summary or math.isnan(summary["mean"]):
-            return "-"
-        return f"{summary['mean']:.4g}" + ("" if math.isnan(summary["interval"]) else f" +- {summary['interval']:.2g}")
+def _describe_errors(result: _FileResult) -> str:
+    return "; ".join(dict.fromkeys(result.errors.values()))
 
-    width = max(map(len, ours)) + 2
-    print(f"Mean +- 95% interval over files. Baseline: {TASKS[task][2]}.")
-    print(f"{'metric':<{width}}{'model':<22}{'baseline':<22}{'unscored':<10}variant")
-    for name, summary in ours.items():
-        print(
-            f"{name:<{width}}{cell(summary):<22}{cell(baseline.get(name)):<22}{summary['missing']:<10}{metrics.variant(name)}"
-        )
+
+def _print_counts(results: list[_FileResult], systems: list[_System], args: Args) -> None:
+    """Tells how many files were scored, which were not, and which a checkpoint has seen in training."""
+    for system in systems:
+        leaked = [result.item.name for result in results if system.name in result.trained_on_by]
+        if leaked:
+            count = len(leaked)
+            warn(f"{system.name} was trained on {count} of these files, so the scores flatter it: {listing(leaked)}")
+
+    failed = [result for result in results if result.errors]
+    synthetic = " The demo audio is synthetic." if "demo" in args.dataset else ""
+    print(f"{len(results) - len(failed)} files scored, {len(failed)} could not be.{synthetic}")
+    for name, count in Counter(name for result in failed for name in result.errors).items():
+        files = [result.item.name for result in failed if name in result.errors]
+        print(f"Left out of every column, {count} missing or unusable in {name}: {listing(files)}")
+
+
+def _file_entry(result: _FileResult, first_system: str, first_baseline: str | None) -> dict[str, Any]:
+    """One entry of the JSON's `files`."""
+    if result.errors:
+        return {"name": result.item.name, "error": _describe_errors(result), "errors": result.errors}
+    return {
+        "name": result.item.name,
+        "model": result.scores[first_system],
+        "baseline": result.scores[first_baseline] if first_baseline else {},
+        "trained_on": first_system in result.trained_on_by,
+        "scores": result.scores,
+    }
 
 
 def without_nan(value: Any) -> Any:
-    """JSON has no NaN."""
+    """A copy of nested lists and dicts with None in place of NaN, which JSON lacks."""
     return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 
 def main(args: Args) -> None:
-    require(args.dataset, "--dataset is required: a folder, a Hub dataset id, or demo")
-    model, task = load_model(args.checkpoint, models.networks(), args.device)
-    test = find_task(task).make_test(model, args)
-    heard = trained_on(args.checkpoint)
+    _check_flags(args)
+    systems = [_load_system(name, args) for name in [args.checkpoint, *args.others]]
+    task = _choose_task(systems, args)
+    test = make_test([system.source for system in systems], task, args)
+    for system in systems:
+        if isinstance(system.source, OutputFolder):
+            system.source.check(test.items)
+    columns = _name_columns(systems, test)
 
-    files: list[dict[str, Any]] = []
+    results = []
     for item in progress(test.items, "Scoring", unit="file", leave=False):
-        try:
-            sounds = open_item(item)
-            ours, baseline = test.score(item, sounds)
-            seen = any(sound.stats.digest in heard for sound in sounds.values())
-            files.append({"name": item.name, "model": ours, "baseline": baseline, "trained_on": seen})
-        except UserError as error:
-            warn(f"{item.name} is not scored: {error}")
-            files.append({"name": item.name, "error": str(error)})
-    scored = [file for file in files if "error" not in file]
+        result = _score_item(item, test, systems, columns)
+        if result.errors:
+            warn(f"{item.name} is not scored: {_describe_errors(result)}")
+        results.append(result)
+    scored = [result for result in results if not result.errors]
     require(scored, "no file could be scored")
-    if leaked := [file["name"] for file in scored if file["trained_on"]]:
-        warn(f"the model was trained on {len(leaked)} of these files, so the scores flatter it: {listing(leaked)}")
+    _print_counts(results, systems, args)
 
-    rows = {side: [file[side] for file in scored] for side in ("model", "baseline")}
-    summaries = {side: summarise([*found, test.overall(found)]) for side, found in rows.items()}
-    summaries["model"] |= summarise([test.of_model()])
-    synthetic = " The demo audio is synthetic." if "demo" in args.dataset else ""
-    print(f"{len(scored)} files scored, {len(files) - len(scored)} could not be.{synthetic}")
-    print_table(task, summaries["model"], summaries["baseline"])
+    # The means of each column, with the scores that exist only for the whole set.
+    rows = {name: [result.scores[name] for result in scored] for name in columns}
+    summaries = {}
+    for name, scorer in columns.items():
+        summaries[name] = summarise([*rows[name], test.overall(rows[name]), scorer.pooled()])
+    baselines = f" Baseline: {'; '.join(test.baselines)}." if test.baselines else ""
+    print(f"Mean +- 95% interval over files.{baselines}")
+    tables.print_means(summaries)
+
+    # Each system against every column to its right.
+    differences = {}
+    for index, system in enumerate(systems):
+        others = list(columns)[index + 1 :]
+        differences[system.name] = {other: paired_differences(rows[system.name], rows[other]) for other in others}
+        tables.print_differences(system.name, differences[system.name])
+
+    means_by_group = {}
+    if args.group_by:
+        groups = [group_of(result.item, args.group_by) for result in scored]
+        means_by_group = {name: group_means(groups, rows[name]) for name in columns}
+        tables.print_groups(groups, means_by_group)
+
     if args.json:
-        means = {side: {name: row["mean"] for name, row in table.items()} for side, table in summaries.items()}
-        write_text(args.json, json.dumps(without_nan(means | {"files": files}), indent=2) + "\n")
+        first_system = systems[0].name
+        first_baseline = next(iter(test.baselines), None)
+        means = {name: {metric: entry["mean"] for metric, entry in summaries[name].items()} for name in columns}
+        content = {
+            "model": means[first_system],
+            "baseline": means[first_baseline] if first_baseline else {},
+            "systems": {system.name: means[system.name] for system in systems},
+            "baselines": {name: means[name] for name in test.baselines},
+            "summaries": summaries,
+            "differences": differences,
+            "groups": means_by_group,
+            "files": [_file_entry(result, first_system, first_baseline) for result in results],
+        }
+        write_text(args.json, json.dumps(without_nan(content), indent=2) + "\n")
 
 
 def parse_args(words: list[str] | None = None) -> Args:

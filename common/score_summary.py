@@ -21,16 +21,19 @@ class ScoreSummary(evaluate.Metric):
         )
 
     def _compute(self, metric: list[str], value: list[float]) -> dict[str, dict[str, float]]:
+        all_names = np.array(metric)
+        all_values = np.array(value, float)
         summary = {}
         for name in dict.fromkeys(metric):
-            values = np.array(value, float)[np.array(metric) == name]
+            values = all_values[all_names == name]
             scored = values[np.isfinite(values)]
             count = len(scored)
+            half_width = np.nan
+            if count > 1:
+                half_width = float(scipy.stats.t.ppf(0.975, count - 1) * scipy.stats.sem(scored))
             summary[name] = {
                 "mean": float(scored.mean()) if count else np.nan,
-                "interval": float(scipy.stats.t.ppf(0.975, count - 1) * scipy.stats.sem(scored))
-                if count > 1
-                else np.nan,
+                "interval": half_width,
                 "scored": count,
                 "missing": len(values) - count,
             }

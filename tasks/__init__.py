@@ -6,30 +6,43 @@ Each task's folder has inference.py, which begins with the contract that a netwo
     loading.py   loading a checkpoint, also with a network from the user's own file
     job.py       what infer.py does to one input
     arrays.py    calling a network on NumPy arrays, at any sample rate and channel count
+    systems.py   what score.py compares: networks, and folders of any tool's outputs
+    conversion_scoring.py   what the scoring of speech and of singing conversion share
+    quality_scoring.py      scoring folders of recordings that belong to no task
 """
 
+from collections.abc import Sequence
+
 from common.errors import require
-from tasks.base import AudioModel, InferOptions, Task
+from tasks.base import AudioModel, InferOptions, ScoreOptions, Task, Test
 from tasks.bwe.inference import bwe_job
 from tasks.bwe.scoring import bwe_test
 from tasks.enhance.inference import enhance_job
 from tasks.enhance.scoring import enhance_test
 from tasks.job import Job
+from tasks.quality_scoring import quality_test
 from tasks.separate.inference import separate_job
 from tasks.separate.scoring import separate_test
 from tasks.svc.inference import svc_job
 from tasks.svc.scoring import svc_test
+from tasks.systems import OutputFolder
 from tasks.vqvae.inference import vqvae_job
 from tasks.vqvae.scoring import vqvae_test
 
 TASKS = {
-    "enhance": Task(enhance_job, enhance_test),
+    "enhance": Task(enhance_job, enhance_test, score_flags=("metrics",)),
     "separate": Task(separate_job, separate_test, ("two_stems", "shifts", "overlap", "batch_size")),
-    "bwe": Task(bwe_job, bwe_test, ("input_rate",)),
-    "vqvae": Task(vqvae_job, vqvae_test, ("speaker", "units")),
-    "svc": Task(svc_job, svc_test, ("speaker", "transpose", "blend", "auto_f0", "noise_scale", "content_model")),
+    "bwe": Task(bwe_job, bwe_test, ("input_rate",), score_flags=("metrics",)),
+    "vqvae": Task(vqvae_job, vqvae_test, ("speaker", "units"), score_flags=("metrics", "speaker", "abx")),
+    "svc": Task(
+        svc_job,
+        svc_test,
+        ("speaker", "transpose", "blend", "auto_f0", "noise_scale", "content_model"),
+        score_flags=("metrics", "speaker"),
+    ),
 }
 INFER_FLAGS = sorted({name for task in TASKS.values() for name in task.infer_flags})
+_SCORE_FLAGS = sorted({name for task in TASKS.values() for name in task.score_flags})
 
 
 def find_task(name: str) -> Task:
@@ -44,3 +57,14 @@ def make_job(model: AudioModel, task: str, args: InferOptions) -> Job:
         is_default = getattr(args, name) == getattr(InferOptions, name)
         require(is_default or name in found.infer_flags, f"--{name} does not apply to a model for {task}")
     return found.make_job(model, args)
+
+
+def make_test(systems: Sequence[AudioModel | OutputFolder], task: str | None, args: ScoreOptions) -> Test:
+    """How score.py scores these systems. Without a task they are folders of recordings, scored by --metrics alone."""
+    found = find_task(task) if task else None
+    allowed = found.score_flags if found else ("metrics",)
+    for name in _SCORE_FLAGS:
+        require(not getattr(args, name) or name in allowed, f"--{name} does not apply to {task or 'plain recordings'}")
+    if found:
+        return found.make_test(systems, args)
+    return quality_test([system for system in systems if isinstance(system, OutputFolder)], args)

@@ -1,5 +1,7 @@
 """Released names that today's code has no use for. Only common/_compat.py refers to this file."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -20,8 +22,13 @@ from common.degrade import (
     speed_perturb,
 )
 from common.errors import as_user_error, require
+from common.metrics import Scores, voice
+from common.metrics.comparison import Summary
+from common.metrics.tables import print_means
+from common.run import summary
 from tasks import TASKS
 from tasks.arrays import device_of
+from tasks.base import ScoreOptions
 from tasks.svc.features import FeatureExtractors
 from tasks.svc.inference import AnalysedVocal
 
@@ -51,7 +58,58 @@ def low_pass(spectrum: np.ndarray, hertz: np.ndarray, bandwidth: float, rng: np.
 
 JOBS = {name: task.make_job for name, task in TASKS.items()}
 TASK_FLAGS = {name: list(task.infer_flags) for name, task in TASKS.items() if task.infer_flags}
-TESTS = {name: task.make_test for name, task in TASKS.items()}
+
+
+@dataclass
+class Test:
+    """A task's items, and a function from one item's sounds to one model's and the baseline's scores."""
+
+    items: list[Item]
+    score: Callable[[Item, dict[str, Sound]], tuple[Scores, Scores]]
+    overall: Callable[[list[Scores]], Scores] = lambda rows: {}
+    of_model: Callable[[], Scores] = dict
+
+
+def _one_model_test(task: str, model: Any, args: ScoreOptions) -> Test:
+    test = TASKS[task].make_test([model], args)
+    system = test.systems[0]
+    baseline = next(iter(test.baselines.values()))
+
+    def score(item: Item, sounds: dict[str, Sound]) -> tuple[Scores, Scores]:
+        sounds = test.prepare(sounds)
+        model_scores = system.score(item, sounds, system.output(item, sounds))
+        return model_scores, baseline.score(item, sounds, baseline.output(item, sounds))
+
+    return Test(test.items, score, test.overall, system.pooled)
+
+
+TESTS = {name: partial(_one_model_test, name) for name in TASKS}
+enhance_test = TESTS["enhance"]
+separate_test = TESTS["separate"]
+bwe_test = TESTS["bwe"]
+vqvae_test = TESTS["vqvae"]
+svc_test = TESTS["svc"]
+
+
+def print_table(task: str, ours: Summary, baseline: Summary) -> None:
+    print(f"Mean +- 95% interval over files. Baseline: {summary.TASKS[task][2]}.")
+    print_means({"model": ours, "baseline": baseline})
+
+
+class Recogniser(voice.Recogniser):
+    @property
+    def writes(self) -> bool:
+        return self.is_seq2seq
+
+
+class Listening(voice.CharacterErrorRate):
+    @property
+    def said(self) -> list[str]:
+        return self.references
+
+    @property
+    def heard(self) -> list[str]:
+        return self.hypotheses
 
 
 class Ears(FeatureExtractors):

@@ -15,6 +15,7 @@ from common.errors import UserError, require
 from common.flags import DataArgs, TrainArgs
 from common.metrics import Scores
 from tasks.job import Job
+from tasks.systems import Scorer
 
 
 class Config(Protocol):
@@ -111,12 +112,14 @@ class InferOptions:
 class ScoreOptions(DataArgs):
     """The flags of score.py that tasks read."""
 
+    device: str | None = None  # device to run on, such as cpu, cuda:1 or mps (default: a CUDA GPU if there is one)
     shifts: int = 1  # separation: average this many passes, each with a different small delay
     overlap: float = 0.25  # separation: fraction by which consecutive chunks overlap
     museval: bool = False  # separation: also report museval's SDR
     input_rate: int = 16000  # extension: sample rate to which the test files are reduced before they are extended
     speakers: list[str] = field(default_factory=list)  # conversion: convert only among these speakers
-    # conversion: real audio to fit the speaker classifiers on (default: the first half of each test file)
+    # conversion: real audio of the target speakers, for the speaker classifier and speaker similarity
+    # (default: the first half of each test file)
     judge_dataset: list[str] = field(default_factory=list)
     # conversion: a CTC or Whisper ASR model, or none
     # (default: facebook/wav2vec2-base-960h for speech, openai/whisper-base for singing)
@@ -124,22 +127,31 @@ class ScoreOptions(DataArgs):
     transpose: str = "0"  # singing: pitch shift in semitones, or auto for whole octaves into the singer's range
     blend: float | None = None  # singing: weight of kNN-VC matching, from 0 to 1 (default: the model's own setting)
     content_model: str | None = None  # singing: Hub id or folder of the model's content encoder, if it has moved
+    # speech quality estimates to add, which need no reference: dnsmos, mos or both (needs requirements-metrics.txt)
+    metrics: list[str] = field(default_factory=list, kw_only=True)
+    # conversion: convert every file to this one voice, as infer.py does
+    speaker: str | None = field(default=None, kw_only=True)
+    # units: score the units by their ABX error on this ZeroSpeech item file, in place of voice conversion
+    abx: str | None = field(default=None, kw_only=True)
 
 
 @dataclass
 class Test:
-    """A task's test items, and a function from one item's sounds to the model's and the baseline's scores."""
+    """A task's test set, and how each system and each baseline is scored on it."""
 
     items: list[Item]
-    score: Callable[[Item, dict[str, Sound]], tuple[Scores, Scores]]
-    overall: Callable[[list[Scores]], Scores] = lambda rows: {}  # scores of the set as a whole
-    of_model: Callable[[], Scores] = dict  # scores of the whole set that have no baseline
+    systems: list[Scorer]  # in the order of the command line
+    baselines: dict[str, Scorer]  # by column name; the first is the JSON's `baseline`
+    # Checks an item's sounds, and derives from them the inputs and references that all scorers are given.
+    prepare: Callable[[dict[str, Sound]], dict[str, Sound]] = lambda sounds: sounds
+    overall: Callable[[list[Scores]], Scores] = lambda rows: {}  # statistics of one column other than its means
 
 
 @dataclass
 class Task:
-    """All that infer.py and score.py know of a task. Each function takes a network that meets the task's contract."""
+    """All that infer.py and score.py know of a task."""
 
-    make_job: Callable[[Any, InferOptions], Job]
-    make_test: Callable[[Any, ScoreOptions], Test]
+    make_job: Callable[[Any, InferOptions], Job]  # takes a network that meets the task's contract
+    make_test: Callable[[Sequence[Any], ScoreOptions], Test]  # takes such networks and `OutputFolder`s, in any mix
     infer_flags: tuple[str, ...] = ()  # the fields of InferOptions that apply to this task
+    score_flags: tuple[str, ...] = ()  # which of --metrics, --speaker and --abx apply to this task

@@ -1,6 +1,7 @@
-"""Listeners for converted speech: what was said, and who seems to say it. Audio is mono at 16 kHz."""
+"""Scores of converted voices: whether the words survive, and whose voice it is. Audio is mono at 16 kHz."""
 
 import contextlib
+import copy
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -18,13 +19,13 @@ from ..errors import UserError, as_user_error, require
 from .scores import Scores
 
 SCORING_RATE = 16000
-MAX_REFERENCE_FILES = 40  # of each speaker
+MAX_REFERENCE_FILES = 40  # the most files of one speaker that a classifier is fitted on
 
 
 class Recogniser:
     """Any transformers CTC or Whisper model, by Hub id or folder. Transcripts are in capitals, without punctuation."""
 
-    PIECE_SECONDS = 30
+    PIECE_SECONDS = 30  # the most audio that Whisper reads at once
 
     def __init__(self, name: str, device: torch.device) -> None:
         from transformers import AutoConfig, AutoModelForCTC, AutoModelForSpeechSeq2Seq, AutoProcessor, logging
@@ -33,23 +34,23 @@ class Recogniser:
         logging.disable_progress_bar()
         remedy = "name a CTC or Whisper model, or pass --recogniser none"
         with as_user_error(f"the recogniser {name} could not be loaded: {remedy}"):
-            self.writes = AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder
+            self.is_seq2seq = AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder
             self.processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
-            kind = AutoModelForSpeechSeq2Seq if self.writes else AutoModelForCTC
-            self.model = kind.from_pretrained(name, trust_remote_code=False).to(device).eval()
+            model_class = AutoModelForSpeechSeq2Seq if self.is_seq2seq else AutoModelForCTC
+            self.model = model_class.from_pretrained(name, trust_remote_code=False).to(device).eval()
 
     @torch.no_grad()
     def __call__(self, audio: np.ndarray) -> str:
         texts = []
-        for piece in np.array_split(audio, len(audio) // (self.PIECE_SECONDS * SCORING_RATE) + 1):
-            inputs = self.processor(
-                pad_or_trim(piece, max(len(piece), SCORING_RATE // 10)), sampling_rate=SCORING_RATE, return_tensors="pt"
-            )
-            inputs = inputs.to(self.model.device)
-            tokens = self.model.generate(**inputs) if self.writes else self.model(**inputs).logits.argmax(-1)
+        count = len(audio) // (self.PIECE_SECONDS * SCORING_RATE) + 1
+        for piece in np.array_split(audio, count):
+            padded = pad_or_trim(piece, max(len(piece), SCORING_RATE // 10))
+            inputs = self.processor(padded, sampling_rate=SCORING_RATE, return_tensors="pt").to(self.model.device)
+            tokens = self.model.generate(**inputs) if self.is_seq2seq else self.model(**inputs).logits.argmax(-1)
             # A CTC model's blank is a special token, and must stay until repeats are merged.
-            texts += self.processor.batch_decode(tokens, skip_special_tokens=self.writes)
-        return " ".join(re.sub(r"[^\w']", " ", " ".join(texts).upper()).split())
+            texts += self.processor.batch_decode(tokens, skip_special_tokens=self.is_seq2seq)
+        words = re.findall(r"[\w']+", " ".join(texts).upper())
+        return " ".join(words)
 
 
 class CharacterErrorRate:
@@ -57,33 +58,45 @@ class CharacterErrorRate:
 
     def __init__(self, recogniser: str, device: torch.device) -> None:
         self.transcribe = None if recogniser == "none" else Recogniser(recogniser, device)
-        self.said: list[str] = []
-        self.heard: list[str] = []
+        self.references: list[str] = []
+        self.hypotheses: list[str] = []
+
+    def empty_copy(self) -> "CharacterErrorRate":
+        """A separate tally for another system, which shares this one's recogniser."""
+        other = copy.copy(self)
+        other.references = []
+        other.hypotheses = []
+        return other
 
     def score(self, source: np.ndarray, result: np.ndarray) -> Scores:
         if not self.transcribe:
             return {}
-        if not (said := self.transcribe(source)):
+        reference = self.transcribe(source)
+        if not reference:
             return {"cer": math.nan}
-        self.said.append(said)
-        self.heard.append(self.transcribe(result))
-        return {"cer": jiwer.cer(said, self.heard[-1])}
+        hypothesis = self.transcribe(result)
+        self.references.append(reference)
+        self.hypotheses.append(hypothesis)
+        return {"cer": jiwer.cer(reference, hypothesis)}
 
     def pooled(self) -> Scores:
-        return {"cer_pooled": jiwer.cer(self.said, self.heard)} if self.said else {}
+        """The error rate over all files so far, in which a file counts by its number of characters."""
+        return {"cer_pooled": jiwer.cer(self.references, self.hypotheses)} if self.references else {}
 
 
 def mel_cepstra(audio: np.ndarray) -> np.ndarray:
-    """(frames, 19) mel cepstra of the louder frames, without their level."""
-    wave = torch.from_numpy(pad_or_trim(audio, max(len(audio), 1024))) / (float(np.abs(audio).max(initial=0)) + 1e-9)
+    """MFCCs 1 to 19 of the louder 60% of the frames, (frames, 19). MFCC 0, the level, is left out."""
+    peak = float(np.abs(audio).max(initial=0))
+    wave = torch.from_numpy(pad_or_trim(audio, max(len(audio), 1024))) / (peak + 1e-9)
     mel = torchaudio.transforms.MelSpectrogram(SCORING_RATE, 512, hop_length=160, n_mels=40)(wave).numpy().T
     decibels = 10 * np.log10(np.maximum(mel, 1e-8 * mel.max() + 1e-20))
-    features = scipy.fft.dct(decibels.astype(np.float64), norm="ortho")[:, :20]
-    return features[features[:, 0] >= np.percentile(features[:, 0], 40), 1:]
+    cepstra = scipy.fft.dct(decibels.astype(np.float64), norm="ortho")
+    level = cepstra[:, 0]
+    return cepstra[level >= np.percentile(level, 40), 1:20]
 
 
 class GmmSpeakerClassifier:
-    """Says which speaker a clip sounds like, from a Gaussian mixture of each one's real audio."""
+    """Identifies the speaker of a clip, with one Gaussian mixture over the MFCCs of each speaker's real audio."""
 
     def __init__(self, recordings: Mapping[str, Sequence[np.ndarray]]) -> None:
         from sklearn.mixture import GaussianMixture
@@ -95,6 +108,7 @@ class GmmSpeakerClassifier:
             self.mixtures[name] = GaussianMixture(components, covariance_type="diag", random_state=0).fit(frames)
 
     def likeness(self, audio: np.ndarray, name: str) -> float:
+        """The mean log-likelihood of a frame under this speaker's mixture."""
         return float(self.mixtures[name].score(mel_cepstra(audio)))
 
     def __call__(self, audio: np.ndarray) -> str:
@@ -103,12 +117,13 @@ class GmmSpeakerClassifier:
 
 
 def reference_audio(items: list[Item], speakers: list[str], first_halves: bool) -> dict[str, list[np.ndarray]]:
-    """What the judges are fitted on."""
-    found: dict[str, list[np.ndarray]] = {name: [] for name in speakers}
+    """Real clips of each speaker, to fit classifiers on. `first_halves` leaves the second halves for testing."""
+    clips: dict[str, list[np.ndarray]] = {name: [] for name in speakers}
     for item in items:
-        if item.group in found and len(found[item.group]) < MAX_REFERENCE_FILES:
+        if item.group in clips and len(clips[item.group]) < MAX_REFERENCE_FILES:
             with contextlib.suppress(UserError):  # a bad test file is named when it is scored
                 audio = item.parts["audio"].open().to(SCORING_RATE, 1).read()[0]
-                found[item.group].append(audio[: (len(audio) + 1) // 2] if first_halves else audio)
-    require(all(found.values()), f"the judge has no audio of {listing([name for name in found if not found[name]])}")
-    return found
+                clips[item.group].append(audio[: (len(audio) + 1) // 2] if first_halves else audio)
+    missing = [name for name in speakers if not clips[name]]
+    require(not missing, f"the speaker classifier has no audio of {listing(missing)}: give some as --judge_dataset")
+    return clips

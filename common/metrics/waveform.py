@@ -9,51 +9,77 @@ from .scores import mean
 
 PESQ_SECONDS = 15  # the library overruns a table on longer audio with many pauses
 EPSILON = np.finfo(np.float64).eps
+_STOI_TOO_SHORT = 1e-5  # what pystoi returns when it finds too little speech
+
+
+def _pesq_of_piece(clean: np.ndarray, estimate: np.ndarray) -> float:
+    import pesq as library
+
+    if not clean.any() or not estimate.any():
+        return math.nan
+    try:
+        return library.pesq(16000, clean, estimate, "wb")
+    except (library.PesqError, ValueError):
+        return math.nan
 
 
 def pesq(clean: np.ndarray, estimate: np.ndarray) -> float:
-    """Of 16 kHz signals. A long one gets the mean of its pieces."""
-    import pesq as library
-
-    def piece(reference: np.ndarray, degraded: np.ndarray) -> float:
-        try:
-            return library.pesq(16000, reference, degraded, "wb") if reference.any() and degraded.any() else math.nan
-        except (library.PesqError, ValueError):
-            return math.nan
-
-    pieces = max(1, math.ceil(len(clean) / 16000 / PESQ_SECONDS))
-    return mean(map(piece, np.array_split(clean, pieces), np.array_split(estimate, pieces)))
+    """Wide-band PESQ of 16 kHz signals. A long signal gets the mean over equal pieces."""
+    count = max(1, math.ceil(len(clean) / 16000 / PESQ_SECONDS))
+    return mean(map(_pesq_of_piece, np.array_split(clean, count), np.array_split(estimate, count)))
 
 
 def stoi(clean: np.ndarray, estimate: np.ndarray) -> float:
-    """Of 16 kHz signals."""
+    """Short-time objective intelligibility of 16 kHz signals."""
     import pystoi
 
     if len(clean) < 0.4 * 16000 or not clean.any():
         return math.nan
     with warnings.catch_warnings(action="ignore"):
         value = float(pystoi.stoi(clean, estimate, 16000))
-    return math.nan if value == 1e-5 else value  # the library's mark for too little speech
+    return math.nan if value == _STOI_TOO_SHORT else value
+
+
+def energy(signal: np.ndarray) -> float:
+    """The sum of squares, in double precision."""
+    return float(np.square(signal, dtype=np.float64).sum())
+
+
+def energy_ratio_db(signal_energy: float, error_energy: float) -> float:
+    """A ratio of energies in dB. It is at most 150, and NaN for a silent signal."""
+    if signal_energy > 0:
+        return 10 * math.log10(signal_energy / (error_energy + 1e-15 * signal_energy))
+    return math.nan
 
 
 def ratio_db(signal: np.ndarray, error: np.ndarray) -> float:
-    energy, noise = (float(np.square(x, dtype=np.float64).sum()) for x in (signal, error))
-    return 10 * math.log10(energy / (noise + 1e-15 * energy)) if energy > 0 else math.nan
+    """The signal-to-error ratio in dB."""
+    return energy_ratio_db(energy(signal), energy(error))
 
 
 def si_sdr(clean: np.ndarray, estimate: np.ndarray) -> float:
-    clean, estimate = (x.astype(np.float64) - x.mean() for x in (clean, estimate))
+    """Scale-invariant signal-to-distortion ratio in dB."""
+    clean = clean.astype(np.float64) - clean.mean()
+    estimate = estimate.astype(np.float64) - estimate.mean()
     target = clean * (estimate @ clean) / max(clean @ clean, 1e-30)
     return ratio_db(target, estimate - target)
 
 
+def segment_window(rate: int) -> np.ndarray:
+    """The 30 ms Hann window of Loizou's measures. Their hop is a quarter of it."""
+    return np.hanning(round(0.03 * rate) + 2)[1:-1]
+
+
 def windowed_frames(signal: np.ndarray, rate: int = 16000) -> np.ndarray:
-    """Windowed 30 ms frames, (N, size)."""
-    size = round(0.03 * rate)
-    starts = np.arange(max(len(signal) - size, 0) // (size // 4)) * (size // 4)
-    return signal[starts[:, None] + np.arange(size)] * np.hanning(size + 2)[1:-1]
+    """Windowed 30 ms frames, (frames, size). As in Loizou's code, the last frame that would fit is left out."""
+    window = segment_window(rate)
+    size = len(window)
+    hop = size // 4
+    starts = hop * np.arange(max(len(signal) - size, 0) // hop)
+    return signal[starts[:, None] + np.arange(size)] * window
 
 
 def segmental_snr(clean: np.ndarray, estimate: np.ndarray) -> np.ndarray:
+    """The SNR in dB of each of the windowed frames (frames, size), clamped to between -10 and 35."""
     ratio = np.square(clean).sum(1) / (np.square(clean - estimate).sum(1) + EPSILON)
     return np.clip(10 * np.log10(ratio + EPSILON), -10, 35)

@@ -1,61 +1,149 @@
-"""Scores of bandwidth extension."""
+"""Scores of bandwidth extension. A `pair` is a sound with two channels: the full-band reference and the estimate."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from functools import cache, partial
 
 import numpy as np
 import scipy
 
-from common.audio import Sound, pad_or_trim, resample
+from common.audio import Sound, pad_or_trim
 from common.data import Item, find
-from common.errors import require
+from common.errors import require, warn
 from common.metrics import Scores, mean, pesq
-from common.metrics.waveform import ratio_db, segmental_snr, windowed_frames
+from common.metrics.neural import QualityEstimators
+from common.metrics.streams import equal_pieces, frames, spooled, stacked
+from common.metrics.waveform import PESQ_SECONDS, energy, energy_ratio_db, segment_window, segmental_snr
 from tasks.base import ScoreOptions, Test
 from tasks.bwe.bandwidth import MIN_BANDWIDTH, find_bandwidth
-from tasks.bwe.inference import extend
+from tasks.bwe.envelope import HeldOutEnvelopes, extend_with_envelope
+from tasks.bwe.inference import BandwidthExtender, extend
+from tasks.systems import OutputFolder, Scorer, Sounds, networks_among, scoring_device
+
+_HOP = 512
+_DEFAULT_RATE = 48000  # the rate at which folders are scored when no checkpoint sets one
+
+
+def _power(framed: np.ndarray, window: np.ndarray) -> np.ndarray:
+    return np.abs(scipy.fft.rfft(framed * window.astype(np.float32))) ** 2
 
 
 def power_spectrum(signal: np.ndarray, window: np.ndarray) -> np.ndarray:
-    """(frames, bins), centred, every 512 samples."""
-    frames = np.lib.stride_tricks.sliding_window_view(np.pad(signal, len(window) // 2), len(window))[::512]
-    return np.abs(scipy.fft.rfft(frames * window.astype(np.float32))) ** 2
+    """The power spectrogram (frames, bins) of a whole signal, with a centred frame every 512 samples."""
+    padded = np.pad(signal, len(window) // 2)
+    return _power(np.lib.stride_tricks.sliding_window_view(padded, len(window))[::_HOP], window)
+
+
+def _frame_distances(power: np.ndarray) -> np.ndarray:
+    """The log-spectral distance of each frame, from a pair's power (2, frames, bins)."""
+    reference, estimate = np.log10(power)
+    return np.sqrt(np.square(reference - estimate).mean(1))
+
+
+def _lsd(pair: Sound, input_rate: int) -> Scores:
+    """AP-BWE's log-spectral distance, over all bins and over the band that the input lacks."""
+    window = np.hanning(2049)[:-1]
+    first_high_bin = len(window) * input_rate // pair.rate // 2
+    full_band: list[float] = []
+    high_band: list[float] = []
+    for batch in frames(pair, len(window), _HOP, centred=True):
+        power = np.maximum(_power(batch, window), 1e-8)
+        full_band += _frame_distances(power).tolist()
+        high_band += _frame_distances(power[..., first_high_bin:]).tolist()
+    return {"lsd": float(np.mean(full_band)), "lsd_high": float(np.mean(high_band))}
+
+
+def _mdctgan_lsd(pair: Sound) -> float:
+    window = scipy.signal.windows.kaiser_bessel_derived(1024, 12 * np.pi)
+    distances: list[float] = []
+    for batch in frames(pair, len(window), _HOP, centred=True):
+        distances += _frame_distances(_power(batch, window) + 1e-6).tolist()
+    return float(np.mean(distances))
+
+
+def _segmental_snr(pair: Sound) -> float:
+    window = segment_window(pair.rate)
+    values: list[float] = []
+    for reference, estimate in frames(pair, len(window), len(window) // 4):
+        values += segmental_snr(reference * window, estimate * window).tolist()
+    return mean(values[:-1])  # Loizou's code leaves out the last frame
+
+
+def _pair_scores(pair: Sound, input_rate: int, full: bool = True) -> Scores:
+    """All scores, each from its own streaming pass."""
+    samples = 0
+    signal_energy = 0.0
+    error_energy = 0.0
+    for reference, estimate in pair.blocks():
+        samples += len(reference)
+        signal_energy += energy(reference)
+        error_energy += energy(reference - estimate)
+
+    scores = _lsd(pair, input_rate)
+    scores["snr"] = energy_ratio_db(signal_energy, error_energy)
+    if full:
+        scores["lsd_mdctgan"] = _mdctgan_lsd(pair)
+        scores["mse"] = error_energy / samples if samples else math.nan
+        scores["ssnr"] = _segmental_snr(pair)
+        pesq_pieces = equal_pieces(pair.to(16000, 2), PESQ_SECONDS)
+        scores["pesq"] = mean(pesq(reference, estimate) for reference, estimate in pesq_pieces)
+    return scores
 
 
 def bandwidth_scores(wide: np.ndarray, estimate: np.ndarray, rate: int, input_rate: int, full: bool = True) -> Scores:
     """Bandwidth extension scores of one channel. Without `full`, only those that validation uses."""
+    pair = np.stack([wide, pad_or_trim(estimate, len(wide))])
+    return _pair_scores(Sound.of(pair, rate), input_rate, full)
 
-    def distance(a: np.ndarray, b: np.ndarray) -> float:
-        return float(np.sqrt(np.square(np.log10(a) - np.log10(b)).mean(1)).mean())
 
-    estimate, edge = pad_or_trim(estimate, len(wide)), 2048 * input_rate // rate // 2
-    a, b = (np.maximum(power_spectrum(x, np.hanning(2049)[:-1]), 1e-8) for x in (wide, estimate))
-    scores = {
-        "lsd": distance(a, b),
-        "lsd_high": distance(a[:, edge:], b[:, edge:]),
-        "snr": ratio_db(wide, wide - estimate),
+def _extended(system: BandwidthExtender | OutputFolder, item: Item, sounds: Sounds) -> Sound:
+    narrow = sounds["narrow"]
+    if isinstance(system, OutputFolder):
+        return system.open(item, narrow)
+    return extend(system, narrow, find_bandwidth(narrow))
+
+
+def bwe_test(systems: Sequence[BandwidthExtender | OutputFolder], args: ScoreOptions) -> Test:
+    """Reduces each file to --input_rate, and compares its extension with the original."""
+    networks = networks_among(systems)
+    rate = networks[0].config.sample_rate if networks else _DEFAULT_RATE
+    min_rate = 2 * MIN_BANDWIDTH
+    require(min_rate <= args.input_rate < rate, f"--input_rate must lie between {min_rate} and {rate}")
+    items = find(args.dataset, "speech", args, "test")
+    quality = QualityEstimators(args.metrics, scoring_device(args.device))
+
+    def prepare(sounds: Sounds) -> Sounds:
+        audio = sounds["audio"]
+        if audio.rate > args.input_rate:
+            return {"wide": spooled(audio.to(rate, 1)), "narrow": audio.to(args.input_rate, 1)}
+        # A real narrow-band recording has no reference, so only --metrics can score it.
+        require(args.metrics, f"its rate is not above --input_rate {args.input_rate}")
+        require(audio.rate >= min_rate, f"its rate is under the {min_rate} Hz that extension needs")
+        return {"narrow": audio.to(audio.rate, 1)}
+
+    def score(item: Item, sounds: Sounds, extended: Sound | None) -> Scores:
+        if extended is None:
+            return {}
+        estimate = spooled(extended.to(rate, 1))
+        if "wide" not in sounds:
+            return quality(estimate)
+        pair = stacked([sounds["wide"], estimate], sounds["wide"].stats.samples)
+        return _pair_scores(pair, args.input_rate) | quality(estimate)
+
+    @cache
+    def envelopes() -> HeldOutEnvelopes:
+        return HeldOutEnvelopes(items, rate, args.input_rate)
+
+    def with_fixed_envelope(item: Item, sounds: Sounds) -> Sound | None:
+        envelope = envelopes().for_item(item)
+        if envelope is None:
+            warn(f"{item.name} has no fixed-envelope baseline, which is fitted on other full-band files of the set")
+            return None
+        return extend_with_envelope(sounds["narrow"], envelope, rate)
+
+    scorers: list[Scorer] = [Scorer(partial(_extended, system), score) for system in systems]
+    baselines: dict[str, Scorer] = {
+        "plain resampling": Scorer(lambda item, sounds: sounds["narrow"], score),
+        "fixed envelope": Scorer(with_fixed_envelope, score),
     }
-    if full:
-        window = scipy.signal.windows.kaiser_bessel_derived(1024, 12 * np.pi)
-        scores["lsd_mdctgan"] = distance(*(power_spectrum(x, window) + 1e-6 for x in (wide, estimate)))
-        scores["mse"] = float(np.square(wide - estimate).mean())
-        scores["ssnr"] = mean(segmental_snr(*(windowed_frames(x, rate) for x in (wide, estimate))))
-        scores["pesq"] = pesq(*(resample(x, rate, 16000) for x in (wide, estimate)))
-    return scores
-
-
-def bwe_test(model: Any, args: ScoreOptions) -> Test:
-    rate = model.config.sample_rate
-    require(
-        2 * MIN_BANDWIDTH <= args.input_rate < rate, f"--input_rate must lie between {2 * MIN_BANDWIDTH} and {rate}"
-    )
-
-    def score(_: Item, sounds: dict[str, Sound]) -> tuple[Scores, Scores]:
-        require(sounds["audio"].rate > args.input_rate, f"its rate is not above --input_rate {args.input_rate}")
-        wide, narrow = sounds["audio"].to(rate, 1).read()[0], sounds["audio"].to(args.input_rate, 1)
-        ours, baseline = (
-            bandwidth_scores(wide, sound.read()[0], rate, args.input_rate)
-            for sound in (extend(model, narrow, find_bandwidth(narrow)), narrow.to(rate, 1))
-        )
-        return ours, baseline
-
-    return Test(find(args.dataset, "speech", args, "test"), score)
+    return Test(items, scorers, baselines, prepare)

@@ -1,38 +1,81 @@
 """Scores of enhanced speech."""
 
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from common.audio import Sound, pad_or_trim, resample
 from common.data import Item, find
-from common.errors import require
+from common.errors import require, warn
 from common.metrics import Scores, pesq, si_sdr, stoi
+from common.metrics.neural import QualityEstimators
+from common.metrics.streams import spooled
 from tasks.base import ScoreOptions, Test
 from tasks.enhance.composite import composite_scores
 from tasks.enhance.dataset import describe_misalignment, require_pairs
-from tasks.enhance.inference import enhance
+from tasks.enhance.inference import Enhancer, enhance
+from tasks.systems import OutputFolder, Scorer, Sounds, scoring_device
+
+_RATE = 16000  # the sample rate at which all of these scores are defined
 
 
 def speech_scores(clean: np.ndarray, estimate: np.ndarray, rate: int, full: bool = True) -> Scores:
     """Enhancement scores of one channel, all at 16 kHz. Without `full`, only the two that validation uses."""
-    clean, estimate = resample(clean, rate, 16000), resample(estimate, rate, 16000)
+    clean = resample(clean, rate, _RATE)
+    estimate = resample(estimate, rate, _RATE)
     scores = {"pesq": pesq(clean, estimate), "si_sdr": si_sdr(clean, estimate)}
     if full:
-        scores |= {"stoi": stoi(clean, estimate)} | composite_scores(clean, estimate, scores["pesq"])
+        scores["stoi"] = stoi(clean, estimate)
+        scores |= composite_scores(clean, estimate, scores["pesq"])
     return scores
 
 
-def enhance_test(model: Any, args: ScoreOptions) -> Test:
-    items = find(args.dataset, "pairs", args, "test")
-    require_pairs(items)
+def _read(sound: Sound) -> np.ndarray:
+    return sound.to(_RATE, 1).read()[0]
 
-    def score(_: Item, sounds: dict[str, Sound]) -> tuple[Scores, Scores]:
-        cleaned = enhance(model, sounds["noisy"])
-        clean, noisy, estimate = (x.to(16000, 1).read()[0] for x in (sounds["clean"], sounds["noisy"], cleaned))
-        problem = describe_misalignment(clean, noisy, 16000)
-        require(not problem, str(problem))
-        ours, baseline = (speech_scores(clean, pad_or_trim(x, len(clean)), 16000) for x in (estimate, noisy))
-        return ours, baseline
 
-    return Test(items, score)
+def _find_items(args: ScoreOptions) -> list[Item]:
+    """Pairs of clean and noisy speech, or with --metrics also recordings that have no clean reference."""
+    has_one_column = any(column.startswith("audio=") for column in args.columns)
+    items = find(args.dataset, "speech" if has_one_column else "pairs", args, "test")
+    if any("clean" in item.parts for item in items):
+        require_pairs(items)
+    else:
+        remedy = "give clean/ and noisy/ folders with matching names, or score without them by --metrics dnsmos mos"
+        require(args.metrics, f"{', '.join(args.dataset)} has no clean references: {remedy}")
+    return items
+
+
+def _prepare(sounds: Sounds) -> Sounds:
+    if "clean" not in sounds:
+        return {"noisy": sounds.get("noisy") or sounds["audio"]}
+    clean = spooled(sounds["clean"].to(_RATE, 1))
+    problem = describe_misalignment(_read(clean), _read(sounds["noisy"]), _RATE)
+    require(not problem, str(problem))
+    return {"clean": clean, "noisy": sounds["noisy"]}
+
+
+def _enhanced(system: Enhancer | OutputFolder, item: Item, sounds: Sounds) -> Sound:
+    if not isinstance(system, OutputFolder):
+        return spooled(enhance(system, sounds["noisy"]).to(_RATE, 1))
+    estimate = system.open(item, sounds["noisy"])
+    if "clean" in sounds and describe_misalignment(_read(sounds["clean"]), _read(estimate), _RATE):
+        warn(f"{system.find(item)} is shifted in time, which lowers every score but PESQ: remove the tool's delay")
+    return estimate
+
+
+def enhance_test(systems: Sequence[Enhancer | OutputFolder], args: ScoreOptions) -> Test:
+    """Compares each system's output with the clean speech. The baseline is the noisy input."""
+    items = _find_items(args)
+    quality = QualityEstimators(args.metrics, scoring_device(args.device))
+
+    def score(item: Item, sounds: Sounds, estimate: Sound) -> Scores:
+        if "clean" not in sounds:
+            return quality(estimate)
+        clean = _read(sounds["clean"])
+        return speech_scores(clean, pad_or_trim(_read(estimate), len(clean)), _RATE) | quality(estimate)
+
+    scorers = [Scorer(partial(_enhanced, system), score) for system in systems]
+    noisy_input = Scorer(lambda item, sounds: sounds["noisy"], score)
+    return Test(items, scorers, {"noisy input": noisy_input}, _prepare)

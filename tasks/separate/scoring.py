@@ -1,68 +1,172 @@
-"""Scores of separated stems."""
+"""Scores of separated stems. Arrays are (sources, channels, samples); a `Sound` has one stem after another."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from common.audio import Sound
+from common.audio import Blocks, Sound
 from common.data import Item, find
+from common.errors import require
 from common.metrics import Scores, mean
-from common.metrics.waveform import ratio_db
+from common.metrics.streams import pieces, stacked
+from common.metrics.waveform import energy, ratio_db
 from tasks.base import ScoreOptions, Test
 from tasks.separate.dataset import require_stems
-from tasks.separate.inference import check_separation, separate
+from tasks.separate.inference import Separator, check_separation, separate
+from tasks.systems import OutputFolder, Scorer, Sounds, networks_among
+
+
+def _median(values: Sequence[float]) -> float:
+    return float(np.median(values)) if values else math.nan
+
+
+class _NsdrMeter:
+    """The MDX challenge's SDR over whole tracks, gathered piece by piece."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.stem_energy = dict.fromkeys(names, 0.0)
+        self.error_energy = dict.fromkeys(names, 0.0)
+
+    def add(self, stems: np.ndarray, estimates: np.ndarray) -> None:
+        for name, stem, estimate in zip(self.stem_energy, stems, estimates, strict=True):
+            self.stem_energy[name] += energy(stem)
+            self.error_energy[name] += energy(stem - estimate)
+
+    def scores(self) -> Scores:
+        scores = {}
+        for name, stem_energy in self.stem_energy.items():
+            ratio = (stem_energy + 1e-7) / (self.error_energy[name] + 1e-7)
+            # A silent stem is not scored: its ratio would measure only the constant 1e-7.
+            scores[f"nsdr_{name}"] = 10 * math.log10(ratio) if stem_energy else math.nan
+        return {"nsdr": mean(scores.values())} | scores
+
+
+class _MusevalMeter:
+    """museval's SDR. Its distortion filters cancel out of the SDR of images, which leaves a ratio per window."""
+
+    def __init__(self, names: Sequence[str], rate: int) -> None:
+        self.ratios: dict[str, list[float]] = {name: [] for name in names}
+        self.rate = rate
+        self.is_first_window = True
+
+    def add(self, stems: np.ndarray, estimates: np.ndarray) -> None:
+        """Takes the next second. Like museval, it skips a partial last window, and any with a silent source."""
+        is_partial = stems.shape[-1] < self.rate and not self.is_first_window
+        self.is_first_window = False
+        has_silence = not all(source.sum(0).any() for source in [*stems, *estimates])
+        if is_partial or has_silence:
+            return
+        for name, stem, estimate in zip(self.ratios, stems, estimates, strict=True):
+            self.ratios[name].append(ratio_db(stem, stem - estimate))
+
+    def scores(self) -> Scores:
+        return {f"museval_sdr_{name}": _median(ratios) for name, ratios in self.ratios.items()}
 
 
 def stem_scores(names: Sequence[str], stems: np.ndarray, estimates: np.ndarray) -> Scores:
-    """nSDR of each of (sources, channels, samples), and their mean. A silent stem's would only measure its 1e-7."""
-    scores = {}
-    for name, stem, estimate in zip(names, stems, np.broadcast_to(estimates, stems.shape), strict=True):
-        energy, error = (float(np.square(x).sum(dtype=np.float64)) + 1e-7 for x in (stem, stem - estimate))
-        scores[f"nsdr_{name}"] = 10 * math.log10(energy / error) if stem.any() else math.nan
-    return {"nsdr": mean(scores.values())} | scores
+    """The nSDR of each stem, and their mean."""
+    meter = _NsdrMeter(names)
+    meter.add(stems, np.broadcast_to(estimates, stems.shape))
+    return meter.scores()
 
 
 def museval_scores(names: Sequence[str], stems: np.ndarray, estimates: np.ndarray, rate: int) -> Scores:
-    """museval's SDR. Its distortion filters cancel out of the SDR of images, which leaves a ratio per window.
-
-    Like museval, it skips a window in which any source or estimate is silent.
-    """
-    windows = [slice(start, start + rate) for start in range(0, max(stems.shape[-1] - rate, 0) + 1, rate)]
-    windows = [w for w in windows if all(x[..., w].sum(1).any(-1).all() for x in (stems, estimates))]
-    scores = {}
-    for name, stem, estimate in zip(names, stems, estimates, strict=True):
-        ratios = [ratio_db(stem[:, w], stem[:, w] - estimate[:, w]) for w in windows]
-        scores[f"museval_sdr_{name}"] = float(np.median(ratios)) if ratios else math.nan
-    return scores
+    """museval's SDR of each stem: the median over windows of one second."""
+    meter = _MusevalMeter(names, rate)
+    for start in range(0, stems.shape[-1], rate):
+        meter.add(stems[..., start : start + rate], estimates[..., start : start + rate])
+    return meter.scores()
 
 
 def museval_medians(rows: Sequence[Scores]) -> Scores:
     """The median over tracks for each source, and their mean."""
     medians = {}
-    for key in (key for key in rows[0] if key.startswith("museval_sdr_")):
-        values = [row[key] for row in rows if math.isfinite(row[key])]
-        medians[key.replace("sdr_", "sdr_median_", 1)] = float(np.median(values)) if values else math.nan
-    return {"museval_sdr_median": mean(medians.values())} | medians if medians else {}
+    for key in rows[0]:
+        if key.startswith("museval_sdr_"):
+            values = [row[key] for row in rows if math.isfinite(row[key])]
+            medians[key.replace("sdr_", "sdr_median_", 1)] = _median(values)
+    if not medians:
+        return {}
+    return {"museval_sdr_median": mean(medians.values())} | medians
 
 
-def separate_test(model: Any, args: ScoreOptions) -> Test:
-    items, names = find(args.dataset, "songs", args, "test"), model.config.sources
-    require_stems(items, names)
+def _prepare(names: Sequence[str], sounds: Sounds) -> Sounds:
+    """The stems and their mixture, at one rate, channel count and length."""
+    rate = sounds[names[0]].rate
+    channels = max(sound.channels for sound in sounds.values())
+    parts = {role: sound.to(rate, channels) for role, sound in sounds.items()}
+    samples = min(part.stats.samples for part in parts.values())
+    stems = stacked([parts[name] for name in names], samples)
+    if "mixture" in parts:
+        return {"stems": stems, "mixture": stacked([parts["mixture"]], samples)}
+
+    def summed() -> Blocks:
+        for block in stems.blocks():
+            yield block.reshape(len(names), channels, -1).sum(0)
+
+    return {"stems": stems, "mixture": Sound(rate, channels, summed)}
+
+
+def _open_stems(folder: OutputFolder, names: Sequence[str], item: Item, sounds: Sounds) -> Sound:
+    mixture = sounds["mixture"]
+    stems = [folder.open(item, mixture, [f"{{name}}/{name}"]) for name in names]
+    return stacked([stem.to(mixture.rate, mixture.channels) for stem in stems], mixture.stats.samples)
+
+
+def _separated(model: Separator, names: Sequence[str], args: ScoreOptions, item: Item, sounds: Sounds) -> Sound:
+    """The model's stems in the order of `names`, which may not be its own."""
+    stems = separate(model, sounds["mixture"], args.shifts, args.overlap)
+    order = [model.config.sources.index(name) for name in names]
+
+    def blocks() -> Blocks:
+        for block in stems.blocks():
+            by_source = np.split(block, len(names))
+            yield np.concatenate([by_source[index] for index in order])
+
+    return Sound(stems.rate, stems.channels, blocks)
+
+
+def _equal_shares(item: Item, sounds: Sounds) -> Sound:
+    mixture = sounds["mixture"]
+    sources = sounds["stems"].channels // mixture.channels
+
+    def blocks() -> Blocks:
+        for block in mixture.blocks():
+            yield np.tile(block / sources, (sources, 1))
+
+    return Sound(mixture.rate, sources * mixture.channels, blocks)
+
+
+def separate_test(systems: Sequence[Separator | OutputFolder], args: ScoreOptions) -> Test:
+    """Compares each system's stems with the true ones. The sources are the first checkpoint's, or else the set's."""
     check_separation(args.shifts, args.overlap)
+    networks = networks_among(systems)
+    items = find(args.dataset, "songs", args, "test")
+    names = require_stems(items, networks[0].config.sources if networks else ())
+    for network in networks:
+        sources = network.config.sources
+        described = f"one has {', '.join(names)}, and another {', '.join(sources)}"
+        require(set(sources) == set(names), f"the checkpoints must have the same sources, but {described}")
 
-    def score(_: Item, sounds: dict[str, Sound]) -> tuple[Scores, Scores]:
-        rate, channels = sounds[names[0]].rate, max(sound.channels for sound in sounds.values())
-        parts = {role: sound.to(rate, channels).read() for role, sound in sounds.items()}
-        samples = min(part.shape[1] for part in parts.values())
-        stems = np.stack([parts[name][:, :samples] for name in names])
-        mixture = parts["mixture"][:, :samples] if "mixture" in parts else stems.sum(0)
-        estimate = separate(model, Sound.of(mixture, rate), args.shifts, args.overlap).read()
-        ours, baseline = (
-            stem_scores(names, stems, x) | (museval_scores(names, stems, x, rate) if args.museval else {})
-            for x in (estimate.reshape(stems.shape), np.broadcast_to(mixture / len(names), stems.shape))
-        )
-        return ours, baseline
+    def score(item: Item, sounds: Sounds, estimates: Sound) -> Scores:
+        mixture = sounds["mixture"]
+        samples = mixture.stats.samples
+        meters: list[_NsdrMeter | _MusevalMeter] = [_NsdrMeter(names)]
+        if args.museval:
+            meters.append(_MusevalMeter(names, mixture.rate))
+        for second in pieces(stacked([sounds["stems"], estimates], samples), samples, mixture.rate):
+            true_stems, estimated_stems = second.reshape(2, len(names), mixture.channels, -1)
+            for meter in meters:
+                meter.add(true_stems, estimated_stems)
+        return {name: value for meter in meters for name, value in meter.scores().items()}
 
-    return Test(items, score, museval_medians)
+    scorers = []
+    for system in systems:
+        if isinstance(system, OutputFolder):
+            scorers.append(Scorer(partial(_open_stems, system, names), score))
+        else:
+            scorers.append(Scorer(partial(_separated, system, names, args), score))
+    baselines = {"equal shares of the mixture": Scorer(_equal_shares, score)}
+    return Test(items, scorers, baselines, partial(_prepare, names), museval_medians)

@@ -1,110 +1,253 @@
-"""Scores of a converted vocal against its source, and the pictures that validation logs."""
+"""Scores of a converted vocal against its source, and the figures that validation logs."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 import torchaudio
 
-from common import metrics
 from common.audio import Sound, pad_or_trim
 from common.data import Item, find
 from common.data.sources import listing
 from common.errors import require, warn
-from common.metrics import Scores
+from common.metrics import Scores, mean_scores
+from common.metrics.neural import QualityEstimators
+from common.metrics.streams import spooled, stacked
 from common.metrics.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
 from common.run.figures import new_axes
-from tasks.arrays import device_of
+from models import features
 from tasks.base import ScoreOptions, Test
-from tasks.svc.features import FEATURE_RATE, FeatureExtractors, Tracks
-from tasks.svc.inference import AnalysedVocal, parse_conversion_flags
+from tasks.conversion_scoring import load_similarity, open_conversion, read_for_scoring, shared_voices
+from tasks.svc.buzz import buzz
+from tasks.svc.features import (
+    FEATURE_RATE,
+    FeatureExtractors,
+    Tracks,
+    extract_f0_and_loudness,
+    median_f0,
+    normalising_gain,
+    with_gain,
+)
+from tasks.svc.inference import AnalysedVocal, VoiceConverter, parse_conversion_flags
+from tasks.systems import OutputFolder, Scorer, Sounds, networks_among, scoring_device
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MEL_HOP = 256
+_MEL_BANDS = 80
+_FOLDER_RATE = 44100  # a folder's pitch is tracked at the rate and hop that both presets use
+_FOLDER_HOP = 512
+_CLASSIFIED_SECONDS = 3  # the speaker classifier votes on pieces of about this length
 
 
-def pitch_scores(source: Tracks, sung: Tracks, semitones: float = 0) -> Scores:
-    """A frame that is voiced in the source and not in the result counts as out of tune."""
-    wanted, found = source["voicing"] >= 0.5, sung["voicing"] >= 0.5
-    cents = np.abs(1200 * np.log2(sung["f0"] / source["f0"]) - 100 * semitones)
+def pitch_scores(source: Tracks, converted: Tracks, semitones: float = 0) -> Scores:
+    """F0 and voicing errors. A frame that is voiced in the source and not in the result counts as out of tune."""
+    source_voiced = source["voicing"] >= 0.5
+    converted_voiced = converted["voicing"] >= 0.5
+    both_voiced = source_voiced & converted_voiced
+    cents = np.abs(1200 * np.log2(converted["f0"] / source["f0"]) - 100 * semitones)
+    in_tune = converted_voiced & (cents < 50)
     return {
-        "pitch_cents": float(cents[wanted & found].mean()) if (wanted & found).any() else math.nan,
-        "in_tune": float((found & (cents < 50))[wanted].mean()) if wanted.any() else math.nan,
-        "voicing": float((wanted == found).mean()),
+        "pitch_cents": float(cents[both_voiced].mean()) if both_voiced.any() else math.nan,
+        "in_tune": float(in_tune[source_voiced].mean()) if source_voiced.any() else math.nan,
+        "voicing": float((source_voiced == converted_voiced).mean()),
     }
 
 
 def mel_decibels(sound: Sound) -> np.ndarray:
-    """(80, frames), up to 8 kHz."""
+    """The mel spectrogram up to 8 kHz in dB, (80, frames)."""
     audio = sound.to(FEATURE_RATE, 1).read()[0]
+    wave = torch.from_numpy(pad_or_trim(audio, max(len(audio), 1)))
     mel = torchaudio.transforms.MelSpectrogram(
-        FEATURE_RATE, 1024, hop_length=256, n_mels=80, norm="slaney", mel_scale="slaney", pad_mode="constant"
+        FEATURE_RATE,
+        1024,
+        hop_length=_MEL_HOP,
+        n_mels=_MEL_BANDS,
+        norm="slaney",
+        mel_scale="slaney",
+        pad_mode="constant",
     )
-    return 10 * np.log10(mel(torch.from_numpy(pad_or_trim(audio, max(len(audio), 1)))).numpy() + 1e-12)
+    return 10 * np.log10(mel(wave).numpy() + 1e-12)
 
 
-def mel_distance(source: Sound, sung: Sound) -> float:
-    first, second = mel_decibels(source), mel_decibels(sung)
-    floor, frames = first.max() - 60, min(first.shape[1], second.shape[1])
-    return float(np.abs(np.maximum(first[:, :frames], floor) - np.maximum(second[:, :frames], floor)).mean())
+def mel_distance(source: Sound, converted: Sound) -> float:
+    """The mean absolute difference of the mel spectrograms in dB, floored 60 dB under the source's peak."""
+    source_mel = mel_decibels(source)
+    converted_mel = mel_decibels(converted)
+    floor = source_mel.max() - 60
+    frames = min(source_mel.shape[1], converted_mel.shape[1])
+    difference = np.maximum(source_mel[:, :frames], floor) - np.maximum(converted_mel[:, :frames], floor)
+    return float(np.abs(difference).mean())
 
 
-def validation_figures(sounds: dict[str, Sound], tracks: dict[str, Tracks], frame_seconds: float) -> dict[str, Any]:
-    """A figure of each sound's mel spectrum, and one of all pitch curves."""
-    figures, mels = {}, {name: mel_decibels(sound) for name, sound in sounds.items()}
-    top = max(mel.max() for mel in mels.values())
+def validation_figures(
+    sounds: dict[str, Sound], tracks: dict[str, Tracks], frame_seconds: float
+) -> dict[str, "Figure"]:
+    """A figure of each sound's mel spectrogram, and one of all F0 curves."""
+    figures = {}
+    mels = {name: mel_decibels(sound) for name, sound in sounds.items()}
+    peak = max(mel.max() for mel in mels.values())
     for name, mel in mels.items():
-        axes, extent = new_axes(), (0, mel.shape[1] * 256 / FEATURE_RATE, 0, 80)
-        axes.imshow(mel, origin="lower", aspect="auto", extent=extent, cmap="magma", vmin=top - 70, vmax=top)
+        axes = new_axes()
+        extent = (0, mel.shape[1] * _MEL_HOP / FEATURE_RATE, 0, _MEL_BANDS)
+        axes.imshow(mel, origin="lower", aspect="auto", extent=extent, cmap="magma", vmin=peak - 70, vmax=peak)
         axes.set(xlabel="seconds", ylabel="mel band")
         figures[f"mel/{name}"] = axes.figure
+
     axes = new_axes()
     for name, track in tracks.items():
-        voiced = np.where(track["voicing"] >= 0.5, track["f0"], np.nan)
-        axes.plot(np.arange(len(voiced)) * frame_seconds, voiced, label=name)
+        voiced_f0 = np.where(track["voicing"] >= 0.5, track["f0"], np.nan)
+        axes.plot(np.arange(len(voiced_f0)) * frame_seconds, voiced_f0, label=name)
     axes.set(xlabel="seconds", ylabel="Hz")
     axes.legend(fontsize=7)
-    return figures | {"pitch": axes.figure}
+    figures["pitch"] = axes.figure
+    return figures
 
 
-def svc_test(model: Any, args: ScoreOptions) -> Test:
-    """Converts each file to each of the singers but its own, and rebuilds it if the model knows its singer."""
-    items, known = find(args.dataset, "speech", args, "test"), model.config.singers
-    singers, semitones = args.speakers or list(known), parse_conversion_flags(args.transpose, args.blend)
-    require(set(singers) <= set(known), f"--speakers must name {listing(known, 200)}")
-    items = [item for item in items if item.group in singers or item.group not in known]
-    real = reference_audio(items, sorted({item.group for item in items}), first_halves=True)
-    if args.judge_dataset:
-        real |= reference_audio(find(args.judge_dataset, "speech", args, "train"), singers, first_halves=False)
-    if unjudged := [name for name in singers if name not in real]:
-        warn(f"likeness to {listing(unjudged)} is not scored: give their real audio as --judge_dataset")
-    judge, extractors = GmmSpeakerClassifier(real), FeatureExtractors.of(model, args.content_model)
-    words = CharacterErrorRate(args.recogniser or "openai/whisper-base", device_of(model))
+def _track_pitch(mono: Sound, hop: int) -> Tracks:
+    """Tracks F0 as conversion does, at a normalised level, but with no need for a network."""
+    gain = normalising_gain(mono.stats.level, mono.stats.peak)
+    normalised = with_gain(mono, gain, mono.stats.mean.item())
+    return extract_f0_and_loudness(normalised, hop, FeatureExtractors(features.pitch, content=None))
 
-    def voice_scores(audio: np.ndarray, target: str, source: str) -> Scores:
-        audio = audio if args.judge_dataset and source in singers else audio[len(audio) // 2 :]  # new to the judge
-        if target not in real:
-            return {}
-        pieces = np.array_split(audio, max(len(audio) // (3 * SCORING_RATE), 1))
-        rivals = {*singers, source} - set(unjudged)
-        heard = [max(sorted(rivals), key=partial(judge.likeness, piece)) == target for piece in pieces]
-        likeness = {"likeness_target": judge.likeness(audio, target), "likeness_source": judge.likeness(audio, source)}
-        return {"heard_as_target": float(np.mean(heard))} | likeness
 
-    def score(item: Item, sounds: dict[str, Sound]) -> tuple[Scores, Scores]:
-        vocal, source = AnalysedVocal(model, extractors, sounds["audio"]), sounds["audio"].to(SCORING_RATE, 1).read()[0]
-        ours, baseline = [], []
-        for name in singers:
-            own, singer = name == item.group, known.index(name)
-            shift = 0 if own else vocal.octaves_to(singer) if semitones is None else semitones
-            sung = Sound.of(vocal.convert(singer, shift, args.blend).read(), model.config.sample_rate)
-            row = pitch_scores(vocal.tracks, AnalysedVocal(model, extractors, sung).tracks, shift)
-            if own:
-                row["mel_distance"] = mel_distance(sounds["audio"], sung)
+@dataclass
+class _Conversion:
+    """One source in one singer's voice."""
+
+    singer: str
+    sound: Sound
+    semitones: float  # the transposition that was asked for
+    source_tracks: Tracks
+    tracks: Tracks
+
+
+class _SingingScorer:
+    """Makes or opens the conversions of each file, and scores them. All systems share one of these."""
+
+    def __init__(self, items: list[Item], singers: list[str], args: ScoreOptions) -> None:
+        self.args = args
+        self.singers = singers
+        self.targets = [args.speaker] if args.speaker else singers
+        self.semitones = parse_conversion_flags(args.transpose, args.blend)  # None for --transpose auto
+        device = scoring_device(args.device)
+        self.quality = QualityEstimators(args.metrics, device)
+
+        references = reference_audio(items, sorted({item.group for item in items}), first_halves=True)
+        if args.judge_dataset:
+            reference_items = find(args.judge_dataset, "speech", args, "train")
+            references |= reference_audio(reference_items, singers, first_halves=False)
+        if missing := [name for name in self.targets if name not in references]:
+            warn(f"likeness to {listing(missing)} is not scored: give their real audio as --judge_dataset")
+        self.classifier = GmmSpeakerClassifier(references)
+        self.similarity = load_similarity({name: references.get(name, []) for name in self.targets}, device)
+
+    def convert(
+        self, model: VoiceConverter, extractors: FeatureExtractors, item: Item, sounds: Sounds
+    ) -> list[_Conversion]:
+        vocal = AnalysedVocal(model, extractors, sounds["audio"])
+        conversions = []
+        for singer in self.targets:
+            index = model.config.singers.index(singer)
+            if singer == item.group:
+                semitones = 0.0
+            elif self.semitones is None:
+                semitones = vocal.octaves_to(index)
             else:
-                result = sung.to(SCORING_RATE, 1).read()[0]
-                row |= voice_scores(result, name, item.group) | words.score(source, result)
-                baseline.append(voice_scores(source, name, item.group))
-            ours.append(row)
-        return metrics.mean_scores(ours), metrics.mean_scores(baseline)
+                semitones = self.semitones
+            sound = spooled(vocal.convert(index, semitones, self.args.blend))
+            conversions.append(_Conversion(singer, sound, semitones, vocal.tracks, _track_pitch(sound, model.hop)))
+        return conversions
 
-    return Test(items, score, of_model=words.pooled)
+    def open(self, folder: OutputFolder, item: Item, sounds: Sounds) -> list[_Conversion]:
+        source = sounds["audio"].to(_FOLDER_RATE, 1)
+        require(source.stats.samples, f"it is shorter than one sample at {_FOLDER_RATE} Hz")
+        source_tracks = _track_pitch(source, _FOLDER_HOP)
+        conversions = []
+        for singer in self.targets:
+            output = open_conversion(folder, item, source, singer, is_only_target=len(self.targets) == 1)
+            sound = stacked([output.to(_FOLDER_RATE, 1)], source.stats.samples)
+            tracks = _track_pitch(sound, _FOLDER_HOP)
+            semitones = self.semitones
+            if semitones is None:  # the tool chose some whole octaves, and only its output tells how many
+                semitones = 12 * round(math.log2(median_f0(tracks) / median_f0(source_tracks)))
+            conversions.append(_Conversion(singer, sound, semitones, source_tracks, tracks))
+        return conversions
+
+    def _classifier_scores(self, audio: np.ndarray, target: str, source_singer: str) -> Scores:
+        if target not in self.classifier.mixtures:
+            return {}
+        if not self.args.judge_dataset or source_singer not in self.singers:
+            audio = audio[len(audio) // 2 :]  # the classifier was fitted on the source's first half
+        candidates = sorted({*self.singers, source_singer} & set(self.classifier.mixtures))
+        pieces = np.array_split(audio, max(len(audio) // (_CLASSIFIED_SECONDS * SCORING_RATE), 1))
+        votes = [max(candidates, key=partial(self.classifier.likeness, piece)) for piece in pieces]
+        return {
+            "heard_as_target": votes.count(target) / len(votes),
+            "likeness_target": self.classifier.likeness(audio, target),
+            "likeness_source": self.classifier.likeness(audio, source_singer),
+        }
+
+    def score(self, cer: CharacterErrorRate, item: Item, sounds: Sounds, conversions: list[_Conversion]) -> Scores:
+        """The mean over the target singers. A reconstruction in the source's own voice has no identity scores."""
+        source = read_for_scoring(sounds["audio"])
+        rows = []
+        for conversion in conversions:
+            row = pitch_scores(conversion.source_tracks, conversion.tracks, conversion.semitones)
+            row["buzz"] = buzz(sounds["audio"], conversion.sound)
+            if conversion.singer != item.group:
+                converted = read_for_scoring(conversion.sound)
+                row |= self._classifier_scores(converted, conversion.singer, item.group)
+                row |= self.similarity(source, converted, conversion.singer)
+                row |= cer.score(source, converted)
+            elif conversion.semitones == 0:
+                row["mel_distance"] = mel_distance(sounds["audio"], conversion.sound)
+            # Reconstructions would flatter the quality of conversions, so they count only where there is nothing else.
+            if conversion.singer != item.group or len(conversions) == 1:
+                row |= self.quality(conversion.sound)
+            rows.append(row)
+        return mean_scores(rows)
+
+    def score_unconverted(self, item: Item, sounds: Sounds, unconverted: Sound) -> Scores:
+        """The baseline: the source, offered as each of the other singers."""
+        source = read_for_scoring(unconverted)
+        rows = []
+        for singer in self.targets:
+            if singer != item.group:
+                row = self._classifier_scores(source, singer, item.group)
+                rows.append(row | self.similarity(source, source, singer))
+        return mean_scores(rows) | {"buzz": buzz(unconverted, unconverted)} | self.quality(unconverted)
+
+
+def svc_test(systems: Sequence[VoiceConverter | OutputFolder], args: ScoreOptions) -> Test:
+    """Converts each file to every singer, or to --speaker. The conversion to its own singer is a reconstruction."""
+    items = find(args.dataset, "speech", args, "test")
+    networks = networks_among(systems)
+    named = [*args.speakers, args.speaker] if args.speaker else args.speakers
+    if networks:
+        known = shared_voices([network.config.singers for network in networks])
+        require(set(args.speakers) <= set(known), f"--speakers must name {listing(known, 200)}")
+    else:
+        known = sorted(set(named) or {item.group for item in items})
+    singers = args.speakers or known
+    require(args.speaker in (None, *singers), f"--speaker must be one of {listing(singers, 200)}")
+    items = [item for item in items if item.group in singers or item.group not in known]
+    require(items, f"the test set has no file by {listing(singers)}, nor by a new singer: change --speakers")
+
+    singing = _SingingScorer(items, singers, args)
+    shared_cer = CharacterErrorRate(args.recogniser or "openai/whisper-base", scoring_device(args.device))
+    scorers = []
+    for system in systems:
+        cer = shared_cer.empty_copy()
+        if isinstance(system, OutputFolder):
+            output = partial(singing.open, system)
+        else:
+            output = partial(singing.convert, system, FeatureExtractors.of(system, args.content_model))
+        scorers.append(Scorer(output, partial(singing.score, cer), cer.pooled))
+    unconverted = Scorer(lambda item, sounds: sounds["audio"], singing.score_unconverted)
+    return Test(items, scorers, {"unconverted source": unconverted})

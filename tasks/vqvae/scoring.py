@@ -1,7 +1,8 @@
-"""Scores of speech units, and of speech converted through them."""
+"""Scores of speech that is converted through units. unit_scoring.py scores the units themselves."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -10,60 +11,139 @@ from common.data import Item, find
 from common.data.sources import listing
 from common.errors import require
 from common.metrics import Scores
+from common.metrics.neural import QualityEstimators
 from common.metrics.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
-from tasks.arrays import device_of
 from tasks.base import ScoreOptions, Test
-from tasks.vqvae.inference import convert, encode
+from tasks.conversion_scoring import load_similarity, open_conversion, read_for_scoring, shared_voices
+from tasks.systems import OutputFolder, Scorer, Sounds, networks_among, scoring_device
+from tasks.vqvae.inference import UnitModel, convert, encode
+from tasks.vqvae.unit_scoring import abx_test, unit_statistics
 
 
 class UnitSpeakerClassifier:
-    """Says who spoke from the units alone, by how often each speaker uses each code (naive Bayes)."""
+    """Identifies the speaker from the units alone, by how often each speaker uses each code (naive Bayes)."""
 
     def __init__(self, sequences: Mapping[str, Sequence[np.ndarray]], codes: int) -> None:
-        counts = {name: np.bincount(np.concatenate(found), minlength=codes) + 0.5 for name, found in sequences.items()}
-        self.log_shares = {name: np.log(count / count.sum()) for name, count in counts.items()}
+        self.log_shares = {}
+        for name, speaker_sequences in sequences.items():
+            counts = np.bincount(np.concatenate(speaker_sequences), minlength=codes) + 0.5
+            self.log_shares[name] = np.log(counts / counts.sum())
 
     def __call__(self, units: np.ndarray) -> str:
         return max(self.log_shares, key=lambda name: self.log_shares[name][units].sum())
 
 
-def unit_statistics(sequences: Sequence[np.ndarray], codes: int, seconds: float) -> Scores:
-    counts = np.bincount(np.concatenate(sequences))
-    shares = counts[counts > 0] / counts.sum()
-    bits = float(-(shares * np.log2(shares)).sum())
-    return {"bitrate": float(counts.sum()) * bits / seconds, "perplexity": 2**bits, "code_usage": len(shares) / codes}
+class _ConversionScorer:
+    """Chooses each file's target speaker, and scores its conversion. All systems share one of these."""
+
+    def __init__(self, items: list[Item], speakers: list[str], args: ScoreOptions) -> None:
+        self.args = args
+        self.speakers = speakers
+        device = scoring_device(args.device)
+        self.quality = QualityEstimators(args.metrics, device)
+        reference_items = find(args.judge_dataset, "speech", args, "train") or items
+        self.references = reference_audio(reference_items, speakers, first_halves=not args.judge_dataset)
+        self.classifier = GmmSpeakerClassifier(self.references)
+        self.similarity = load_similarity(self.references, device)
+
+    def target_of(self, item: Item) -> str:
+        """The next of the speakers after the item's own, or the first for a new speaker, unless --speaker is given."""
+        if self.args.speaker:
+            return self.args.speaker
+        if item.group not in self.speakers:
+            return self.speakers[0]
+        return self.speakers[(self.speakers.index(item.group) + 1) % len(self.speakers)]
+
+    def held_out(self, source: np.ndarray) -> np.ndarray:
+        """The part of a test file that no classifier was fitted on."""
+        return source if self.args.judge_dataset else source[len(source) // 2 :]
+
+    def output(self, system: UnitModel | OutputFolder, item: Item, sounds: Sounds) -> Sound:
+        target = self.target_of(item)
+        if isinstance(system, OutputFolder):
+            is_only_target = bool(self.args.speaker) or len(self.speakers) == 1
+            return open_conversion(system, item, sounds["audio"], target, is_only_target)
+        return convert(system, sounds["audio"], system.config.speakers.index(target))
+
+    def score(self, cer: CharacterErrorRate, item: Item, sounds: Sounds, output: Sound) -> Scores:
+        target = self.target_of(item)
+        source = read_for_scoring(sounds["audio"])
+        converted = read_for_scoring(output)
+        scores = {"heard_as_target": float(self.classifier(converted) == target)}
+        if item.group in self.speakers:
+            scores["judge_accuracy"] = float(self.classifier(self.held_out(source)) == item.group)
+        scores |= self.similarity(source, converted, target)
+        scores |= cer.score(source, converted)
+        return scores | self.quality(output)
+
+    def score_unconverted(self, item: Item, sounds: Sounds, unconverted: Sound) -> Scores:
+        """The baseline: the source, offered as the target speaker."""
+        target = self.target_of(item)
+        source = read_for_scoring(unconverted)
+        scores = {"heard_as_target": float(self.classifier(self.held_out(source)) == target)}
+        if item.group in self.speakers:
+            scores["speaker_from_units"] = 1 / len(self.speakers)  # chance
+        scores |= self.similarity(source, source, target)
+        return scores | self.quality(unconverted)
 
 
-def vqvae_test(model: Any, args: ScoreOptions) -> Test:
-    """Converts each file to the next of the speakers."""
-    items, known = find(args.dataset, "speech", args, "test"), model.config.speakers
-    speakers = args.speakers or sorted({item.group for item in items} & set(known))
-    require(
-        speakers and set(speakers) <= set(known), f"--speakers, or the set's folders, must name {listing(known, 200)}"
-    )
-    items = [item for item in items if item.group in speakers or item.group not in known]
-    real = reference_audio(find(args.judge_dataset, "speech", args, "train") or items, speakers, not args.judge_dataset)
-    voice_judge = GmmSpeakerClassifier(real)
+def _network_scorer(model: UnitModel, conversion: _ConversionScorer, cer: CharacterErrorRate) -> Scorer:
+    """Scores a network's conversions, and also its units, which a folder of audio does not have."""
 
     def units_of(audio: np.ndarray) -> np.ndarray:
         return encode(model, Sound.of(audio, SCORING_RATE))
 
-    unit_judge = UnitSpeakerClassifier({name: list(map(units_of, clips)) for name, clips in real.items()}, model.codes)
-    words = CharacterErrorRate(args.recogniser or "facebook/wav2vec2-base-960h", device_of(model))
-    sequences, seconds = [], []
+    reference_units = {name: [units_of(clip) for clip in clips] for name, clips in conversion.references.items()}
+    unit_classifier = UnitSpeakerClassifier(reference_units, model.codes)
+    sequences = []
+    durations = []
 
-    def score(item: Item, sounds: dict[str, Sound]) -> tuple[Scores, Scores]:
-        target = speakers[(speakers.index(item.group) + 1) % len(speakers) if item.group in speakers else 0]
-        converted = convert(model, sounds["audio"], known.index(target))
-        source, result = (sound.to(SCORING_RATE, 1).read()[0] for sound in (sounds["audio"], converted))
+    def score(item: Item, sounds: Sounds, output: Sound) -> Scores:
+        source = read_for_scoring(sounds["audio"])
         sequences.append(encode(model, sounds["audio"]))
-        seconds.append(len(source) / SCORING_RATE)
-        unheard = source if args.judge_dataset else source[len(source) // 2 :]
-        ours, baseline = ({"heard_as_target": float(voice_judge(x) == target)} for x in (result, unheard))
-        if item.group in speakers:
-            ours["judge_accuracy"] = float(voice_judge(unheard) == item.group)
-            ours["speaker_from_units"] = float(unit_judge(units_of(unheard)) == item.group)
-            baseline["speaker_from_units"] = 1 / len(speakers)
-        return ours | words.score(source, result), baseline
+        durations.append(len(source) / SCORING_RATE)
+        scores = conversion.score(cer, item, sounds, output)
+        if item.group in conversion.speakers:
+            identified = unit_classifier(units_of(conversion.held_out(source)))
+            scores["speaker_from_units"] = float(identified == item.group)
+        return scores
 
-    return Test(items, score, of_model=lambda: words.pooled() | unit_statistics(sequences, model.codes, sum(seconds)))
+    def pooled() -> Scores:
+        return cer.pooled() | unit_statistics(sequences, model.codes, sum(durations))
+
+    return Scorer(partial(conversion.output, model), score, pooled)
+
+
+def vqvae_test(systems: Sequence[UnitModel | OutputFolder], args: ScoreOptions) -> Test:
+    """Converts each file to another speaker. With --abx, it scores the units in place of that."""
+    if args.abx:
+        return abx_test(systems, Path(args.abx).expanduser(), args)
+
+    items = find(args.dataset, "speech", args, "test")
+    networks = networks_among(systems)
+    present = {item.group for item in items}
+    if args.speaker:
+        present.add(args.speaker)
+    if networks:
+        known = shared_voices([network.config.speakers for network in networks])
+    else:
+        known = args.speakers or sorted(present)
+    speakers = args.speakers or sorted(present & set(known))
+    require(args.speaker in (None, *speakers), f"--speaker must be one of {listing(args.speakers or known, 200)}")
+    are_known = speakers and set(speakers) <= set(known)
+    require(are_known, f"--speakers, or the set's folders, must name {listing(known, 200)}")
+    items = [item for item in items if item.group in speakers or item.group not in known]
+    sources = [item for item in items if item.group != args.speaker]  # the target's own files are only references
+    require(sources, "the test set has no file to convert: change --speakers or --speaker")
+
+    conversion = _ConversionScorer(items, speakers, args)
+    shared_cer = CharacterErrorRate(args.recogniser or "facebook/wav2vec2-base-960h", scoring_device(args.device))
+    scorers = []
+    for system in systems:
+        cer = shared_cer.empty_copy()
+        if isinstance(system, OutputFolder):
+            scorers.append(Scorer(partial(conversion.output, system), partial(conversion.score, cer), cer.pooled))
+        else:
+            scorers.append(_network_scorer(system, conversion, cer))
+    unconverted = Scorer(lambda item, sounds: sounds["audio"], conversion.score_unconverted)
+    return Test(sources, scorers, {"unconverted source": unconverted})

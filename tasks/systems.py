@@ -1,0 +1,102 @@
+"""What score.py compares. A system is a network, or a folder of outputs that any tool has written."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Generic, TypeVar
+
+import torch
+
+from common.audio import Sound, open_sound
+from common.data import Item
+from common.data.items import SLACK_SECONDS
+from common.data.sources import EXTENSIONS, audio_files, listing
+from common.errors import UserError, as_user_error, require
+from common.metrics import Scores
+
+Sounds = dict[str, Sound]  # one item's audio by role, such as clean and noisy
+_Output = TypeVar("_Output")
+_Model = TypeVar("_Model")
+_INPUT_ROLES = ("noisy", "mixture", "audio")  # the part of an item that a user gives to infer.py
+
+
+@dataclass
+class Scorer(Generic[_Output]):
+    """How one system or baseline is scored. An item is scored only once every system has given its output."""
+
+    output: Callable[[Item, Sounds], _Output]  # runs the network or opens the file, or raises UserError
+    score: Callable[[Item, Sounds, _Output], Scores]
+    pooled: Callable[[], Scores] = dict  # scores that exist only for the whole set, such as the bitrate
+
+
+def _output_names(item: Item) -> list[str]:
+    """The paths, without an extension, that an item's output may have within a folder."""
+    name = PurePosixPath(item.name)
+    names = [str(name.with_suffix("")) if name.suffix.lower() in EXTENSIONS else item.name]
+    # Given the whole test set, infer.py keeps the input's own path, such as noisy/a or test/song/mixture.
+    source = Path(item.source).expanduser()
+    for role in _INPUT_ROLES:
+        file = item.parts[role].file if role in item.parts else None
+        if isinstance(file, Path) and source in file.parents:
+            names.append(file.relative_to(source).with_suffix("").as_posix())
+    if "mixture" in item.parts:
+        names.append(f"{item.name}/mixture")
+    return names
+
+
+class OutputFolder:
+    """A system's outputs, laid out as infer.py writes them, in any audio format. Letter case is ignored."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._files: dict[str, list[Path]] = defaultdict(list)  # by relative path without the extension
+        for file in audio_files(path, EXTENSIONS | {".txt"}):
+            self._files[file.relative_to(path).with_suffix("").as_posix().casefold()].append(file)
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
+
+    def check(self, items: Sequence[Item]) -> None:
+        """Refuses a folder that is for another test set, and a test set whose outputs cannot be told apart."""
+        counts = Counter(_output_names(item)[0].casefold() for item in items)
+        shared = [name for name, count in counts.items() if count > 1]
+        require(not shared, f"several test files would have the output {listing(shared)} in {self.path}: rename them")
+
+        present = {part for key in self._files for part in key.split("/")}
+        wanted = {PurePosixPath(name).name.casefold() for item in items for name in _output_names(item)}
+        example = _output_names(items[0])[0]
+        require(present & wanted, f"{self.path} holds neither a model nor outputs for this test set, such as {example}")
+
+    def find(self, item: Item, patterns: Sequence[str] = ("{name}",), extensions: Iterable[str] = EXTENSIONS) -> Path:
+        """The file of an item's output. `patterns` are the places to try, with {name} for the item's name."""
+        places = [pattern.replace("{name}", name) for pattern in patterns for name in _output_names(item)]
+        for place in places:
+            files = [file for file in self._files.get(place.casefold(), []) if file.suffix.lower() in extensions]
+            require(len(files) < 2, f"{' and '.join(map(str, files))} are the same output: remove one")
+            if files:
+                return files[0]
+        raise UserError(f"the output {self.path}{os.sep}{places[0]}.* is missing")
+
+    def open(self, item: Item, source: Sound, patterns: Sequence[str] = ("{name}",)) -> Sound:
+        """An item's output, which must be as long as `source`, the audio that it was made from."""
+        file = self.find(item, patterns)
+        try:
+            sound = open_sound(file)
+            seconds = sound.stats.samples / sound.rate
+        except UserError as error:
+            raise UserError(f"{file}: {error}") from None
+        expected = source.stats.samples / source.rate
+        require(abs(seconds - expected) <= SLACK_SECONDS, f"{file} lasts {seconds:.2f} s, not {expected:.2f} s")
+        return sound
+
+
+def networks_among(systems: Sequence[_Model | OutputFolder]) -> list[_Model]:
+    return [system for system in systems if not isinstance(system, OutputFolder)]
+
+
+def scoring_device(name: str | None) -> torch.device:
+    """The --device for the networks that compute scores, such as the recogniser."""
+    with as_user_error(f"--device {name} cannot be used"):
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
