@@ -29,10 +29,11 @@ from tasks.loading import load_checkpoint
 
 @dataclass
 class _Command:
-    checkpoint: str = field(positional=True)  # a run folder, a model folder or a Hub id
-    inputs: list[Path] = field(positional=True, nargs="+")  # audio files, folders, parquet files or Hub dataset ids
+    checkpoint: str = field(positional=True, metavar="CHECKPOINT")  # a run folder, a model folder or a Hub id
+    # audio files, folders, parquet files or Hub dataset ids
+    inputs: list[Path] = field(positional=True, nargs="+", metavar="INPUT")
     output_dir: Path = field(required=True)  # folder for the results, which keep the inputs' folder structure
-    # format of the results; wav is 32-bit float, which never clips
+    # format of the results: wav (32-bit float, which never clips), wav16, wav24, flac, mp3 or ogg
     format: Literal["wav", "wav16", "wav24", "flac", "mp3", "ogg"] = "wav"
     device: str | None = None  # device to run on, such as cpu, cuda:1 or mps (default: a CUDA GPU if there is one)
 

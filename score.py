@@ -18,9 +18,8 @@ from typing import Any
 
 from simple_parsing import field as flag
 
-import models
 from common.audio import Sound
-from common.checkpoint import load_model, locate, trained_on
+from common.checkpoint import locate, trained_on
 from common.data import Item
 from common.data.items import describe_unequal_lengths
 from common.data.sources import listing
@@ -31,6 +30,7 @@ from common.metrics import Scores, tables
 from common.metrics.comparison import Grouping, group_means, group_of, paired_differences, summarise
 from tasks import TASKS, make_test
 from tasks.base import AudioModel, ScoreOptions, Test
+from tasks.loading import load_checkpoint
 from tasks.systems import OutputFolder, Scorer
 
 _QUALITY_METRICS = ("dnsmos", "mos")
@@ -47,6 +47,8 @@ class _Command(DataArgs):
     task: str | None = flag(default=None, kw_only=True)
     # also report means by group: speaker (or song), folder, prefix (the file name up to its first _), or dataset
     group_by: Grouping | None = flag(default=None, kw_only=True)
+    # Python file that defines a checkpoint's network, if that is your own; the file is imported, so it runs code
+    network_file: Path | None = flag(default=None, kw_only=True)
 
 
 @dataclass
@@ -97,7 +99,7 @@ def _load_system(name: str, args: Args) -> _System:
         folder = OutputFolder(path)
         require(folder, f"no model at {name}, and no outputs either: give a checkpoint, or a folder of audio files")
         return _System(name, folder, task=None, training_digests=set())
-    model, task = load_model(name, models.networks(), args.device)
+    model, task = load_checkpoint(name, args.device, args.network_file)
     return _System(name, model, task, trained_on(name))
 
 

@@ -44,6 +44,7 @@ from tasks.bwe.scoring import bandwidth_scores
 
 TASK = "bwe"
 VALID_SECONDS = 10
+# In flags and logs, "critic" is an LSGAN discriminator, and "fool" the generator's adversarial loss.
 # Axes: B batch, T samples, N frames, F frequency bins.
 # The losses compare audio in up to three forms, by these keys:
 #   "wave": the waveform (B, T)    "level": its log10 power (B, N, F)    "image": its compressed MDCT (B, N, F)
@@ -363,7 +364,9 @@ def main(args: Args) -> None:
     for params in run.batches(examples):  # resumes in place, and ends at the budget or on Ctrl-C or SIGTERM
         batch = make_pairs(params, args)
         with accelerator.accumulate(model, discriminator):
-            outputs = args.objective(model, raw_model, batch, mdct, needed_outputs(args))
+            outputs = args.objective(
+                model, raw_model, batch, mdct, needed_outputs(args)
+            )  # the generator's forward pass
             losses = reconstruction_losses(outputs, batch, mdct, args)
             if args.critics:
                 # Discriminator: tell real audio from generated.

@@ -57,7 +57,7 @@ class Args(TrainArgs):
     babble_share: float = 0.3  # probability that a mixture's noise is babble, summed from the training speech
     coloured_share: float = 0.3  # probability that a mixture's noise is synthetic coloured noise
     clean_share: float = 0.06  # probability that a mixture is left nearly clean, with 30 dB less noise
-    best_by: Literal["pesq", "loss"] = "pesq"  # validation score that chooses the best model
+    best_by: Literal["pesq", "loss"] = "pesq"  # validation score that chooses the best model: pesq or loss
     halve_after: int = 0  # halve the learning rate after this many validations without a new best; 0 never does
     stop_after: int = 0  # stop early after this many validations without a new best; 0 never does
     valid_seconds: float = VALID_SECONDS  # validate on this many seconds from the start of each file

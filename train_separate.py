@@ -42,6 +42,7 @@ from tasks.separate.svd import svd_penalty
 
 TASK = "separate"
 SILENT = 0.02  # a stem under this fraction of its song's RMS counts as silent
+# A "source" is a stem, except in `item.source`, which is the --dataset entry that a song came from.
 # Axes: B batch, S sources, C channels, T samples.
 LossFn = Callable[[Tensor, Tensor, str], Tensor]  # (estimated stems, true stems, --loss) to a loss for each source
 
@@ -53,13 +54,13 @@ class Args(AugmentArgs):
     objective: LossFn = without_flag()
     sources: list[str] = field(default_factory=list)  # names of the stems to learn (default: all that the files name)
     redraw_silence: int = 0  # try this many times to replace a silent stem by one from another song of its data set
-    loss: Literal["l1", "mse", "rmse"] = "l1"  # waveform loss; rmse takes the root for each stem of each example
+    loss: Literal["l1", "mse", "rmse"] = "l1"  # waveform loss: l1, mse, or rmse (the root of each stem's MSE)
     source_weights: list[str] = field(default_factory=list)  # loss weights, such as vocals=2; the others weigh 1
     ema: tuple[float, ...] = ()  # decay of each EMA of the weights that is updated at every step
     slow_ema: tuple[float, ...] = ()  # decay of each EMA of the weights that is kept on the CPU and seldom updated
     slow_ema_every: int = 4800  # update the --slow_ema averages every N optimiser steps
     svd_penalty: float = 0.0  # weight of the penalty on each large weight matrix's squared top singular value
-    svd_method: Literal["lowrank", "power"] = "lowrank"  # find that singular value by randomised SVD or power iteration
+    svd_method: Literal["lowrank", "power"] = "lowrank"  # lowrank (randomised SVD) or power (power iteration)
     svd_share: float = 1.0  # probability of applying the SVD penalty in a step; its weight is rescaled to match
     svd_min_mb: float = 1.0  # tensors under this size in MB are exempt from the SVD penalty
     svd_convolutions_only: bool = False  # apply the SVD penalty only to convolutions
@@ -67,19 +68,19 @@ class Args(AugmentArgs):
     diffq_rate: float = 1e-3  # learning rate of DiffQ's bit widths
     quantise_bits: int = 0  # quantisation-aware training at this fixed bit width, instead of DiffQ; 0 is off
     quantise_min_mb: float = 0.2  # tensors under this size in MB are not quantised
-    best_by: Literal["nsdr", "loss"] = "nsdr"  # validation score that chooses the best model
+    best_by: Literal["nsdr", "loss"] = "nsdr"  # validation score that chooses the best model: nsdr or loss
     valid_seconds: float | None = None  # validate on this many seconds from the start of each song (default: all)
     train_on_valid: bool = False  # train on the validation songs too, for a final run
     diverged_loss: tuple[float, ...] = ()  # stop if the validation loss is above one of these limits
     diverged_after: tuple[int, ...] = ()  # step from which each --diverged_loss limit applies
     test_dataset: list[str] = field(default_factory=list)  # songs that are scored, but never used to choose a model
     test_every: int = 96_000  # score --test_dataset every N optimiser steps, and at the end
-    test_weights: Literal["best", "latest"] = "best"  # which weights are scored on --test_dataset
+    test_weights: Literal["best", "latest"] = "best"  # weights that are scored on --test_dataset: best or latest
     museval: bool = False  # add museval's SDR to the last test
     save_stems: bool = False  # write the last test's stems into the run folder
     init_optimizer: bool = False  # also take the optimiser's state from the --init_from run
     one_batch: bool = False  # repeat the first batch, to check that the model can overfit it
-    # hold out validation audio from every --dataset source, even from one with few songs
+    # hold out validation audio from every --dataset entry, even from one with few songs
     valid_each_dataset: bool = field(default=False, metadata={"kept_on_resume": True})
 
     def check(self) -> None:
@@ -134,6 +135,7 @@ def load_data(args: Args) -> tuple[data.Data, list[Item]]:
             mark_musdb_validation(items)
         require_stems(test_songs, names)
 
+    # `join` trains on the validation songs too.
     check = data.reject_unequal_lengths
     songs = data.load(args, "songs", rate, channels, prepare=before_decoding, check=check, join=args.train_on_valid)
     if args.valid_each_dataset and not args.valid_dataset and not args.train_on_valid:

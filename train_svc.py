@@ -44,7 +44,8 @@ from tasks.svc.scoring import mel_distance, pitch_scores, validation_figures
 from tasks.svc.training import convert_to_voices, resynthesise, store_singers
 
 TASK = "svc"
-FLOOR = 1e-7  # added to powers before their log in the losses of `small`; 50 dB under the normalised audio
+# In flags and logs, "critic" is an LSGAN discriminator, and "fool" the generator's adversarial loss.
+FLOOR = 1e-7  # added to a power before its log; 50 dB under the power of the audio, which is normalised to RMS 0.1
 
 
 class SingingBatch(TypedDict):
@@ -74,7 +75,7 @@ class Args(TrainArgs):
     """Singing voice conversion. The defaults shown are those of the chosen preset."""
 
     objective: LossFn = without_flag()
-    speeds: tuple[float, ...] = ()  # also extract content features with pitch and formants scaled by each of these
+    speeds: tuple[float, ...] = ()  # speed-perturbation factors for the content features, which hide the singer
     swap_share: float = 0.0  # probability of blending an example's content features with a random singer's
     envelope_weight: float = 0.0  # weight of the spectral-envelope loss (small only)
     mel_weight: float = 45.0  # weight of the mel and STFT losses on the generated waveform
@@ -93,7 +94,8 @@ class Args(TrainArgs):
         super().check()
         require(2 <= self.judged_frames <= self.frames, f"--judged_frames must lie between 2 and {self.frames}")
         require(all(0.5 <= speed <= 2 for speed in self.speeds), "--speeds must lie between 0.5 and 2")
-        require(self.swap_share <= 1 and 0 < self.epoch_decay <= 1, "--swap_share and --epoch_decay are shares of 1")
+        require(self.swap_share <= 1, "--swap_share must lie between 0 and 1")
+        require(0 < self.epoch_decay <= 1, "--epoch_decay must be above 0 and at most 1")
         gan.check_width(self.critic_width)
 
 
@@ -280,7 +282,7 @@ def load_model_and_data(
         require(layer == args.model.content_layer, f"{args.init_from} has learned from --content_layer {layer}")
     extractors = FeatureExtractors.load(encoder, args.model.content_layer, accelerator.device)
 
-    # The model can sing only as its training singers, so whole singers are never held out.
+    # Recordings are cut into phrases. The model sings only as its training singers, so no singer is held out whole.
     phrases = data.load(args, "speech", args.model.sample_rate, new_groups=False, cut=split_on_silence)
     known_singers = args.model.singers if args.init_from else ()
     singers = data.speaker_names(phrases, known_singers, "singers")
@@ -351,7 +353,7 @@ def main(args: Args) -> None:
         if not accelerator.sync_gradients:  # gradients are still accumulating
             continue
 
-        epoch = (run.progress.samples - 1) // examples.per_epoch
+        epoch = (run.progress.samples - 1) // examples.per_epoch  # `samples` counts the examples drawn so far
         run.set_rate(optimizer, args.epoch_decay**epoch)  # the learning-rate schedule, times this factor
         # Accelerate's clipping also undoes fp16's loss scale for the whole optimiser, so it may be called only once.
         max_norm = args.clip_norm or math.inf

@@ -74,7 +74,7 @@ def config_from(network: type[nn.Module], settings: dict[str, Any]) -> Any:
 def build(network: type[nn.Module], config: Any, most: int = MAX_PARAMETERS) -> Any:
     """Makes a network, and reports settings that it refuses as the user's mistake.
 
-    Sizes that are each allowed can exhaust memory together, so it stops once `most` parameters have been made.
+    `most` is the maximum parameter count: sizes that are each allowed could exhaust memory together.
     """
     made = 0
 
@@ -109,8 +109,9 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
 
 
 def transfer(model: Any, checkpoint: str, names: str, axes: dict[str, int]) -> str:
-    """Loads a checkpoint whose list of sources or speakers, the setting `names`, may differ from the model's.
+    """Loads a checkpoint whose list of sources or speakers may differ from the model's.
 
+    `names` is the config field that holds the list, such as "speakers".
     `axes` gives the tensors that hold a slice for each name. Slices move by name, and new names keep their
     initial values. Returns a line that says which names were reused, are new or were dropped.
     """
@@ -166,7 +167,8 @@ def load_model(checkpoint: str, networks: Mapping[str, type[nn.Module]], device:
     remedy = f"give the Python file that defines it ({config.get('network_file', 'if you trust it')}) as --network_file"
     require(name in networks, f"{checkpoint} holds a {name}: import that class in models/__init__.py, or {remedy}")
     if "network_file" in config and not own_network_file(networks[name]):
-        warn(f"{checkpoint} was trained with a {name} of its own, and is run with the one in models/: or else {remedy}")
+        problem = f"{checkpoint} was trained with a {name} of its own, but the one in models/ is used"
+        warn(f"{problem}. If they differ, {remedy}")
     weights = read_weights(checkpoint)
     # A config that asks for far more than its weights hold is refused. Weight norm creates each weight twice.
     most = 10_000_000 + 3 * sum(tensor.numel() for tensor in weights.values())

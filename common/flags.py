@@ -43,7 +43,7 @@ class TrainArgs(DataArgs):
     model: Any = without_flag()  # the network's config: a dataclass whose fields become flags too
     objective: Any = without_flag()  # the function that differs between presets, usually the loss
 
-    output_dir: Path = Path()  # the run folder; running the same command again resumes it
+    output_dir: Path = Path()  # the run folder (required); running the same command again resumes it
     preset: str = "small"  # set of defaults: small learns in minutes on a laptop, and paper is the published system
     config_path: Path | None = None  # YAML or JSON file of flags, which the command line overrides
     # validation audio, given like --dataset (default: a fixed part of --dataset is held out)
@@ -57,7 +57,7 @@ class TrainArgs(DataArgs):
     segment_seconds: float = 1.5  # length of a training example, in seconds
     # 0 samples all audio equally often, and 1 all speakers (in separation, all data sets) equally often
     balance: float = 0.0
-    optimizer: Literal["muon", "adam", "adamw"] = "muon"  # the optimiser; muon uses AdamW for all but weight matrices
+    optimizer: Literal["muon", "adam", "adamw"] = "muon"  # muon (AdamW for all but matrices), adam or adamw
     learning_rate: float = 1e-3  # peak learning rate
     betas: tuple[float, float] = (0.9, 0.98)  # Adam's two moment decays; the first is also Muon's momentum
     weight_decay: float = 0.0  # weight decay, which is decoupled for muon and adamw
@@ -65,7 +65,7 @@ class TrainArgs(DataArgs):
     decay_share: float = 0.5  # last fraction of the run, over which the learning rate falls linearly to zero
     clip_norm: float = 1.0  # clip the gradient to this norm; 0 turns clipping off
     gradient_accumulation_steps: int = 1  # batches whose gradients are averaged for each optimiser step
-    # precision of the forward pass (default: Accelerate's setting, else bf16 where the hardware has it)
+    # no, bf16 or fp16 for the forward pass (default: Accelerate's setting, else bf16 where the hardware has it)
     mixed_precision: Literal["no", "bf16", "fp16"] | None = None
     compile: bool = False  # compile the model with torch.compile, which makes the first steps slow
     seed: int = 0  # random seed for the initial weights, the order of the data and its augmentation
@@ -100,7 +100,9 @@ class TrainArgs(DataArgs):
         require_positive(self, "max_steps", "max_minutes", "batch_size", "segment_seconds", "learning_rate")
         require_positive(self, "gradient_accumulation_steps", "num_threads", "max_eval_files")
         require_positive(self, "log_every", "save_every", "eval_every", "keep_checkpoints")
-        require(self.valid_share < 1 and self.decay_share <= 1, "--valid_share and --decay_share are shares of 1")
+        require(
+            self.valid_share < 1 and self.decay_share <= 1, "--valid_share must be under 1, --decay_share at most 1"
+        )
         require(max(self.betas) < 1, "--betas must be under 1")
         require(self.segment_seconds >= 0.01, "--segment_seconds must be at least 0.01")
         for path in self.preview:
@@ -136,12 +138,26 @@ def as_flags(args: TrainArgs) -> dict[str, Any]:
     return own_flags(args) | own_flags(args.model)
 
 
+class _HelpFormatter(simple_parsing.SimpleHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        """Adds a flag's default to its help, unless the help explains it or there is none."""
+        text = action.help or ""
+        if "(default:" in text or "(required)" in text or action.default in (None, []):
+            return text
+        return super()._get_help_string(action)
+
+
 class Parser(simple_parsing.ArgumentParser):
     """Takes both --snake_case and --kebab-case, and reports a mistake in one line."""
 
     def __init__(self, description: str | None = None) -> None:
         dashes = simple_parsing.DashVariant.UNDERSCORE_AND_DASH
-        super().__init__(description=description, add_option_string_dash_variants=dashes, allow_abbrev=False)
+        super().__init__(
+            description=description,
+            formatter_class=_HelpFormatter,
+            add_option_string_dash_variants=dashes,
+            allow_abbrev=False,
+        )
 
     def error(self, message: str) -> Any:
         raise UserError(f"{message} (--help lists the flags)")

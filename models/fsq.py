@@ -40,7 +40,7 @@ class FsqUnitsConfig:
     tempo: float = 0.15  # largest random change of a training batch's tempo, as a fraction
     stretch: float = 0.12  # largest random frequency warping of the decoder's target in training, as a fraction
     dropout: float = 0.2  # dropout probability in the ConvNeXt blocks
-    cepstra: int = 16  # number of cepstral coefficients, out of 80, that the encoder gets; more spend units on pitch
+    cepstra: int = 16  # cepstral coefficients, out of 80, that the encoder gets; more leak pitch into the units
     phase_iterations: int = 48  # Griffin-Lim iterations that turn the decoded spectrogram into audio
     # Names of the training speakers, in the order of their embeddings.
     speakers: tuple[str, ...] = field(default=("speaker",), metadata={"cmd": False})

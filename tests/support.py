@@ -96,7 +96,7 @@ def drawn_examples(tmp_path):
     (speech, mix), wide = train_enhance.load_data(noisy), data.load(narrow, "speech", 48000)
     ways = [
         (speech, lambda *x: mix(*x, 8000, finish=False), lambda drawn: mix_batch(drawn, 8000, 16000)),
-        (wide, lambda *x: train_bwe.draw_example(*x, narrow), lambda drawn: train_bwe.band_pairs(drawn, narrow)),
+        (wide, lambda *x: train_bwe.sample_example(*x, narrow), lambda drawn: train_bwe.make_pairs(drawn, narrow)),
     ]
     for audio, draw, finish in ways:
         yield [draw(audio.train[index], np.random.default_rng(index)) for index in range(12)], finish

@@ -226,7 +226,7 @@ def test_training_inputs_vary_in_band_and_filter_but_keep_their_low_band(tmp_pat
     save(tmp_path / "wide.wav", hiss(96_000), 48000)
     save(tmp_path / "dull.wav", resample(hiss(32_000), 16000, 48000), 48000, "PCM_16")
     args = arguments("bwe", "run", f"--dataset {tmp_path} --speed 0 --eq_db 0")
-    (item,) = data.load(args, "speech", 48000, check=train_bwe.has_treble).train
+    (item,) = data.load(args, "speech", 48000, check=train_bwe.reject_narrow_band).train
     assert "dull.wav: it has no treble to learn from: it ends at 8.0 kHz" in capsys.readouterr().out
     examples = [train_bwe.band_example(item, np.random.default_rng(seed), args) for seed in range(40)]
     keeps = [example["keep"] for example in examples]

@@ -20,6 +20,7 @@ from support import (
     rows,
     run_main,
     score,
+    train,
     weights,
     words,
 )
@@ -27,6 +28,8 @@ from support import (
 from common import checkpoint, data
 from common.errors import UserError
 from common.flags import parse
+from common.run import state
+from common.run.logger import source_copy
 
 SOURCE = ROOT / "tests/fixtures/input.wav"
 SET_RATE = "run.set_rate(optimizer, plateau.rate_factor)"
@@ -53,7 +56,7 @@ def changed_copy(folder, edits):
 
 @pytest.fixture
 def train_copy(monkeypatch):
-    def train(path, folder, flags=""):
+    def train_script(path, folder, flags=""):
         spec = importlib.util.spec_from_file_location("train_mine", path)
         script = importlib.util.module_from_spec(spec)
         monkeypatch.setitem(sys.modules, "train_mine", script)
@@ -63,7 +66,7 @@ def train_copy(monkeypatch):
         script.main(parse("enhance", script.PRESETS, None, words("enhance", folder, f"--report false {flags}")))
         return folder
 
-    return train
+    return train_script
 
 
 @pytest.mark.slow
@@ -147,6 +150,18 @@ def test_the_run_keeps_each_version_of_its_script_and_no_model_folder_has_one(tm
         train_copy(script, run, f"--max_steps {steps}")
     copies = {path.name: path.read_text() for path in run.rglob("*.py")}
     assert copies == {"train_mine.py": first, "train_mine_from_step_1.py": script.read_text()}
+    assert [source_copy(run, script.name, step).name for step in (1, 2)] == [
+        "train_mine.py",
+        "train_mine_from_step_1.py",
+    ]
+
+
+def test_a_gan_whose_checkpoints_are_all_damaged_is_rescued_by_init_from(tmp_path, capsys):
+    flags = "--wave_critic 1 --critic_width 4 --max_steps 1"
+    damaged = train("bwe", tmp_path / "damaged", flags)
+    state.checkpoint_path(damaged, 1).write_bytes(b"")
+    assert rows(train("bwe", tmp_path / "rescued", f"{flags} --init_from {damaged}"), "loss_critic")
+    assert "so a new one is trained" in capsys.readouterr().out
 
 
 def test_a_network_from_the_users_file_loads_only_when_that_file_is_named(tmp_path, train_copy):

@@ -79,7 +79,7 @@ def test_paper_has_the_published_size_and_uses_every_parameter():
     assert count(DBAIAT(DBAIATConfig())) == 2_810_859 - 4  # less each pooler's unused parameter and idle bias
     model = DBAIAT(DBAIATConfig(width=8, depth=2))
     batch = {"noisy": torch.randn(1, 800), "clean": torch.zeros(1, 800), "samples": torch.tensor([800])}
-    train_enhance.dbaiat_loss(model, model, batch).backward()
+    train_enhance.complex_and_magnitude_loss(model, model, batch).backward()
     assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.abs().sum() > 0] == []
 
 
@@ -104,7 +104,7 @@ def test_the_paper_loss_against_its_formula():
     model, clean = DBAIAT(DBAIATConfig(width=4, depth=1)), torch.randn(1, 3200)
     batch = {"noisy": clean, "clean": clean, "samples": torch.tensor([1600])}
     energy = torch.stft(clean, 320, 160, window=torch.hann_window(320), return_complex=True)[..., :11].abs().mean()
-    loss = train_enhance.dbaiat_loss(lambda noisy, valid: 3 * noisy, model, batch)
+    loss = train_enhance.complex_and_magnitude_loss(lambda noisy, valid: 3 * noisy, model, batch)
     assert loss.item() == pytest.approx(4 * (0.5 / 2 + 0.5) * energy.item(), rel=1e-4)
 
 

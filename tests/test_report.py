@@ -44,7 +44,7 @@ def test_fine_tuning_is_validated_at_step_0_which_never_becomes_the_best_model(t
     assert checkpoint.read_record(tuned / "best")["step"] > 0
     assert_same(weights(tuned / "snapshots", "step_000000000"), checkpoint.read_weights("pretrained/enhance"))
     page = (tuned / "report.html").read_text()
-    assert "<th>Before fine-tuning</th>" in page and f"<td>{losses[0]:.3f}</td>" in page
+    assert "<th>Before fine-tuning</th>" in page and f"<td>{losses[0]:.4g}</td>" in page
 
 
 def test_a_resumed_fine_tuning_keeps_its_one_step_0_and_says_if_it_did_harm(tmp_path, capsys):

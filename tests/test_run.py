@@ -91,7 +91,7 @@ def test_the_run_folder(enhancer):
     assert json.loads((enhancer / "run.json").read_text())["versions"]["torch"] in torch.__version__
     assert list(enhancer.glob("tensorboard/events*"))
     page = (enhancer / "report.html").read_text()
-    assert page.count('src="data:audio/wav') == 3
+    assert page.count('src="data:audio/mpeg') == 3
     assert "synthetic" in page
     assert page.count("src=") == page.count('src="data:')
 
@@ -157,7 +157,7 @@ def test_a_second_run_on_one_folder_is_refused(tmp_path):
 def test_a_non_finite_loss_is_skipped_and_ends_the_run_if_it_persists(tmp_path, capsys):
     factors = iter([1, torch.nan, 1, 1, 1, 1])
     args = arguments("enhance", tmp_path / "once")
-    run_main("enhance", replace(args, objective=lambda *inputs: train_enhance.masker_loss(*inputs) * next(factors)))
+    run_main("enhance", replace(args, objective=lambda *inputs: train_enhance.band_split_loss(*inputs) * next(factors)))
     assert "step 2 is skipped" in capsys.readouterr().err
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "once").values())
     with pytest.raises(UserError, match="not finite for 30 steps"):

@@ -169,7 +169,7 @@ def test_the_penalty_shrinks_singular_values(tmp_path):
 def test_an_occasional_penalty_keeps_its_mean():
     layer, args = torch.nn.Linear(4, 4), arguments("separate", "run", "--svd_min_mb 0 --svd_share 0.25")
     with torch.no_grad():
-        paid = np.array([float(train_separate.penalty(layer, args, step)) for step in range(800)])
+        paid = np.array([float(train_separate.sampled_svd_penalty(layer, args, step)) for step in range(800)])
     assert (paid > 0).mean() == pytest.approx(0.25, abs=0.04)
     assert paid.max() == pytest.approx(4 * torch.linalg.matrix_norm(layer.weight, 2).item() ** 2, rel=1e-4)
 

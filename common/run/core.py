@@ -261,7 +261,7 @@ class Run:
         self.progress.step += 1
         self.progress.bad_steps = self.progress.bad_steps + 1 if not_finite else 0
         if self.progress.bad_steps >= MAX_BAD_STEPS:
-            raise UserError(f"the loss was not finite for {MAX_BAD_STEPS} steps in a row: lower --learning_rate")
+            raise UserError(f"the gradient was not finite for {MAX_BAD_STEPS} steps in a row: lower --learning_rate")
         # fp16's loss scaler skips an overflowing step by itself, and must see it to lower the scale.
         skip = bool(not_finite) and not self.accelerator.scaler
         if skip and self.is_main:
@@ -375,7 +375,7 @@ class Run:
     # Saving.
 
     def publish(self, name: str, record: dict[str, Any]) -> None:
-        """Saves the model as it stands as the model folder `name`, such as best or last."""
+        """Saves the model as it stands to the run's model folder `name`, such as best or last. It uploads nothing."""
         self.require_finite()
         folder = self.folder / name
         write_text(folder / checkpoint.TRAINED_ON, "".join(f"{digest}\n" for digest in sorted(self.heard)))
@@ -383,6 +383,7 @@ class Run:
         write_text(folder / checkpoint.CARD, model_card(self.about(record)))
 
     def about(self, record: dict[str, Any]) -> RunSummary:
+        """What the card and the report say about the model that `record` describes."""
         data = f"{', '.join(self.args.dataset)}. {self.data.summary}"
         starting_scores = self.journal.starting_scores()
         return RunSummary(self.config, record, self.baseline, data, command(), self.hub_id, starting_scores)
@@ -426,7 +427,7 @@ class Run:
             raise SystemExit(128 + self.stopping)
 
     def _conclude(self) -> None:
-        require(self.best, f"the run is past its budget at step {self.step}, but was never validated: raise it")
+        require(self.best, f"the run is past its budget at step {self.step} and was never validated: raise --max_steps")
         self.publish("last", {"step": self.step})  # in case a kill came between it and the checkpoint
         self.write_report()
         print(f"Stopped early: {self.progress.stopped}." if self.progress.stopped else "Finished.")

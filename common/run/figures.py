@@ -95,7 +95,7 @@ def player(sound: Sound, caption: str, peak: float) -> str:
     playable = Sound.of(audio, sound.rate).to(PLAYER_RATE, min(sound.channels, 2))
     mp3 = io.BytesIO()
     soundfile.write(mp3, playable.read().T, PLAYER_RATE, format="MP3", compression_level=0.1, bitrate_mode="VARIABLE")
-    tag = f'<audio controls preload="none" src="{data_url("audio/mpeg", mp3)}"></audio>'
+    tag = f'<audio controls src="{data_url("audio/mpeg", mp3)}"></audio>'
     return figure_html(_spectrogram(audio.mean(0), sound.rate), caption, tag, kind="jpeg")
 
 

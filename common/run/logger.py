@@ -1,5 +1,6 @@
 """What a run writes for people: metrics.jsonl, TensorBoard, run.json and a copy of its script."""
 
+import glob
 import json
 import math
 import platform
@@ -53,6 +54,17 @@ def _write_run_json(args: TrainArgs) -> None:
     write_text(args.output_dir / "run.json", json.dumps(about, indent=2, default=str) + "\n")
 
 
+def source_copy(run: Path, name: str, step: int) -> Path:
+    """The run's copy of the source file `name` as it was when `step` was trained."""
+    first = run / name
+    versions = {0: first}
+    for path in run.glob(f"{glob.escape(first.stem)}_from_step_*.py"):
+        resumed_at = path.stem.rpartition("_")[2]
+        if resumed_at.isdecimal() and int(resumed_at) < step:
+            versions[int(resumed_at)] = path
+    return versions[max(versions)]
+
+
 def _copy_source_files(args: TrainArgs, step: int) -> None:
     """Copies the training script, and the file of the user's own network, into the run folder.
 
@@ -65,12 +77,13 @@ def _copy_source_files(args: TrainArgs, step: int) -> None:
     for path in files:
         if not path or path.suffix != ".py" or not path.is_file() or path.is_relative_to(ROOT / "common"):
             continue
-        copy = args.output_dir / path.name
         content = path.read_bytes()
-        earlier = [file for file in args.output_dir.glob("*.py") if file.stem.partition("_from_step_")[0] == path.stem]
-        if any(file.read_bytes() == content for file in earlier):
-            continue
-        with atomic_write(copy.with_stem(f"{path.stem}_from_step_{step}") if earlier else copy) as scratch:
+        copy = source_copy(args.output_dir, path.name, step + 1)
+        if copy.exists():
+            if copy.read_bytes() == content:
+                continue
+            copy = args.output_dir / f"{path.stem}_from_step_{step}.py"
+        with atomic_write(copy) as scratch:
             scratch.write_bytes(content)
 
 

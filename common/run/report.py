@@ -9,7 +9,7 @@ from ..audio import Sound, open_sound
 from ..checkpoint import read_record
 from ..files import write_text
 from .figures import curves, player, players
-from .logger import is_installed
+from .logger import is_installed, source_copy
 from .samples import list_samples, list_snapshots, sample_name
 from .summary import RunSummary, format_score
 
@@ -75,16 +75,17 @@ def _snapshot_audio(snapshots: dict[int, Path]) -> str:
 def _usage(run: Path, about: RunSummary, snapshots: dict[int, Path]) -> str:
     """The commands that run the snapshots and, last, the best model."""
     program = "fivefold infer" if is_installed() else "python infer.py"
-    network_file = str(run / about.config["network_file"]) if "network_file" in about.config else None
 
-    def commands(*folders: Path) -> str:
-        lines = [f"{program} {about.infer_arguments(str(folder), network_file)}" for folder in folders]
-        return "<pre>" + escape("\n".join(lines)) + "</pre>"
+    def command(folder: Path, step: int) -> str:
+        own_file = about.config.get("network_file")
+        network_file = str(source_copy(run, own_file, step)) if own_file else None
+        return escape(f"{program} {about.infer_arguments(str(folder), network_file)}")
 
     html = f"<p>Voices for --speaker: {escape(', '.join(about.voices()))}.</p>" if about.voices() else ""
     if len(snapshots) > 1:
-        html += "<p>Each snapshot:</p>" + commands(*snapshots.values())
-    return html + "<p>The best model:</p>" + commands(run / "best")
+        commands = "\n".join(command(folder, step) for step, folder in snapshots.items())
+        html += f"<p>Each snapshot:</p><pre>{commands}</pre>"
+    return html + f"<p>The best model:</p><pre>{command(run / 'best', about.record.get('step', 0))}</pre>"
 
 
 def write_report(run: Path, about: RunSummary, rows: list[dict[str, Any]]) -> None:

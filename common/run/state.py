@@ -70,7 +70,7 @@ def set_aside_after(run: Path, step: int) -> None:
 
 def stored_part(checkpoint: str, name: str) -> Any:
     """The state of one of `Run`'s parts, such as the optimiser, if `checkpoint` lies in a run folder."""
-    folder = Path(checkpoint)
+    folder = Path(checkpoint).expanduser()
     if folder.name in ("best", "last") and not list_checkpoints(folder):
         folder = folder.parent
     state = read_newest(folder)
@@ -99,7 +99,10 @@ def warm_start_part(checkpoint: str, name: str, part: torch.nn.Module) -> str:
 
     Returns a line that says whether it did.
     """
-    saved = stored_part(checkpoint, name) or {}
+    try:
+        saved = stored_part(checkpoint, name) or {}
+    except UserError:  # every checkpoint is damaged, and --init_from is the way to rescue the model
+        saved = {}
     saved_shapes = {key: tensor.shape for key, tensor in saved.items()}
     own_shapes = {key: tensor.shape for key, tensor in part.state_dict().items()}
     if saved_shapes != own_shapes:

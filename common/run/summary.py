@@ -17,7 +17,7 @@ TASKS = {  # for each task: its title, the extra flags that infer.py needs, and 
 
 
 def format_score(value: float | None) -> str:
-    return f"{value:.3f}" if value is not None and math.isfinite(value) else "-"
+    return f"{value:.4g}" if value is not None and math.isfinite(value) else "-"
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Validating a separator on cached songs, with each --dataset source scored by itself."""
+"""Validating a separator on cached songs, with each data set (`item.source`, a --dataset entry) scored by itself."""
 
 import re
 from pathlib import PurePath
@@ -19,8 +19,8 @@ from tasks.separate.scoring import stem_scores
 def hold_out_from_each_dataset(songs: data.Data, share: float) -> None:
     """Moves some training audio to validation for each data set that has none there yet.
 
-    The first split spares a set of few songs when a larger one can give whole songs. Synthetic songs would then
-    be validated alone, and flatter the model. A set of few songs now gives the end of each.
+    `data.load` holds out nothing from a small data set when a larger one exists, so synthetic songs could be all
+    that is validated on. This holds out the end of each song of such a set.
     """
     validated = {item.source for item in songs.valid}
     for dataset in dict.fromkeys(item.source for item in songs.train if item.source not in validated):
@@ -60,7 +60,7 @@ def means_by_dataset(items: list[Item], rows: list[tuple[str, Scores]]) -> Score
     datasets = list(dict.fromkeys(item.source for item in items))
     if len(datasets) > 1:
         for dataset, short_name in _short_names(datasets).items():
-            own = metrics.mean_scores([scores for source, scores in rows if source == dataset])
+            own = metrics.mean_scores([scores for origin, scores in rows if origin == dataset])
             means |= {f"{name}_on_{short_name}": value for name, value in own.items() if name.startswith("nsdr")}
     return means
 
