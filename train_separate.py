@@ -238,7 +238,7 @@ def validate(raw_model: Separator, items: list[Item], args: Args) -> tuple[Score
 
     def score(item: Item) -> tuple[str, Scores]:
         _, stems, estimate = validation.separate_track(raw_model, item, overlap=0)
-        scores = stem_scores(sources, stems, estimate)
+        scores = validation.audible_stem_scores(sources, stems, estimate)
         rms = song_level(item)  # the loss is taken at the level of the training examples
         errors = args.objective(torch.from_numpy(estimate / rms)[None], torch.from_numpy(stems / rms)[None], args.loss)
         scores["loss"] = float(errors @ source_weights(args))

@@ -31,6 +31,7 @@ import models
 import train_bwe
 from common import checkpoint, data, demo, gan
 from common.audio import Sound, open_sound, resample, write
+from common.degrade import apply_to_one
 from models.discriminators import MultiPeriodDiscriminator, MultiScalePatchDiscriminator
 from models.mdctgan import Attention, Mdct, MdctGAN, MdctGANConfig
 from tasks.bwe.bandwidth import find_bandwidth
@@ -39,6 +40,10 @@ from tasks.bwe.scoring import bandwidth_scores
 
 PAPER = "--preset paper --width 2 --fine_depth 1 --attention_blocks 1 --head_width 4 --critic_width 4"
 EXTRAS = "--wave_critic 1 --stft_critic 1 --mdct_l1_weight 1"
+
+
+def finished_pair(item, rng, args):
+    return apply_to_one(lambda params: train_bwe.make_pairs(params, args), train_bwe.sample_example(item, rng, args))
 
 
 @pytest.fixture(scope="module")
@@ -228,7 +233,7 @@ def test_training_inputs_vary_in_band_and_filter_but_keep_their_low_band(tmp_pat
     args = arguments("bwe", "run", f"--dataset {tmp_path} --speed 0 --eq_db 0")
     (item,) = data.load(args, "speech", 48000, check=train_bwe.reject_narrow_band).train
     assert "dull.wav: it has no treble to learn from: it ends at 8.0 kHz" in capsys.readouterr().out
-    examples = [train_bwe.band_example(item, np.random.default_rng(seed), args) for seed in range(40)]
+    examples = [finished_pair(item, np.random.default_rng(seed), args) for seed in range(40)]
     keeps = [example["keep"] for example in examples]
     assert 3000 < min(keeps) < 4000 < 13_000 < max(keeps) < 16_000
 
@@ -243,7 +248,7 @@ def test_training_inputs_vary_in_band_and_filter_but_keep_their_low_band(tmp_pat
     )
     assert np.std([kept(example, 1, 1.1) for example in examples]) > 0.1
     args = arguments("bwe", "run", "--input_rate 12000")
-    assert train_bwe.band_example(item, np.random.default_rng(0), args)["keep"] == pytest.approx(0.91 * 6000)
+    assert finished_pair(item, np.random.default_rng(0), args)["keep"] == pytest.approx(0.91 * 6000)
 
 
 def test_lsd_against_closed_forms():

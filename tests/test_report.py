@@ -16,6 +16,7 @@ from common import checkpoint
 from common.audio import Sound
 from common.errors import UserError
 from common.run import figures, report, samples
+from tasks.separate.validation import audible_stem_scores
 
 SOURCE = ROOT / "tests/fixtures/input.wav"
 VOICES = ["alto", "bass", "soprano", "tenor"]
@@ -174,6 +175,12 @@ def test_separation_scores_and_samples_each_data_set(two_sets, tmp_path):
     assert few == pytest.approx(10 * np.log10(4 / 3), abs=0.1)  # an untrained model shares four equal noises equally
     assert "valid/nsdr_vocals_on_demo" in row
     assert len([name for name in sample_files(run) if name.endswith("true vocals")]) == 2
+
+
+def test_a_stem_that_is_all_but_silent_does_not_decide_the_validation():
+    stems = np.stack([hiss(2, 8000), hiss(2, 8000, seed=1) * 0.1, hiss(2, 8000, seed=2) * 1e-4])
+    scores = audible_stem_scores(("loud", "soft", "faint"), stems, 0.9 * stems + 1e-5)
+    assert np.isnan(scores["nsdr_faint"]) and scores["nsdr"] == pytest.approx(20, abs=0.01)
 
 
 def test_a_run_from_before_each_data_set_was_validated_keeps_its_split(two_sets, tmp_path):

@@ -21,7 +21,8 @@ pre { background: #f4f4f4; padding: 1em; white-space: pre-wrap; overflow-wrap: a
 .audio, .curves { display: grid; gap: 1em; margin: 1em 0 2em }
 .audio { grid-template-columns: repeat(auto-fill, minmax(min(560px, 100%), 1fr)) }
 .curves { grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)) }
-figure { margin: 0 } figcaption { font-weight: 600 } img, audio { width: 100% }
+figure { margin: 0 } figcaption { font-weight: 600; overflow-wrap: anywhere } img, audio { width: 100% }
+figure:has(img[alt$=mixture]) { grid-column: 1 / -1; max-width: 680px }  /* so that each stem's pair shares a row */
 """
 
 

@@ -30,6 +30,8 @@ def hold_out_from_each_dataset(songs: data.Data, share: float) -> None:
             songs.valid = songs.valid + valid
             seconds = sum(data.clips([item])[0].seconds for item in valid)
             sentence = f"Also validating on {seconds:.0f} s held out from {dataset}."
+            if {item.name for item in valid} & {item.name for item in train}:
+                sentence += " They are the ends of training songs, which are easier than new songs."
             songs.summary += f" {sentence}"
             PartialState().print(sentence)
 
@@ -44,14 +46,23 @@ def separate_track(model: Separator, item: Item, overlap: float) -> tuple[np.nda
 
 
 def _short_names(datasets: list[str]) -> dict[str, str]:
-    """Names for score keys: each path without the leading folders that all share, and without slashes."""
+    """Names for score keys: the last one or two folders of each path, as far as the paths differ."""
     paths = [PurePath(dataset).parts for dataset in datasets]
     while min(map(len, paths)) > 1 and len({parts[0] for parts in paths}) == 1:
         paths = [parts[1:] for parts in paths]
-    names = [re.sub(r"[^\w-]+", "_", " ".join(parts)).strip("_") for parts in paths]
+    names = [re.sub(r"[^\w-]+", "_", " ".join(parts[-2:])).strip("_") for parts in paths]
     if len(set(names)) < len(names):
         names = [f"{name}_{number}" for number, name in enumerate(names, 1)]
     return dict(zip(datasets, names, strict=True))
+
+
+def audible_stem_scores(sources: tuple[str, ...], stems: np.ndarray, estimates: np.ndarray) -> Scores:
+    """nSDR without the stems that are 40 dB under the mixture, as one may be in a short excerpt.
+
+    Such a stem scores about -50 dB whatever the model does, and would decide the mean.
+    """
+    is_audible = stems.std((1, 2), keepdims=True) >= 0.01 * stems.sum(0).std()
+    return stem_scores(sources, stems * is_audible, estimates)  # which leaves all-zero stems out
 
 
 def means_by_dataset(items: list[Item], rows: list[tuple[str, Scores]]) -> Scores:
@@ -70,7 +81,7 @@ def baseline_scores(items: list[Item], sources: tuple[str, ...]) -> Scores:
 
     def score(item: Item) -> tuple[str, Scores]:
         stems = np.stack([item.parts[name].read(0, data.length(item)) for name in sources])
-        return item.source, stem_scores(sources, stems, stems.mean(0, keepdims=True))
+        return item.source, audible_stem_scores(sources, stems, stems.mean(0, keepdims=True))
 
     return means_by_dataset(items, metrics.gather_scores(items, score))
 
