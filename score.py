@@ -12,7 +12,7 @@ infer.py writes it. docs/scoring.md defines every score.
 
 import json
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,8 @@ from common.files import write_text
 from common.flags import DataArgs, Parser
 from common.metrics import Scores, tables
 from common.metrics.comparison import Grouping, group_means, group_of, paired_differences, summarise
-from tasks import TASKS, make_test
-from tasks.base import AudioModel, ScoreOptions, Test
+from tasks import TASKS, base, make_test
+from tasks.base import AudioModel, ScoreOptions
 from tasks.loading import load_checkpoint
 from tasks.systems import OutputFolder, Scorer
 
@@ -40,15 +40,15 @@ _QUALITY_METRICS = ("dnsmos", "mos")
 class _Command(DataArgs):
     # the first system: a run folder, a model folder, a Hub id, or a folder of outputs
     checkpoint: str = flag(default="", positional=True, nargs=None, metavar="SYSTEM")
-    # more systems, to compare with the first
-    others: list[str] = flag(default_factory=list, positional=True, nargs="*", metavar="SYSTEM", kw_only=True)
     json: Path | None = None  # also write the means, the differences and each file's scores to this JSON file
-    # the task of the folders of outputs, needed when no system is a checkpoint
-    task: str | None = flag(default=None, kw_only=True)
+    _: KW_ONLY
+    # more systems, to compare with the first
+    others: list[str] = flag(default_factory=list, positional=True, nargs="*", metavar="SYSTEM")
+    task: str | None = None  # the task of the folders of outputs, needed when no system is a checkpoint
     # also report means by group: speaker (or song), folder, prefix (the file name up to its first _), or dataset
-    group_by: Grouping | None = flag(default=None, kw_only=True)
+    group_by: Grouping | None = None
     # Python file that defines a checkpoint's network, if that is your own; the file is imported, so it runs code
-    network_file: Path | None = flag(default=None, kw_only=True)
+    network_file: Path | None = None
 
 
 @dataclass
@@ -117,7 +117,7 @@ def _choose_task(systems: list[_System], args: Args) -> str | None:
     return next(iter(tasks.values()))
 
 
-def _name_columns(systems: list[_System], test: Test) -> dict[str, Scorer]:
+def _name_columns(systems: list[_System], test: base.Test) -> dict[str, Scorer]:
     """The systems, then the baselines. A system whose name is taken is renamed with a number."""
     columns: dict[str, Scorer] = {}
     for number, (system, scorer) in enumerate(zip(systems, test.systems, strict=True), start=1):
@@ -142,7 +142,7 @@ def open_item(item: Item) -> dict[str, Sound]:
     return sounds
 
 
-def _score_item(item: Item, test: Test, systems: list[_System], columns: dict[str, Scorer]) -> _FileResult:
+def _score_item(item: Item, test: base.Test, systems: list[_System], columns: dict[str, Scorer]) -> _FileResult:
     """Scores an item in every column or in none, so that all means are over the same files."""
     try:
         originals = open_item(item)
