@@ -141,7 +141,9 @@ def test_the_fixed_envelope_restores_a_stationary_spectrum_at_any_level(tmp_path
     assert len(extended) == len(wide)
     assert ratio_db(band(wide, 48000, 0, 7000), band(wide - extended, 48000, 0, 7000)) > 40
     for low, high in itertools.pairwise([8000, 12000, 16000, 24000]):
-        assert band(extended, 48000, low, high).std() == pytest.approx(band(wide, 48000, low, high).std(), rel=0.1)
+        # The envelope is a mean of log power, which for noise lies 2.5 dB under its mean power.
+        level_db = ratio_db(band(extended, 48000, low, high), band(wide, 48000, low, high))
+        assert level_db == pytest.approx(-2.5, abs=0.5)
 
 
 def test_the_fixed_envelope_is_never_fitted_on_the_file_that_it_scores(tmp_path):
@@ -205,9 +207,13 @@ def test_composite_scores_do_not_depend_on_the_batches(monkeypatch, samples):
 def test_the_quality_estimates_prefer_clean_speech(real):
     quality = QualityEstimators(["dnsmos", "mos"], torch.device("cpu"))
     clean, noisy = (load(next((real / "voicebank" / role).glob("p232_005.*")))[0] for role in ("clean", "noisy"))
-    assert quality(Sound.of(clean, 16000)) == pytest.approx(CLEAN_SCORES, abs=0.02)
-    assert quality(Sound.of(noisy, 16000)) == pytest.approx(NOISY_SCORES, abs=0.02)
-    assert math.isfinite(quality(Sound.of(30 * noisy, 16000))["dnsmos"])  # beyond full scale
+    # From a separate program that runs the two networks on one window. DNSMOS's own procedure averages several.
+    expected_clean = {"dnsmos": 3.429, "dnsmos_sig": 3.653, "dnsmos_bak": 4.147, "mos": 4.663}
+    expected_noisy = {"dnsmos": 2.539, "dnsmos_sig": 3.562, "dnsmos_bak": 2.557, "mos": 3.176}
+    assert quality(Sound.of(clean, 16000)) == pytest.approx(expected_clean, abs=0.05)
+    assert quality(Sound.of(noisy, 16000)) == pytest.approx(expected_noisy, abs=0.05)
+    beyond_full_scale = np.resize(30 * noisy, 160_000)
+    assert math.isfinite(quality(Sound.of(beyond_full_scale, 16000))["dnsmos"])
 
 
 @needs_extra

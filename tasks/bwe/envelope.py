@@ -20,6 +20,7 @@ from common.metrics.streams import pieces
 _FFT_SIZE = 2048
 _HOP = 512
 _POWER_FLOOR = 1e-8  # the same as in LSD
+_GRIFFIN_LIM_ITERATIONS = 5  # these bring the noise's own spectrum close to the envelope, which lowers LSD
 _MAX_FILES = 40  # the envelope is fitted on at most this many files, spread evenly over the set
 _MAX_SECONDS = 10  # and on this much of each
 
@@ -63,8 +64,6 @@ def extend_with_envelope(narrow: Sound, envelope: torch.Tensor, rate: int) -> So
     is_missing = hertz >= 0.95 * bandwidth
     shape = envelope - envelope[top_octave].mean()
     window = torch.hann_window(_FFT_SIZE)
-    # The mean log power of a bin of unit white noise. Its power is exponentially distributed, hence Euler's constant.
-    noise_log_power = math.log(window.square().sum()) - np.euler_gamma
 
     def blocks() -> Blocks:
         rng = np.random.default_rng(0)
@@ -73,10 +72,12 @@ def extend_with_envelope(narrow: Sound, envelope: torch.Tensor, rate: int) -> So
             samples = chunks.shape[-1]
             audio = pad_or_trim(chunks[0, 0], max(samples, _FFT_SIZE))
             level = _log_power(_stft(audio))[top_octave].mean(0)  # (N,)
-            gain = torch.exp((shape[:, None] + level - noise_log_power) / 2) * is_missing[:, None]  # (F, N)
-            noise = _stft(rng.standard_normal(len(audio), np.float32))
-            high_band = torch.istft(noise * gain, _FFT_SIZE, _HOP, window=window, length=len(audio))
-            return chunks + high_band[:samples].numpy()
+            magnitude = torch.exp((shape[:, None] + level) / 2) * is_missing[:, None]  # (F, N)
+            high_band = rng.standard_normal(len(audio), np.float32)
+            for _ in range(_GRIFFIN_LIM_ITERATIONS):
+                spectrogram = torch.polar(magnitude, _stft(high_band).angle())
+                high_band = torch.istft(spectrogram, _FFT_SIZE, _HOP, window=window, length=len(audio)).numpy()
+            return chunks + high_band[:samples]
 
         # The fade is short, since a cross-fade between two unrelated noises dips.
         return overlap_add(narrow.to(rate, 1).blocks(), process, 512 * _HOP, 8 * _HOP, fade=_HOP // 2, align=_HOP)
