@@ -267,6 +267,7 @@ def validate(
     scores = metrics.score_all(items, score)  # shares the phrases among the processes, and averages
     source = first_sounds["source"]
     samples = {f"source, sung by {items[0].group}": source} | convert_to_voices(raw_model, extractors, source)
+    samples |= {f"{part} part of the resynthesis": first_sounds[part] for part in ("harmonic", "noise")}
     return scores, samples, validation_figures(first_sounds, first_tracks, HOP / source.rate)
 
 

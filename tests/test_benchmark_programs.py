@@ -71,6 +71,7 @@ def test_check_starters_writes_its_sets_and_scores_each_stage(tmp_path, capsys):
     assert extended_lsd < noisy_lsd
 
 
+@pytest.mark.slow
 def test_check_length_repeats_the_recording_and_passes_flags_on(tmp_path, capfd):
     recording = save(tmp_path / "short.wav", hiss(7000))
     check_length.main(
@@ -79,6 +80,7 @@ def test_check_length_repeats_the_recording_and_passes_flags_on(tmp_path, capfd)
     assert re.search(r"0.05 min: status 0, \d{3,4} MiB, \d+ s, output seconds \[3.0\]", capfd.readouterr().out)
 
 
+@pytest.mark.slow
 def test_check_startup_trains_on_its_noise_with_a_cache_of_its_own(tmp_path):
     dataset = tmp_path / "set"
     check_startup.write_dataset(dataset, "enhance", files=4, seconds=0.5)

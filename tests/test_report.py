@@ -19,7 +19,7 @@ from common.run import figures, report, samples
 from tasks.separate.validation import audible_stem_scores
 
 SOURCE = ROOT / "tests/fixtures/input.wav"
-VOICES = ["alto", "bass", "soprano", "tenor"]
+CONVERSIONS = [f"converted to {name}" for name in ("alto", "bass", "soprano", "tenor")]
 
 
 def sample_files(folder):
@@ -110,10 +110,14 @@ def test_going_back_sets_later_snapshots_aside(tmp_path):
         ("bwe", ["input", "extended", "original"], ["extended"]),
         (
             "vqvae",
-            ["source"] + [f"converted to {name}" for name in VOICES],
-            [f"converted to {name}" for name in VOICES],
+            ["source", *CONVERSIONS],
+            CONVERSIONS,
         ),
-        ("svc", ["source"] + [f"converted to {name}" for name in VOICES], [f"converted to {name}" for name in VOICES]),
+        (
+            "svc",
+            ["source", *CONVERSIONS, "harmonic part of the resynthesis", "noise part of the resynthesis"],
+            CONVERSIONS,
+        ),
         (
             "separate",
             ["mixture"]
@@ -122,14 +126,21 @@ def test_going_back_sets_later_snapshots_aside(tmp_path):
         ),
     ],
 )
-def test_each_task_samples_its_real_job_and_previews_do_not_change_training(task, held_out, previewed, tmp_path):
-    flags = "--max_steps 2 --eval_every 1 --max_eval_files 1 --report false"
-    run = train(task, tmp_path / "run", f"{flags} --preview {SOURCE}")
+def test_each_task_samples_its_real_job(task, held_out, previewed, tmp_path):
+    run = train(task, tmp_path / "run", f"--max_steps 2 --preview {SOURCE}")
     files = sample_files(run)
     names = [name.removeprefix("preview 1 (input), ").partition(",")[0] for name in files]
     assert names == [*held_out, "input", *previewed]
     assert len({load(path)[0].tobytes() for path in files.values()}) == len(files)
-    assert_same(weights(run), weights(train(task, tmp_path / "plain", flags)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["enhance", "separate", "bwe", "vqvae", "svc"])
+def test_previews_and_snapshots_do_not_change_training(task, tmp_path):
+    flags = "--max_steps 2 --eval_every 1"
+    previewed = train(task, tmp_path / "previewed", f"{flags} --preview {SOURCE}")
+    assert_same(weights(previewed), weights(train(task, tmp_path / "plain", f"{flags} --keep_snapshots 0")))
+    assert not (tmp_path / "plain/snapshots").exists()
 
 
 def test_a_preview_is_cut_to_eight_seconds_and_a_bad_one_is_refused_at_once(tmp_path):

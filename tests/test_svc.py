@@ -396,7 +396,13 @@ def test_paper_logs_all_its_terms_audio_and_pictures(paper):
     assert {name[5:] for name in row if name.startswith("loss_")} == terms | {"critic"}
     assert row["loss"] == pytest.approx(sum(row[f"loss_{name}"] for name in terms))
     tags = EventAccumulator(str(paper / "tensorboard")).Reload().Tags()
-    assert set(tags["audio"]) == {"source", "output", "harmonic", "noise"}
+    assert set(tags["audio"]) == {
+        "source, sung by bass",
+        "converted to bass",
+        "converted to soprano, +12 semitones",
+        "harmonic part of the resynthesis",
+        "noise part of the resynthesis",
+    }
     assert {"pitch", "mel/source", "mel/output"} <= set(tags["images"])
 
 
