@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from .layers import TimeConv, check_sizes, fp32, istft, power, stft
 
+_SILENCE_DB = 60  # at inference, a frame this far under its chunk's mean power counts as silence
+
 
 @dataclass
 class BandSplitConfig:
@@ -96,8 +98,12 @@ class Block(nn.Module):
         self.out = nn.Linear(width, width)
         self.across = nn.Parameter(torch.randn(bands, bands) * bands**-0.5)  # the matrix that mixes the bands
 
-    def forward(self, x: Tensor) -> Tensor:
-        sequences = self.time_norm(x).flatten(0, 1)  # (K * B, T, W)
+    def forward(self, x: Tensor, active: Tensor | None = None) -> Tensor:
+        """Frames where `active`, (B, T), is false look to the convolution like the zero padding at a chunk's ends."""
+        normed = self.time_norm(x)
+        if active is not None:
+            normed = normed * active[..., None]
+        sequences = normed.flatten(0, 1)  # (K * B, T, W)
         x = x + self.time(sequences).unflatten(0, x.shape[:2])
 
         normed = self.band_norm(x)
@@ -143,6 +149,24 @@ def mid_side(wave: Tensor) -> Tensor:
         return wave
     left, right = (wave * 0.5**0.5).unbind(-2)
     return torch.stack([left + right, left - right], -2)
+
+
+def _active_frames(bin_power: Tensor) -> Tensor:
+    """From power (B, C, T, F) to (B, T): false in runs of frames that are `_SILENCE_DB` under their chunk's mean."""
+    first_bin = min(8, bin_power.shape[-1] // 2)  # a DC offset leaks into the lowest bins
+    frame_power = bin_power[..., first_bin:].mean((1, 3))
+    is_loud = frame_power >= 10 ** (-_SILENCE_DB / 10) * frame_power.mean(1, keepdim=True)
+    # Dilation and then erosion close the gaps of under five frames, which are part of ordinary audio.
+    dilated = F.max_pool1d(is_loud.float(), kernel_size=5, stride=1, padding=2)
+    return F.max_pool1d(1 - dilated, kernel_size=5, stride=1, padding=2) == 0
+
+
+def _mean_over_frames(x: Tensor, active: Tensor | None, dims: tuple[int, ...]) -> Tensor:
+    """The mean of (B, C, T, any) over `dims`, which include T. With `active`, (B, T), only those frames count."""
+    if active is None:
+        return x.mean(dims, keepdim=True)
+    weights = active[:, None, :, None].to(x.dtype)
+    return (x * weights).mean(dims, keepdim=True) / weights.mean(2, keepdim=True)
 
 
 class BandSplit(nn.Module):
@@ -205,10 +229,12 @@ class BandSplit(nn.Module):
 
         with fp32(spectrum):
             bin_power = power(spectrum)
-            mean_power = bin_power.mean((1, 2, 3), keepdim=True) + 1e-20
+            # Silence would drag both means down, and make all else look like speech. Training takes crops as they come.
+            active = None if self.training else _active_frames(bin_power)
+            mean_power = _mean_over_frames(bin_power, active, dims=(1, 2, 3)) + 1e-20
             log_power = (bin_power @ self.pool / mean_power + 1e-8).log()  # (B, C, T, K * P)
             # Subtracting the mean over time removes the microphone's frequency response.
-            relative = log_power - log_power.mean(2, keepdim=True)
+            relative = log_power - _mean_over_frames(log_power, active, dims=(2,))
             # The constants bring both features near unit scale.
             compressed = (0.15 * log_power).exp() * 1.8 - 0.7
             features = torch.cat([compressed, 0.3 * relative], 1)  # (B, 2 * C, T, K * P)
@@ -216,7 +242,9 @@ class BandSplit(nn.Module):
         x = features.unflatten(-1, (bands, -1)).permute(3, 0, 2, 1, 4)  # (K, B, T, 2 * C, P)
         x = self.split(x.reshape(bands, batch * frames, -1))
         x = x.unflatten(1, (batch, frames))  # (K, B, T, W)
-        embeddings = self.norm(self.blocks(x))
+        for block in self.blocks:
+            x = block(x, active)
+        embeddings = self.norm(x)
 
         x = self.head(embeddings.flatten(1, 2))
         x = x.view(bands, batch, frames, sources, 2, channels, -1)  # (K, B, T, S, 2, C, P)
