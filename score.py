@@ -11,6 +11,7 @@ infer.py writes it. docs/scoring.md defines every score.
 """
 
 import json
+import math
 from collections import Counter
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -79,7 +80,8 @@ def _check_flags(args: Args) -> None:
     unknown = [name for name in args.metrics if name not in _QUALITY_METRICS]
     require(not unknown, f"--metrics takes {' and '.join(_QUALITY_METRICS)}, not {listing(unknown)}")
     require(args.task in (None, *TASKS), f"--task must be one of {', '.join(TASKS)}, not {args.task!r}")
-    require(args.dataset or args.metrics, "--dataset is required: a folder, a Hub dataset id, or demo")
+    remedy = "a folder, a Hub dataset id, or demo. Without one, --metrics dnsmos mos scores folders of recordings"
+    require(args.dataset or args.metrics, f"--dataset is required: {remedy}")
     require(not (args.json and args.json.is_dir()), f"--json {args.json} is a folder: name a file")
 
 
@@ -186,6 +188,20 @@ def _print_counts(results: list[_FileResult], systems: list[_System], args: Args
         print(f"Left out of every column, {count} missing or unusable in {name}: {listing(files)}")
 
 
+def _warn_of_uneven_means(rows: dict[str, list[Scores]], systems: list[_System]) -> None:
+    """A system that fails on its hardest files, and so has no score for them, would get the better mean."""
+    for system in systems:
+        lacking = set()
+        for index, own in enumerate(rows[system.name]):
+            defined = {
+                name for column in rows.values() for name, value in column[index].items() if math.isfinite(value)
+            }
+            lacking |= {name for name in defined & own.keys() if not math.isfinite(own[name])}
+        if lacking:
+            names = ", ".join(sorted(lacking))
+            warn(f"{system.name} has no {names} on some files where another column does: compare by the differences")
+
+
 def _file_entry(result: _FileResult, first_system: str, first_baseline: str | None) -> dict[str, Any]:
     """One entry of the JSON's `files`."""
     if result.errors:
@@ -226,6 +242,7 @@ def main(args: Args) -> None:
 
     # The means of each column, with the scores that exist only for the whole set.
     rows = {name: [result.scores[name] for result in scored] for name in columns}
+    _warn_of_uneven_means(rows, systems)
     summaries = {}
     for name, scorer in columns.items():
         summaries[name] = summarise([*rows[name], test.overall(rows[name]), scorer.pooled()])

@@ -16,7 +16,6 @@ from common.audio import resample
 from common.checkpoint import load_model
 from common.errors import UserError
 from common.metrics import neural
-from tasks import _legacy
 from tasks.separate.scoring import museval_scores, stem_scores
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -143,6 +142,27 @@ def test_bad_outputs_are_named_counted_and_left_out_of_every_column(score, pairs
     assert found["model"] == found["files"][2]["model"]
 
 
+def test_a_system_that_mutes_a_file_is_pointed_out(score, pairs, tmp_path, capsys):
+    muted = shutil.copytree(pairs / "noisy", tmp_path / "muted")
+    save(muted / "street_0.wav", np.zeros(16000))
+    found = score(muted, "--task", "enhance", "--dataset", pairs)
+    assert "pesq, si_sdr on some files where another column does" in capsys.readouterr().err
+    assert found["differences"][str(muted)]["noisy input"]["si_sdr"]["mean"] == pytest.approx(0, abs=1e-6)
+
+
+def test_a_folder_may_leave_a_singers_own_phrase_untransposed(score, tmp_path):
+    def tone(hertz):
+        return sum(0.05 * np.sin(2 * np.pi * hertz * k * np.arange(32000) / 16000) / k for k in range(1, 9))
+
+    for source in ("ann", "bob"):
+        save(tmp_path / f"set/{source}/a.wav", tone(200) + 0.01 * hiss(32000))
+        for target in ("ann", "bob"):
+            save(tmp_path / f"out/{target}/{source}/a.wav", tone(200 if target == source else 400))
+    flags = ["--task", "svc", "--dataset", tmp_path / "set", "--transpose", 12, "--recogniser", "none"]
+    found = score(tmp_path / "out", *flags)["model"]
+    assert found["in_tune"] > 0.95 and "mel_distance" in found
+
+
 def test_recordings_without_references(score, pairs, monkeypatch):
     monkeypatch.setattr(neural, "_DistillMos", lambda device: lambda audio: {"mos": float(audio.std())})
     level = np.mean([load(path)[0].std() for path in (pairs / "noisy").iterdir()])
@@ -163,11 +183,12 @@ def item_file(tmp_path):
     return tmp_path / "test.item"
 
 
-def test_abx_of_units_and_of_feature_files(score, voices, item_file, tmp_path):
+def test_abx_of_units_and_of_feature_files(score, voices, item_file, tmp_path, capsys):
     texts = {
         "ids": ("1 1 2 2", "1 1 1 2 2 2"),
         "swapped": ("1 1 2 2", "2 2 1 1"),
         "vectors": ("1 0\n0 1", "1 0.2\n0.3 1"),
+        "one value a frame": ("-1.1\n0.9", "-0.8\n1.2"),
     }
     for folder, contents in texts.items():
         for name, text in zip(("alto", "bass"), contents, strict=True):
@@ -176,7 +197,8 @@ def test_abx_of_units_and_of_feature_files(score, voices, item_file, tmp_path):
     networks = [FIXTURES / "fsq_units", FIXTURES / "vqvae"]
     found = score(*networks, *(tmp_path / folder for folder in texts), "--dataset", voices, "--abx", item_file)
     errors = [means["abx"] for means in found["systems"].values()]
-    assert errors[2:] == [0, 1, 0]
+    assert errors[2:] == [0, 1, 0, 0]
+    assert capsys.readouterr().err.count("another frame rate") == 1  # `ids` has four a second, and six
     assert all(0 <= error <= 1 for error in [*errors[:2], found["baseline"]["abx"]])
     assert "bitrate" in found["model"]
 
@@ -229,7 +251,9 @@ def test_mistakes_end_in_one_line(score, pairs, voices, words, message):
 def test_the_released_test_of_one_model_gives_the_same_scores(score, pairs):
     first = score(ENHANCER, "--dataset", pairs)["files"][0]
     model, task = load_model(str(ENHANCER), models.networks(), "cpu")
-    test = _legacy.TESTS[task](model, score_script.Args([str(pairs)], None, None, [], str(ENHANCER), None, "cpu", 1))
+    test = score_script.TESTS[task](
+        model, score_script.Args([str(pairs)], None, None, [], str(ENHANCER), None, "cpu", 1)
+    )
     assert test.score(test.items[0], score_script.open_item(test.items[0])) == (first["model"], first["baseline"])
     assert test.of_model() == {}
 

@@ -18,7 +18,7 @@ from .scores import Scores, mean_scores
 from .streams import equal_pieces
 from .voice import SCORING_RATE
 
-_INSTALL = 'run `pip install -r requirements-metrics.txt` in a checkout, or `pip install ".[metrics]"` in a clone'
+_INSTALL = 'in the repository, run `pip install -r requirements-metrics.txt`, or `pip install ".[metrics]"`'
 _PIECE_SECONDS = 20  # longer audio is scored in equal pieces, which bounds memory
 _DISTILL_MOS_SAMPLES = 122880  # the 7.68 s that Distill-MOS reads at once
 _ENCODER_RMS = 10 ** (-30 / 20)  # Resemblyzer was trained on audio at -30 dBFS

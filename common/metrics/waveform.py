@@ -9,6 +9,7 @@ from .scores import mean
 
 PESQ_SECONDS = 15  # the library overruns a table on longer audio with many pauses
 EPSILON = np.finfo(np.float64).eps
+_STOI_SECONDS = 60  # the library's memory grows with the length
 _STOI_TOO_SHORT = 1e-5  # what pystoi returns when it finds too little speech
 
 
@@ -29,8 +30,7 @@ def pesq(clean: np.ndarray, estimate: np.ndarray) -> float:
     return mean(map(_pesq_of_piece, np.array_split(clean, count), np.array_split(estimate, count)))
 
 
-def stoi(clean: np.ndarray, estimate: np.ndarray) -> float:
-    """Short-time objective intelligibility of 16 kHz signals."""
+def _stoi_of_piece(clean: np.ndarray, estimate: np.ndarray) -> float:
     import pystoi
 
     if len(clean) < 0.4 * 16000 or not clean.any():
@@ -38,6 +38,12 @@ def stoi(clean: np.ndarray, estimate: np.ndarray) -> float:
     with warnings.catch_warnings(action="ignore"):
         value = float(pystoi.stoi(clean, estimate, 16000))
     return math.nan if value == _STOI_TOO_SHORT else value
+
+
+def stoi(clean: np.ndarray, estimate: np.ndarray) -> float:
+    """Short-time objective intelligibility of 16 kHz signals. A long signal gets the mean over equal pieces."""
+    count = max(1, math.ceil(len(clean) / 16000 / _STOI_SECONDS))
+    return mean(map(_stoi_of_piece, np.array_split(clean, count), np.array_split(estimate, count)))
 
 
 def energy(signal: np.ndarray) -> float:

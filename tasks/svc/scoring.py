@@ -173,9 +173,12 @@ class _SingingScorer:
             output = open_conversion(folder, item, source, singer, is_only_target=len(self.targets) == 1)
             sound = stacked([output.to(_FOLDER_RATE, 1)], source.stats.samples)
             tracks = _track_pitch(sound, _FOLDER_HOP)
+            measured = 12 * math.log2(median_f0(tracks) / median_f0(source_tracks))
             semitones = self.semitones
             if semitones is None:  # the tool chose some whole octaves, and only its output tells how many
-                semitones = 12 * round(math.log2(median_f0(tracks) / median_f0(source_tracks)))
+                semitones = 12 * round(measured / 12)
+            elif singer == item.group and abs(measured) < abs(measured - semitones):
+                semitones = 0  # left at its own pitch, as a checkpoint's reconstruction is
             conversions.append(_Conversion(singer, sound, semitones, source_tracks, tracks))
         return conversions
 

@@ -9,7 +9,7 @@ import numpy as np
 from common.audio import Sound
 from common.data import Item, find
 from common.data.sources import listing
-from common.errors import require
+from common.errors import require, warn
 from common.metrics import Scores
 from common.metrics.neural import QualityEstimators
 from common.metrics.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
@@ -135,6 +135,8 @@ def vqvae_test(systems: Sequence[UnitModel | OutputFolder], args: ScoreOptions) 
     items = [item for item in items if item.group in speakers or item.group not in known]
     sources = [item for item in items if item.group != args.speaker]  # the target's own files are only references
     require(sources, "the test set has no file to convert: change --speakers or --speaker")
+    if len(speakers) == 1:
+        warn(f"{speakers[0]} is the only speaker, so heard_as_target is always 1: name more with --speakers")
 
     conversion = _ConversionScorer(items, speakers, args)
     shared_cer = CharacterErrorRate(args.recogniser or "facebook/wav2vec2-base-960h", scoring_device(args.device))

@@ -14,7 +14,7 @@ from common.audio import pad_or_trim
 from common.data import Item, find
 from common.data.items import SLACK_SECONDS
 from common.data.sources import EXTENSIONS, listing
-from common.errors import UserError, require
+from common.errors import UserError, require, warn
 from common.metrics import Scores
 from common.metrics.voice import SCORING_RATE
 from models.fsq import FsqUnits
@@ -80,7 +80,8 @@ def _read_features(folder: OutputFolder, item: Item, sounds: Sounds) -> _Feature
         raise UserError(f"{path} must hold one line of unit ids, or equally many numbers on each line") from None
     require(frames.size and np.isfinite(frames).all(), f"{path} is empty, or holds NaN or infinite values")
     if 1 in frames.shape:
-        frames = frames.ravel()
+        are_ids = (frames == frames.round()).all() and frames.min() >= 0
+        frames = frames.ravel() if are_ids else frames.reshape(-1, 1)
     return _Features(frames, _seconds(sounds) / len(frames))
 
 
@@ -103,10 +104,12 @@ class _AbxTally:
         self.tokens: list[tuple[Triphone, np.ndarray]] = []
         self.sequences: list[np.ndarray] = []
         self.seconds = 0.0
+        self.frame_seconds: dict[str, float] = {}  # by item name
 
     def add(self, item: Item, sounds: Sounds, features: _Features) -> Scores:
         for triphone in self.triphones[item.name]:
             self.tokens.append((triphone, frames_of(triphone, features.frames, features.frame_seconds)))
+        self.frame_seconds[item.name] = features.frame_seconds
         if features.units is not None:
             self.sequences.append(features.units)
             self.seconds += _seconds(sounds)
@@ -115,6 +118,9 @@ class _AbxTally:
     def pooled(self) -> Scores:
         shapes = {frames.shape[1:] for _, frames in self.tokens}
         require(len(shapes) == 1, "a folder's feature files must all have the same number of values a frame")
+        usual = np.median(list(self.frame_seconds.values()))
+        if uneven := [name for name, seconds in self.frame_seconds.items() if abs(seconds / usual - 1) > 0.15]:
+            warn(f"the features of {listing(uneven)} have another frame rate than the rest: are they cut short?")
         scores = {"abx": abx_error(self.tokens)}
         if self.sequences:
             scores |= unit_statistics(self.sequences, self.codes, self.seconds)
