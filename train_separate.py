@@ -125,7 +125,7 @@ def load_data(args: Args) -> tuple[data.Data, list[Item]]:
     """The training and validation songs, and the test songs. It also sets `args.model.sources` from the files."""
     rate = args.model.sample_rate
     channels = args.model.audio_channels
-    test_songs = data.find(args.test_dataset, "songs", args, "test")
+    test_songs: list[Item] = data.find(args.test_dataset, "songs", args, "test")
 
     def before_decoding(items: list[Item]) -> None:
         names = require_stems(items, args.sources)

@@ -299,6 +299,7 @@ MOVED: dict[str, dict[str, str]] = {
 # a preset's loss, must be renamed too: pickle refuses one that is not the very object found under its name.
 RENAMED_PARAMETERS: dict[str, dict[str, str]] = {
     "common.augment.stretch": {"size": "n_fft"},
+    "common.gan.halves": {"verdicts": "outputs"},
     "common.mixing.noises": {"drawn": "params"},
     "common.mixing.mixtures": {"drawn": "params"},
     "common.singing.follow": {"ears": "extractors"},

@@ -18,10 +18,10 @@ def check_width(width: int) -> None:
     require(width >= 4 and width.bit_count() == 1, "--critic_width is 4, 8, 16, 32 and so on")
 
 
-def split_real_fake(verdicts: DiscriminatorOutputs) -> tuple[DiscriminatorOutputs, DiscriminatorOutputs]:
+def split_real_fake(outputs: DiscriminatorOutputs) -> tuple[DiscriminatorOutputs, DiscriminatorOutputs]:
     """Splits the discriminators' outputs for the batch `torch.cat([real, fake])` into the real and the fake half."""
-    real_outputs = [[x.chunk(2)[0] for x in feature_maps] for feature_maps in verdicts]
-    fake_outputs = [[x.chunk(2)[1] for x in feature_maps] for feature_maps in verdicts]
+    real_outputs = [[x.chunk(2)[0] for x in feature_maps] for feature_maps in outputs]
+    fake_outputs = [[x.chunk(2)[1] for x in feature_maps] for feature_maps in outputs]
     return real_outputs, fake_outputs
 
 

@@ -4,5 +4,6 @@ inference.py   the `VoiceConverter` contract, and converting a vocal of any leng
 features.py    extracting F0, loudness and content features, for training and inference alike
 dataset.py     cutting recordings into phrases, and caching their features
 training.py    storing the singers in a model, and making its validation audio
+buzz.py        the periodicity that conversion adds to unvoiced sounds
 scoring.py     pitch accuracy, speaker similarity and intelligibility, and the test that score.py runs
 """

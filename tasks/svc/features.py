@@ -23,13 +23,14 @@ if TYPE_CHECKING:
 FEATURE_RATE = 16000  # sample rate in Hz that the F0 tracker and the content encoder read
 TARGET_RMS = 0.1  # RMS to which a recording is normalised, both as a model's input and as its target
 Tracks = dict[str, np.ndarray]  # "f0" in Hz, "voicing" from 0 to 1 and "loudness" as RMS, each (N,)
+PitchTracker = Callable[[Blocks, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass
 class FeatureExtractors:
     """The pretrained F0 tracker and content encoder. Both take mono audio, and the frames' times in seconds."""
 
-    pitch: Callable[[Blocks, np.ndarray], tuple[np.ndarray, np.ndarray]]  # gives F0 and voicing confidence, each (N,)
+    pitch: PitchTracker  # gives F0 and voicing confidence, each (N,)
     content: features.ContentEncoder  # gives content features (N, width)
 
     @classmethod
@@ -83,10 +84,15 @@ def frame_rms(blocks: Blocks, hop: int) -> np.ndarray:
 
 def extract_f0_and_loudness(sound: Sound, hop: int, extractors: FeatureExtractors) -> Tracks:
     """Tracks F0, voicing and loudness through a whole mono recording, to which `normalising_gain` has been applied."""
+    return track_f0_and_loudness(sound, hop, extractors.pitch)
+
+
+def track_f0_and_loudness(sound: Sound, hop: int, pitch: PitchTracker) -> Tracks:
+    """As `extract_f0_and_loudness`, for callers that have loaded no content encoder."""
     loudness = frame_rms(sound.blocks(), hop)
     times = np.arange(len(loudness)) * hop / sound.rate
     blocks = (block[0] for block in sound.to(FEATURE_RATE, 1).blocks())
-    f0, voicing = extractors.pitch(blocks, times)
+    f0, voicing = pitch(blocks, times)
     return {"f0": f0.astype(np.float32), "voicing": voicing.astype(np.float32), "loudness": loudness.astype(np.float32)}
 
 

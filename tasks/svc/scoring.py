@@ -27,7 +27,7 @@ from tasks.svc.features import (
     FEATURE_RATE,
     FeatureExtractors,
     Tracks,
-    extract_f0_and_loudness,
+    track_f0_and_loudness,
     median_f0,
     normalising_gain,
     with_gain,
@@ -113,7 +113,7 @@ def _track_pitch(mono: Sound, hop: int) -> Tracks:
     """Tracks F0 as conversion does, at a normalised level, but with no need for a network."""
     gain = normalising_gain(mono.stats.level, mono.stats.peak)
     normalised = with_gain(mono, gain, mono.stats.mean.item())
-    return extract_f0_and_loudness(normalised, hop, FeatureExtractors(features.pitch, content=None))
+    return track_f0_and_loudness(normalised, hop, features.pitch)
 
 
 @dataclass
