@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from common import checkpoint, data, degrade, gan, launch, metrics
 from common.audio import Sound
 from common.data import Batch, Example, Examples, Item
+from common.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse, require_positive, without_flag
 from common.gan import DiscriminatorOutputs
@@ -38,7 +39,6 @@ from models.extender import Extender, ExtenderConfig
 from models.layers import power, stft
 from models.mdctgan import Mdct, MdctGAN, MdctGANConfig, with_magnitude
 from tasks.base import InferOptions, check_contract
-from tasks.bwe.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
 from tasks.bwe.inference import BandwidthExtender, bwe_job, extend
 from tasks.bwe.scoring import bandwidth_scores
 

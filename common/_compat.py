@@ -27,7 +27,7 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "common.averages": {"*": "common.optim", "swapped": ":using_weights", "Average": ":EMA"},
     "common.bandwidth": {
-        "*": "tasks.bwe.bandwidth",
+        "*": "common.degrade.bandwidth",
         "KEEP": ":PASSBAND_SHARE",
         "USUAL": ":COMMON_BANDWIDTHS",
         "LOWEST": ":MIN_BANDWIDTH",

@@ -32,9 +32,9 @@ import train_bwe
 from common import checkpoint, data, demo, gan
 from common.audio import Sound, open_sound, resample, write
 from common.degrade import apply_to_one
+from common.degrade.bandwidth import find_bandwidth
 from models.discriminators import MultiPeriodDiscriminator, MultiScalePatchDiscriminator
 from models.mdctgan import Attention, Mdct, MdctGAN, MdctGANConfig
-from tasks.bwe.bandwidth import find_bandwidth
 from tasks.bwe.inference import extend
 from tasks.bwe.scoring import bandwidth_scores
 

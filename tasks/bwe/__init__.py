@@ -1,7 +1,6 @@
 """Bandwidth extension: restoring the high band of narrow-band speech.
 
 inference.py   the `BandwidthExtender` contract, and extending a recording of any length
-bandwidth.py   detecting a recording's bandwidth from its average spectrum
 envelope.py    a baseline without a network: noise under a fixed spectral envelope
 scoring.py     log-spectral distance, SNR and PESQ, and the test that score.py runs
 """

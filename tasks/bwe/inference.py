@@ -8,10 +8,10 @@ from tqdm import tqdm
 
 from common.audio import Blocks, Sound
 from common.chunks import overlap_add
+from common.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
 from common.errors import require, warn
 from tasks.arrays import infer_array
 from tasks.base import AudioModel, Config, InferOptions
-from tasks.bwe.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
 from tasks.job import Job
 
 _FULL_BAND_SHARE = 0.73  # fraction of the model's Nyquist frequency above which a bandwidth counts as full

@@ -9,13 +9,13 @@ import scipy
 
 from common.audio import Sound, pad_or_trim
 from common.data import Item, find
+from common.degrade.bandwidth import MIN_BANDWIDTH, find_bandwidth
 from common.errors import require, warn
 from common.metrics import Scores, mean, pesq
 from common.metrics.neural import QualityEstimators
 from common.metrics.streams import equal_pieces, frames, spooled, stacked
 from common.metrics.waveform import PESQ_SECONDS, energy, energy_ratio_db, segment_window, segmental_snr
 from tasks.base import ScoreOptions, Test
-from tasks.bwe.bandwidth import MIN_BANDWIDTH, find_bandwidth
 from tasks.bwe.envelope import HeldOutEnvelopes, extend_with_envelope
 from tasks.bwe.inference import BandwidthExtender, extend
 from tasks.systems import OutputFolder, Scorer, Sounds, networks_among, scoring_device

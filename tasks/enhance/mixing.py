@@ -32,6 +32,7 @@ from common.degrade import (
     white_noise_spectrum,
     white_noise_table,
 )
+from common.degrade.noises import looped_crop
 
 _MIN_NOISE_SPEED = 0.6  # slowest playback of recorded noise
 _MAX_NOISE_SPEED = 1.3  # fastest playback of recorded noise
@@ -142,12 +143,6 @@ def noise_spectra(params: dict[str, Tensor], samples: int, rate: int) -> Tensor:
     # Rooms and vehicles add low-frequency rumble to any other noise, but noise corpora mostly filter it out.
     rumble = white_noise_spectrum(params["rumble"], samples) * eq_response(params["rumble_eq"], samples, rate)
     return normalise_rms(normalise_rms(noise) + normalise_rms(rumble, params["rumble_level"][:, None]))
-
-
-def looped_crop(clip: Clip, samples: int, rng: np.random.Generator) -> np.ndarray:
-    """A random crop (T,), at the scale that gives the whole clip unit RMS. A clip that is too short is looped."""
-    audio = clip.crop(min(samples, clip.samples), rng)[0] / clip.std
-    return audio if len(audio) == samples else np.resize(audio, samples)
 
 
 def _recorded_noise(noises: list[Clip], samples: int, rng: np.random.Generator) -> np.ndarray:

@@ -27,9 +27,9 @@ from tasks.svc.features import (
     FEATURE_RATE,
     FeatureExtractors,
     Tracks,
-    track_f0_and_loudness,
     median_f0,
     normalising_gain,
+    track_f0_and_loudness,
     with_gain,
 )
 from tasks.svc.inference import AnalysedVocal, VoiceConverter, parse_conversion_flags

@@ -1,7 +1,4 @@
-"""Augmentations in the frequency domain: speed perturbation, random equalisers, white noise and low-pass filters.
-
-The data loader only crops the audio and samples each example's parameters (`crop_for_speed`, `sample_*`). The effects
-are then applied to whole batches, on the training device.
+"""Speed perturbation, random equalisers, white noise and low-pass filters, in the frequency domain.
 
 Axes: B batch, F frequency bins. A spectrum is the rfft of a whole example with norm="forward", so F = samples // 2 + 1.
 """
@@ -17,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from .audio import pad_or_trim
-from .data import Clip
+from ..audio import pad_or_trim
+from ..data import Clip
 
 EQ_POINTS = 12  # control points of the random equaliser, an octave apart from 31.25 Hz up
 NOISE_OFFSETS = 2**21  # number of positions in the white-noise table at which an example's noise can start
