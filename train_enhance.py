@@ -2,15 +2,16 @@
 
     accelerate launch train_enhance.py --dataset demo --max_minutes 2 --output_dir runs/demo
     accelerate launch train_enhance.py --dataset SPEECH --noise_dataset NOISE --max_minutes 10 --output_dir runs/small
+    accelerate launch train_enhance.py --preset live --dataset SPEECH --noise_dataset NOISE --output_dir runs/live
     accelerate launch train_enhance.py --preset paper --dataset VOICEBANK --output_dir runs/paper
 
-`small` is a band-split masking network and `paper` is DB-AIAT.
+`small` is a band-split masking network, `live` a causal one for full-band audio, and `paper` is DB-AIAT.
 See docs/enhance.md for the task, and docs/code.md for what each `run.*` call does.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ from torch import Tensor, nn
 from common import checkpoint, data, launch, metrics
 from common.audio import SILENCE_RMS, Sound
 from common.data import Batch, Example, Examples, Item
+from common.degrade.chain import Chain
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse, require_positive, without_flag
 from common.metrics import Scores
@@ -31,9 +33,11 @@ from common.run import Run
 from models.bandsplit import BandSplit, BandSplitConfig
 from models.dbaiat import DBAIAT, DBAIATConfig
 from models.layers import power, stft
+from models.live import LiveEnhancer, LiveEnhancerConfig
 from tasks.arrays import device_of
 from tasks.base import check_contract
 from tasks.enhance.dataset import reject_bad_pair, require_clean_only, require_pairs
+from tasks.enhance.degradations import degrade_batch, degraded_example, make_chain
 from tasks.enhance.inference import Enhancer, enhance
 from tasks.enhance.mixing import Mixer, mix_batch
 from tasks.enhance.scoring import speech_scores
@@ -56,11 +60,19 @@ class Args(TrainArgs):
     speed: float = 0.12  # largest relative speed perturbation of the speech in a mixture
     babble_share: float = 0.3  # probability that a mixture's noise is babble, summed from the training speech
     coloured_share: float = 0.3  # probability that a mixture's noise is synthetic coloured noise
-    clean_share: float = 0.06  # probability that a mixture is left nearly clean, with 30 dB less noise
+    clean_share: float = 0.06  # probability that a mixture has 30 dB less noise, or with --degrade none
     best_by: Literal["pesq", "loss"] = "pesq"  # validation score that chooses the best model: pesq or loss
     halve_after: int = 0  # halve the learning rate after this many validations without a new best; 0 never does
     stop_after: int = 0  # stop early after this many validations without a new best; 0 never does
     valid_seconds: float = VALID_SECONDS  # validate on this many seconds from the start of each file
+
+    _: KW_ONLY
+    # give mixtures rooms, music, hum, clicks, clipping, band limits, codecs, level changes and silences as well
+    degrade: bool = False
+    room_dataset: list[str] = field(default_factory=list)  # measured room impulse responses, for --degrade
+    room_share: float = 0.3  # with --degrade, probability that the speech is put in a measured or synthetic room
+    music_dataset: list[str] = field(default_factory=list)  # recorded music to use as noise, for --degrade
+    music_share: float = 0.17  # with --degrade, probability that a mixture's noise is recorded or synthetic music
 
     def check(self) -> None:
         super().check()
@@ -68,6 +80,12 @@ class Args(TrainArgs):
         require(self.snr[0] <= self.snr[1], "--snr takes the lowest value first")
         require(self.speed < 0.5, "--speed must be under 0.5")
         require(self.babble_share + self.coloured_share <= 1, "--babble_share and --coloured_share add up to over 1")
+        if self.room_dataset or self.music_dataset:
+            needs = "--room_dataset and --music_dataset need --noise_dataset, and --degrade true or --preset live"
+            require(self.noise_dataset and self.degrade, needs)
+        if self.degrade:
+            shares = self.babble_share + self.coloured_share + self.music_share
+            require(shares <= 1, "--babble_share, --coloured_share and --music_share add up to over 1")
 
 
 def paired_example(item: Item, rng: np.random.Generator, samples: int) -> Example:
@@ -116,6 +134,17 @@ def load_data(args: Args) -> tuple[data.Data, Callable[..., Example]]:
     return speech, partial(mixed_example, mixer=mixer)
 
 
+def load_data_to_degrade(args: Args) -> tuple[data.Data, Chain]:
+    """The cached audio, and the degradations that make examples from it."""
+    rate = args.model.sample_rate
+    sources = {"Noise": args.noise_dataset, "Music": args.music_dataset, "Rooms": args.room_dataset}
+    found = {title: data.find(names, "noise", args, "train") for title, names in sources.items()}
+    speech = data.load(args, "speech", rate, prepare=require_clean_only)
+    noise, music, rooms = (data.cache_items(items, title, rate) if items else [] for title, items in found.items())
+    speech.extra = noise + music + rooms
+    return speech, make_chain(args, speech.train, noise, music, rooms)
+
+
 def compressed_spectrum(wave: Tensor, rate: int) -> tuple[Tensor, Tensor]:
     """The STFT with its magnitude raised to the power 0.3: the magnitude, and the real and imaginary parts."""
     n_fft = 2 ** round(math.log2(0.032 * rate))  # about 32 ms
@@ -139,6 +168,35 @@ def band_split_loss(model: nn.Module, raw_model: BandSplit, batch: Batch) -> Ten
     complex_loss = F.mse_loss(spectrum, clean_spectrum)
     waveform_loss = ((estimate - clean).square().mean(-1) / 1e-3 + 1).log10().mean()
     return 0.8 * magnitude_loss + 0.5 * residual_noise_loss + 0.4 * complex_loss + 0.01 * waveform_loss
+
+
+def full_band_spectrum(wave: Tensor, rate: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`compressed_spectrum` up to 8 kHz, and then the compressed magnitude of each 500 Hz band above that."""
+    n_fft = 2 * round(0.016 * rate)  # 32 ms, which puts 256 bins below 8 kHz
+    window = F.normalize(torch.hann_window(n_fft, device=wave.device), dim=0) * (rate / 16000) ** 0.5
+    spectrum = torch.view_as_real(stft(wave, window, n_fft // 2))
+    low, high = spectrum.split([256, n_fft // 2 + 1 - 256], 2)
+
+    real, imaginary = low.unbind(-1)
+    energy = real.square() + imaginary.square() + 1e-8
+    gain = (-0.35 * energy.log()).exp()  # magnitude ** -0.7
+    high_energy = 2 * F.avg_pool1d(high.flatten(2).square(), kernel_size=32, ceil_mode=True) + 1e-8
+    return energy.sqrt() * gain, torch.stack([real, imaginary]) * gain, high_energy**0.15
+
+
+def full_band_loss(model: nn.Module, raw_model: LiveEnhancer, batch: Batch) -> Tensor:
+    """The loss of `live`: that of `small` up to 8 kHz, and above that only the error of the spectral envelope."""
+    clean = batch["clean"]  # (B, T)
+    enhanced = model(batch["noisy"][:, None])[:, 0, 0]
+    magnitude, spectrum, treble = full_band_spectrum(enhanced, raw_model.config.sample_rate)
+    clean_magnitude, clean_spectrum, clean_treble = full_band_spectrum(clean, raw_model.config.sample_rate)
+
+    excess = magnitude - clean_magnitude
+    spectral_loss = 0.8 * excess.square().mean() + 0.4 * F.mse_loss(spectrum, clean_spectrum)
+    residual_noise_loss = excess.relu().square().mean()
+    treble_loss = F.mse_loss(treble, clean_treble)
+    waveform_loss = ((enhanced - clean).square().mean(-1) / 1e-3 + 1).log10().mean()
+    return spectral_loss + 0.5 * residual_noise_loss + 0.3 * treble_loss + 0.01 * waveform_loss
 
 
 def complex_and_magnitude_loss(model: nn.Module, raw_model: DBAIAT, batch: Batch) -> Tensor:
@@ -166,6 +224,20 @@ PRESETS = {
         learning_rate=6e-3,
         weight_decay=0.1,
         balance=0.7,
+    ),
+    "live": Args(
+        network=LiveEnhancer,
+        model=LiveEnhancerConfig(),
+        objective=full_band_loss,
+        max_steps=50_000,
+        segment_seconds=2.4,
+        learning_rate=3e-3,
+        weight_decay=0.1,
+        degrade=True,
+        snr=(-3.0, 25.0),
+        speed=0.15,
+        babble_share=0.13,
+        coloured_share=0.14,
     ),
     "paper": Args(
         network=DBAIAT,
@@ -254,7 +326,14 @@ def main(args: Args) -> None:
         checkpoint.load_weights(raw_model, checkpoint.read_weights(args.init_from), args.init_from)
 
     # Data. Each validation example has a fixed seed, so that it is the same mixture every time.
-    audio, make_example = load_data(args)
+    make_example: Callable[..., Example]
+    mix: Callable[[Batch, int, int], Batch] = mix_batch
+    if args.noise_dataset and args.degrade:
+        audio, chain = load_data_to_degrade(args)
+        make_example = partial(degraded_example, chain=chain)
+        mix = partial(degrade_batch, chain=chain)
+    else:
+        audio, make_example = load_data(args)
     make_train_example = partial(make_example, samples=args.segment_samples)
     if args.noise_dataset:
         make_train_example = partial(make_train_example, finish=False)  # the loop mixes whole batches
@@ -292,7 +371,7 @@ def main(args: Args) -> None:
 
     for batch in run.batches(examples):  # resumes in place, and ends at the budget or on Ctrl-C or SIGTERM
         if args.noise_dataset:
-            batch = mix_batch(batch, args.segment_samples, rate)
+            batch = mix(batch, args.segment_samples, rate)
         with accelerator.accumulate(model):
             loss = args.objective(model, raw_model, batch)  # batch: noisy and clean (B, T), samples (B,)
             accelerator.backward(loss)

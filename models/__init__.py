@@ -1,7 +1,7 @@
 """The networks. Importing a class here lets infer.py and score.py load checkpoints that name it.
 
 Task                        Preset `small`   Preset `paper`
-speech enhancement          BandSplit        DBAIAT
+speech enhancement          BandSplit        DBAIAT           (and `live`: LiveEnhancer)
 music source separation     BandSplit        HybridDemucs
 bandwidth extension         Extender         MdctGAN
 discrete speech units       FsqUnits         VQVAE
@@ -18,6 +18,7 @@ from .dbaiat import DBAIAT
 from .extender import Extender
 from .fsq import FsqUnits
 from .hdemucs import HybridDemucs
+from .live import LiveEnhancer
 from .mdctgan import MdctGAN
 from .source_filter import SourceFilter
 from .sovits import SoVits

@@ -22,6 +22,7 @@ class Chain:
     speed: float = 0.0  # largest relative change in the speech's speed and pitch
     eq_db: float = 0.0  # standard deviation of the speech's random equaliser
     overhang: float = 0.0  # largest fraction of a crop that may lie beyond an end of its clip, and so be a pause
+    clean_share: float = 0.0  # probability that an example gets no effect at all
 
     _bandwidths: dict[str, float] = field(default_factory=dict, repr=False)  # by the digest of a clip
     _unused: dict[tuple[str, Segment], Drawn] = field(default_factory=dict, repr=False)
@@ -30,10 +31,11 @@ class Chain:
         """One example's crop of speech, and its parameters for every effect, under keys such as `room.responses`."""
         segment = Segment(samples, clip.rate)
         example = self._draw_speech(clip, samples, rng)
+        stays_clean = rng.random() < self.clean_share
         for name, effect in (self.on_spectra | self.on_waves).items():
             if not effect.share:
                 continue
-            is_on = rng.random() < effect.share
+            is_on = rng.random() < effect.share and not stays_clean
             drawn = effect.draw(segment, rng) if is_on else self._placeholder(name, effect, segment)
             for key, value in (drawn | {"host_on": is_on}).items():
                 example[f"host_{name}.{key}" if key.startswith("host_") else f"{name}.{key}"] = value

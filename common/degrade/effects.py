@@ -65,10 +65,8 @@ class Room:
     def draw(self, segment: Segment, rng: np.random.Generator) -> Drawn:
         samples = min(round(self.seconds * segment.rate), segment.samples)
         time = np.arange(samples, dtype=np.float32) / segment.rate
-        if self.responses and rng.random() < 0.7:
-            response = self._measured(samples, rng)
-        else:
-            response = self._synthetic(time, rng)
+        is_measured = self.responses and rng.random() < 0.7
+        response = self._measured(samples, rng) if is_measured else self._synthetic(time, rng)
         # Scaling all that follows the direct sound moves the talker nearer or further.
         response[time > 0.002] *= 10 ** (rng.uniform(-10, 3) / 20)
         response /= np.linalg.norm(response) + 1e-12
@@ -108,6 +106,7 @@ class Noise:
     share: float
     sources: list[tuple[float, NoiseSource]]  # each kind of noise, after its relative probability
     snr: tuple[float, float]  # range of the signal-to-noise ratio in dB, for speech of unit RMS
+    tilt: tuple[float, float] = (-5, 2.5)  # range of the equaliser's slope, in dB per octave
     speed: tuple[float, float] = (0.7, 1.3)  # range of the playback speed
 
     def draw(self, segment: Segment, rng: np.random.Generator) -> Drawn:
@@ -122,7 +121,7 @@ class Noise:
         return {
             "noise": pad_or_trim(noise, longest),
             "host_length": length,
-            "eq": spectra.sample_eq(rng, ripple=rng.uniform(1, 5), tilt=(-5, 2.5)),
+            "eq": spectra.sample_eq(rng, ripple=rng.uniform(1, 5), tilt=self.tilt),
             "level": np.float32(level * 10 ** (-rng.uniform(*self.snr) / 20)),
         }
 
