@@ -1,6 +1,7 @@
 """Runs a trained model on audio. The checkpoint alone decides the task.
 
     python infer.py pretrained/enhance recording.m4a --output_dir out
+    python infer.py pretrained/enhance call.wav --output_dir out --then pretrained/bwe --loudness -16
     python infer.py user/model a_folder --output_dir out --format flac
     python infer.py RUN song.mp3 --output_dir out --two_stems vocals
     python infer.py RUN speech.wav --output_dir out --speaker NAME
@@ -22,7 +23,7 @@ from common import data
 from common.data.sources import EXTENSIONS, Recording, audio_files
 from common.errors import UserError, plain_errors, progress, require, warn
 from common.flags import DataArgs, Parser
-from tasks import make_job
+from tasks import make_chained_job
 from tasks.base import InferOptions
 from tasks.loading import load_checkpoint
 
@@ -47,6 +48,8 @@ class Args(InferOptions, _Command):
     dataset_config: str | None = None  # name of the configuration of a Hub dataset among the inputs
     dataset_split: str | None = None  # split of a Hub dataset among the inputs (default: test, or its only one)
     columns: list[str] = field(default_factory=list)  # audio=COLUMN, for a table with several columns of audio
+    # more checkpoints, each of which is run on the result of the one before
+    then: list[str] = field(default_factory=list, kw_only=True)
 
 
 def is_table(path: Path) -> bool:
@@ -110,8 +113,8 @@ def plan_outputs(args: Args, reads_units: bool) -> dict[Path | Recording, Path]:
 
 
 def main(args: Args) -> None:
-    model, task = load_checkpoint(args.checkpoint, args.device, args.network_file)
-    job = make_job(model, task, args)
+    stages = [load_checkpoint(name, args.device, args.network_file) for name in [args.checkpoint, *args.then]]
+    job = make_chained_job(stages, args)
     bases = plan_outputs(args, reads_units=job.from_units is not None)
     outputs = {file: job.paths(base, args.format) for file, base in bases.items()}
     inputs = {file.resolve() for file in outputs if isinstance(file, Path)}

@@ -133,7 +133,8 @@ class LiveEnhancer(nn.Module):
         frame_power = bin_power[:, 1:].mean(-1, keepdim=True)
         point_power = torch.cat([bin_power[:, 1:, :LOW_BINS], bin_power[:, 1:, LOW_BINS:] @ self.pool], -1)
         # The floor hides the window's leakage, so an empty band looks the same as one that a low sample rate lacks.
-        loudness = (0.15 * (point_power + 1e-7 * frame_power + 1e-30).log()).exp()
+        # Tiny constants are clamps here, since the ONNX exporter would drop their addition as one of zero.
+        loudness = (0.15 * (point_power + 1e-7 * frame_power).clamp(min=1e-30).log()).exp()
 
         # Digital silence does not count towards the running mean.
         is_sound = (frame_power > 1e-14).float()
@@ -149,7 +150,7 @@ class LiveEnhancer(nn.Module):
         real, imaginary = spectrum[..., :-1, :LOW_BINS]
         advance = complex_product(spectrum[..., 1:, :LOW_BINS], torch.stack([real, -imaginary])).sum(2)
         magnitude = bin_power[..., :LOW_BINS].sqrt()
-        scale = level[..., :LOW_BINS].clamp(max=2) / (magnitude[:, 1:] * magnitude[:, :-1] + 1e-20)
+        scale = level[..., :LOW_BINS].clamp(max=2) / (magnitude[:, 1:] * magnitude[:, :-1]).clamp(min=1e-20)
         return levels, (advance * scale * self.half_turns).permute(1, 2, 3, 0)
 
     def filters(self, levels: Tensor, advance: Tensor, state: State) -> tuple[Tensor, Tensor]:

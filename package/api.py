@@ -11,12 +11,14 @@ from common.audio import MAX_CHANNELS, MAX_RATE, MIN_RATE, Sound
 from common.errors import require
 from tasks import INFER_FLAGS, make_job
 from tasks.base import InferOptions, speaker_index
+from tasks.enhance.inference import check_strength
+from tasks.enhance.streaming import CausalEnhancer, Stream, require_causal, stream_delay
 from tasks.job import Job
 from tasks.loading import load_checkpoint
 from tasks.vqvae.inference import decode
 
 Audio = np.ndarray | torch.Tensor
-OPTIONS = INFER_FLAGS
+OPTIONS = [*INFER_FLAGS, "loudness"]
 PCM = {"int16": (0, 2**15), "int32": (0, 2**31), "uint8": (128, 128)}  # each type's value of silence, and full scale
 
 
@@ -34,10 +36,14 @@ def like(given: Audio, result: np.ndarray) -> Audio:
     return torch.from_numpy(result).to(given.device) if isinstance(given, torch.Tensor) else result
 
 
-def as_sound(samples: np.ndarray, rate: int) -> Sound:
-    """Checks (channels, samples) as a file would be checked, and scales integer PCM to floats."""
+def check_rate(rate: int) -> None:
     is_valid_rate = MIN_RATE <= rate <= MAX_RATE and rate % 1 == 0
     require(is_valid_rate, f"the sample rate must be a whole number from {MIN_RATE} to {MAX_RATE}, not {rate}")
+
+
+def as_sound(samples: np.ndarray, rate: int) -> Sound:
+    """Checks (channels, samples) as a file would be checked, and scales integer PCM to floats."""
+    check_rate(rate)
     dtype = samples.dtype.name
     require(samples.dtype.kind == "f" or dtype in PCM, f"audio must be floating point, {', '.join(PCM)}, not {dtype}")
     require(len(samples) <= MAX_CHANNELS, f"audio has {len(samples)} channels, of at most {MAX_CHANNELS}")
@@ -53,6 +59,55 @@ def as_flags(options: dict[str, Any]) -> dict[str, Any]:
     require(not unknown, f"{', '.join(unknown)}: the options are {', '.join(OPTIONS)}")
     texts = [name for name in ("transpose", "content_model") if options.get(name) is not None]
     return options | {name: str(options[name]) for name in texts}
+
+
+class LiveStream:
+    """What `Model.stream` returns. Its output lags its input by `delay_samples`.
+
+    With that many samples dropped from the start, the results of every `push` and of `flush` are the model's result
+    for the whole recording.
+    """
+
+    def __init__(self, network: CausalEnhancer, rate: int, strength: float) -> None:
+        check_rate(rate)
+        check_strength(strength)
+        self.network = network
+        self.rate = int(rate)
+        self.strength = strength
+        self.delay_samples = stream_delay(network, self.rate)
+        self._stream: Stream | None = None  # made by the first block, which sets the channel count and the layout
+        self._first_block: Audio = np.zeros(0)
+        self._channels_last = False
+
+    def push(self, block: Audio) -> Audio:
+        """Takes the next block, and returns as many samples, as float32 and laid out alike.
+
+        A block is (samples,), or has two axes. The shorter axis of the first block is the channels.
+        """
+        given = as_array(block)
+        require(given.ndim in (1, 2), f"a block needs samples along one or two axes, not {given.shape}")
+        if not given.size:
+            return like(block, given.astype(np.float32))
+        if self._stream is None:
+            self._first_block = block
+            self._channels_last = given.ndim == 2 and given.shape[0] > given.shape[1]
+        samples = as_sound(np.atleast_2d(given.T if self._channels_last else given), self.rate).read()
+        self._stream = self._stream or Stream(self.network, self.rate, len(samples), self.strength)
+        is_alike = given.ndim == np.ndim(self._first_block) and len(samples) == self._stream.channels
+        require(is_alike, f"a block of shape {given.shape} cannot follow one of {tuple(np.shape(self._first_block))}")
+        return self._like_first_block(self._stream.push(samples))
+
+    def flush(self) -> Audio:
+        """Returns the last `delay_samples`. The next `push` starts a new recording."""
+        stream = self._stream or Stream(self.network, self.rate, channels=1)
+        tail = self._like_first_block(stream.flush())
+        self._stream = None
+        return tail
+
+    def _like_first_block(self, samples: np.ndarray) -> Audio:
+        if np.ndim(self._first_block) == 1:
+            return like(self._first_block, samples[0])
+        return like(self._first_block, samples.T if self._channels_last else samples)
 
 
 class Model:
@@ -103,6 +158,12 @@ class Model:
             return like_input(samples), result.rate
         stems = np.split(samples, len(job.stems))
         return {name: like_input(stem) for name, stem in zip(job.stems, stems, strict=True)}, result.rate
+
+    def stream(self, sample_rate: int, strength: float | None = None) -> LiveStream:
+        """Starts denoising audio as it arrives. The model must be a causal enhancer."""
+        network = require_causal(self.network, "stream")
+        require(self.options.get("loudness") is None, "loudness needs the whole recording, so a stream cannot set it")
+        return LiveStream(network, sample_rate, self.options.get("strength", 1.0) if strength is None else strength)
 
     def decode(self, units: Audio, speaker: str | None = None) -> tuple[Audio, int]:
         """Decodes the ids that `units=True` gave. Returns mono speech and its sample rate."""

@@ -5,6 +5,7 @@ Each task's folder has inference.py, which begins with the contract that a netwo
     base.py      the base of those contracts, the flags that tasks read, and `Task`
     loading.py   loading a checkpoint, also with a network from the user's own file
     job.py       what infer.py does to one input
+    chaining.py  one job after another, for --then; loudness.py is the last step, for --loudness
     arrays.py    calling a network on NumPy arrays, at any sample rate and channel count
     systems.py   what score.py compares: networks, and folders of any tool's outputs
     conversion_scoring.py   what the scoring of speech and of singing conversion share
@@ -12,11 +13,13 @@ Each task's folder has inference.py, which begins with the contract that a netwo
 """
 
 from collections.abc import Sequence
+from functools import reduce
 
 from common.errors import require
 from tasks.base import AudioModel, InferOptions, ScoreOptions, Task, Test
 from tasks.bwe.inference import bwe_job
 from tasks.bwe.scoring import bwe_test
+from tasks.chaining import at_loudness, chain
 from tasks.enhance.inference import enhance_job
 from tasks.enhance.scoring import enhance_test
 from tasks.job import Job
@@ -30,7 +33,7 @@ from tasks.vqvae.inference import vqvae_job
 from tasks.vqvae.scoring import vqvae_test
 
 TASKS = {
-    "enhance": Task(enhance_job, enhance_test, score_flags=("metrics",)),
+    "enhance": Task(enhance_job, enhance_test, ("strength",), score_flags=("metrics",)),
     "separate": Task(separate_job, separate_test, ("two_stems", "shifts", "overlap", "batch_size")),
     "bwe": Task(bwe_job, bwe_test, ("input_rate",), score_flags=("metrics",)),
     "vqvae": Task(vqvae_job, vqvae_test, ("speaker", "units"), score_flags=("metrics", "speaker", "abx")),
@@ -52,11 +55,18 @@ def find_task(name: str) -> Task:
 
 def make_job(model: AudioModel, task: str, args: InferOptions) -> Job:
     """What infer.py does to each input with this model. Another task's flags are refused."""
-    found = find_task(task)
+    return make_chained_job([(model, task)], args)
+
+
+def make_chained_job(stages: Sequence[tuple[AudioModel, str]], args: InferOptions) -> Job:
+    """As `make_job`, for several (model, task) pairs in a row. Each flag goes to the models that it applies to."""
+    tasks = [task for _, task in stages]
+    allowed = {name for task in tasks for name in find_task(task).infer_flags}
     for name in INFER_FLAGS:
         is_default = getattr(args, name) == getattr(InferOptions, name)
-        require(is_default or name in found.infer_flags, f"--{name} does not apply to a model for {task}")
-    return found.make_job(model, args)
+        require(is_default or name in allowed, f"--{name} does not apply to a model for {' or '.join(tasks)}")
+    job = reduce(chain, [find_task(task).make_job(model, args) for model, task in stages])
+    return job if args.loudness is None else at_loudness(job, args.loudness)
 
 
 def make_test(systems: Sequence[AudioModel | OutputFolder], task: str | None, args: ScoreOptions) -> Test:

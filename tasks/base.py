@@ -106,6 +106,10 @@ class InferOptions:
     noise_scale: float | None = None  # singing, paper preset: sampling temperature of the prior (default: 0.4)
     content_model: str | None = None  # singing: Hub id or folder of the model's content encoder, if it has moved
     quiet: bool = False  # do not print the detected bandwidth or the chosen transposition
+    # enhancement: share of the denoised signal in the result, from 0 to 1; 0.9 lowers noise by at most 20 dB
+    strength: float = field(default=1.0, kw_only=True)
+    # bring each result to this integrated loudness in LUFS, such as -16 (default: the level is left as it is)
+    loudness: float | None = field(default=None, kw_only=True)
 
 
 @dataclass

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, resample
 from common.chunks import overlap_add
+from common.errors import require
 from tasks.arrays import infer_channels, to_model_rate
 from tasks.base import AudioModel, InferOptions
+from tasks.enhance.streaming import CausalEnhancer, Stream
 from tasks.job import Job
 
 
@@ -25,8 +27,32 @@ class Enhancer(AudioModel, Protocol):
         """Noisy speech (B, C, T), at about unit RMS, to clean speech (B, 1, C, T)."""
 
 
-def enhance(model: Enhancer, sound: Sound) -> Sound:
-    """Denoises every channel, in overlapping chunks. The result has the input's sample rate, level and length.
+def enhance(model: Enhancer, sound: Sound, strength: float = 1.0) -> Sound:
+    """Denoises a recording. The result has the input's sample rate, level and length.
+
+    `strength` is the share of the denoised signal in the result. The rest is the input.
+    """
+    if isinstance(model, CausalEnhancer):
+        return _enhance_as_stream(model, sound, strength)
+    return _enhance_in_chunks(model, sound, strength)
+
+
+def _enhance_as_stream(model: CausalEnhancer, sound: Sound, strength: float) -> Sound:
+    """Runs the recording through a stream, and takes the stream's delay out."""
+
+    def blocks() -> Blocks:
+        stream = Stream(model, sound.rate, sound.channels, strength)
+        to_skip = stream.delay_samples
+        for block in sound.blocks():
+            yield stream.push(block)[:, to_skip:]
+            to_skip = max(to_skip - block.shape[1], 0)
+        yield stream.flush()[:, to_skip:]
+
+    return Sound(sound.rate, sound.channels, blocks)
+
+
+def _enhance_in_chunks(model: Enhancer, sound: Sound, strength: float) -> Sound:
+    """Denoises each channel by itself, in overlapping chunks.
 
     Frequencies above the model's Nyquist frequency are kept, scaled by the gain that the model gave its own top band.
     """
@@ -46,7 +72,7 @@ def enhance(model: Enhancer, sound: Sound) -> Sound:
         if sound.rate > model_rate:
             high_band = normalised - to_input_rate(noisy)
             result += high_band * to_input_rate(top_band_gain(noisy, clean, model_rate))
-        return result * stats.std
+        return strength * result * stats.std + (1 - strength) * chunks
 
     def blocks() -> Blocks:
         chunk_samples = round(model.chunk_seconds * sound.rate)
@@ -71,6 +97,11 @@ def top_band_gain(before: np.ndarray, after: np.ndarray, rate: int) -> np.ndarra
     return np.sqrt(np.clip(energy_ratio, 0, 1)).astype(np.float32)
 
 
+def check_strength(strength: float) -> None:
+    require(0 <= strength <= 1, f"--strength must lie between 0 and 1, not {strength}")
+
+
 def enhance_job(model: Enhancer, args: InferOptions) -> Job:
-    """Builds the job that denoises each input. Enhancement has no flags of its own."""
-    return Job(partial(enhance, model))
+    """Builds the job that denoises each input."""
+    check_strength(args.strength)
+    return Job(partial(enhance, model, strength=args.strength))
