@@ -2,15 +2,16 @@
 
     accelerate launch train_bwe.py --dataset demo --max_minutes 2 --output_dir runs/demo_bwe
     accelerate launch train_bwe.py --dataset SPEECH --max_minutes 10 --output_dir runs/small
+    accelerate launch train_bwe.py --preset calls --dataset SPEECH --output_dir runs/calls
     accelerate launch train_bwe.py --preset paper --dataset VCTK --output_dir runs/paper
 
-`small` predicts the missing band's spectral envelope and `paper` is mdctGAN.
+`small` predicts the missing band's spectral envelope, `calls` does so for real calls, and `paper` is mdctGAN.
 See docs/bwe.md for the task, and docs/code.md for what each `run.*` call does.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +23,8 @@ from torch import Tensor, nn
 from common import checkpoint, data, degrade, gan, launch, metrics
 from common.audio import Sound
 from common.data import Batch, Example, Examples, Item
-from common.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
+from common.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, clip_bandwidth
+from common.degrade.effects import Segment
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse, require_positive, without_flag
 from common.gan import DiscriminatorOutputs
@@ -39,6 +41,7 @@ from models.extender import Extender, ExtenderConfig
 from models.layers import power, stft
 from models.mdctgan import Mdct, MdctGAN, MdctGANConfig, with_magnitude
 from tasks.base import InferOptions, check_contract
+from tasks.bwe import calls
 from tasks.bwe.inference import BandwidthExtender, bwe_job, extend
 from tasks.bwe.scoring import bandwidth_scores
 
@@ -73,6 +76,10 @@ class Args(TrainArgs):
     fine_only_steps: int = 0  # freeze mdctGAN's coarse path for this many steps at the start (paper only)
     valid_seconds: float = VALID_SECONDS  # validate on this many seconds from the start of each file
 
+    _: KW_ONLY
+    call_share: float = 0.0  # probability that an input is damaged as in a call: band-pass, codec and residual noise
+    magnitude_weight: float = 0.0  # weight of the loss on compressed magnitudes, which favours fricatives and bass
+
     def check(self) -> None:
         super().check()
         require_positive(self, "valid_seconds")
@@ -82,7 +89,8 @@ class Args(TrainArgs):
             f"--input_rate and --input_rates must lie between {2 * MIN_BANDWIDTH} "
             f"and the model's {self.model.sample_rate} Hz",
         )
-        require(self.critics or self.lsd_weight or self.mdct_l1_weight, "every loss has a weight of zero")
+        weights = [self.lsd_weight, self.magnitude_weight, self.mdct_l1_weight, *self.critics.values()]
+        require(any(weights), "every loss has a weight of zero")
         gan.check_width(self.critic_width)
         if self.fine_only_steps:
             require(isinstance(self.model, MdctGANConfig), "--fine_only_steps needs --preset paper")
@@ -114,7 +122,7 @@ DISCRIMINATORS = {
 def reject_narrow_band(item: Item) -> str | None:
     """The reason to skip a recording that has no high band to learn from, or None to keep it."""
     clip = item.parts["audio"]
-    bandwidth = find_bandwidth(clip.part(0, 5 * clip.rate).sound())
+    bandwidth = clip_bandwidth(clip)
     if bandwidth < 0.3 * clip.rate:
         return f"it has no treble to learn from: it ends at {bandwidth / 1000:.1f} kHz"
     return None
@@ -134,10 +142,13 @@ def sample_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
     eq = degrade.sample_eq(rng, ripple=args.eq_db, tilt=(-args.eq_db / 2, args.eq_db / 2))
 
     input_rate = args.model.input_rate or math.exp(rng.uniform(*np.log(args.input_rates)))  # log-uniform
+    is_call = args.call_share > 0 and rng.random() < args.call_share
+    if is_call and not args.model.input_rate and rng.random() < calls.TELEPHONE_SHARE:
+        input_rate = np.clip(calls.TELEPHONE_RATE * rng.uniform(0.88, 1.03), *args.input_rates)
     bandwidth = input_rate / 2
-    # The target itself is band-limited if it was recorded at a lower sample rate, or is slowed down here.
-    target_rate = min(clip.rate, clip.native_rate) * crop_samples / args.segment_samples
-    return {
+    # The target itself is band-limited if it was recorded at a lower sample rate or as MP3, or is slowed down here.
+    target_rate = min(2 * clip_bandwidth(clip), clip.native_rate) * crop_samples / args.segment_samples
+    example = {
         "crop": crop,
         "host_samples": crop_samples,  # keys that begin with host_ stay on the CPU
         "hiss": hiss_offset,
@@ -148,6 +159,9 @@ def sample_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
         "keep": np.float32(PASSBAND_SHARE * bandwidth),  # Hz below which the generator passes its input through
         "top": np.float32(min(clip.rate, target_rate) / 2),  # Hz above which the target has nothing to learn
     }
+    if args.call_share:
+        example |= calls.draw_call(is_call, bandwidth, clip.std * gain, Segment(args.segment_samples, clip.rate), rng)
+    return example
 
 
 def make_pairs(params: Batch, args: Args) -> Batch:
@@ -160,7 +174,8 @@ def make_pairs(params: Batch, args: Args) -> Batch:
     speech = degrade.speed_perturb(samples, params["crop"], params["host_samples"])
     wide = (speech + hiss) * degrade.eq_response(params["eq"], samples, rate)
     frequencies = torch.fft.rfftfreq(samples, 1 / rate, device=wide.device)
-    narrow = degrade.apply_lowpass(wide, frequencies, params["filter"])
+    damaged = calls.degrade_calls(wide, params, Segment(samples, rate)) if args.call_share else wide
+    narrow = degrade.apply_lowpass(damaged, frequencies, params["filter"])
     return {
         "wide": degrade.to_waveform(wide, samples),
         "narrow": degrade.to_waveform(narrow, samples),
@@ -173,6 +188,11 @@ def log_power(wave: Tensor) -> Tensor:
     """(B, T) to log10 power (B, N, F), as the log-spectral distance defines it."""
     window = torch.hann_window(2048, device=wave.device)
     return power(stft(wave, window, 512)).clamp(min=1e-8).log10()
+
+
+def _compressed(level: Tensor) -> Tensor:
+    """From log10 power to the magnitude raised to the power 0.3."""
+    return (0.15 * math.log(10) * level).exp()
 
 
 def extender_outputs(model: nn.Module, raw_model: Extender, batch: Batch, mdct: Mdct, needed: set[str]) -> Outputs:
@@ -227,12 +247,13 @@ PRESETS = {
         mdct_critic=1.0,
     ),
 }
+PRESETS["calls"] = replace(PRESETS["small"], model=ExtenderConfig(bass=True), call_share=0.6, magnitude_weight=15)
 
 
 def needed_outputs(args: Args) -> set[str]:
     """The forms of the generator's output that the chosen losses read."""
     needed = set()
-    if args.lsd_weight:
+    if args.lsd_weight or args.magnitude_weight:
         needed.add("level")
     if args.mdct_l1_weight or args.critics:
         needed.add("image")
@@ -244,11 +265,20 @@ def needed_outputs(args: Args) -> set[str]:
 def reconstruction_losses(fake: Outputs, batch: Batch, mdct: Mdct, args: Args) -> dict[str, Tensor]:
     """The weighted losses that compare the generator's output with the target directly."""
     losses = {}
-    if args.lsd_weight:
+    if args.lsd_weight or args.magnitude_weight:
         frequencies = torch.fft.rfftfreq(2048, 1 / args.model.sample_rate, device=batch["top"].device)
         in_target_band = frequencies <= batch["top"][:, None, None]
-        error = (fake["level"] - log_power(batch["wide"])) * in_target_band
+        target = log_power(batch["wide"])
+    if args.lsd_weight:
+        error = (fake["level"] - target) * in_target_band
         losses["loss_lsd"] = args.lsd_weight * (error.square().mean(-1) + 1e-8).sqrt().mean()
+    if args.magnitude_weight:
+        error = (_compressed(fake["level"]) - _compressed(target)) * in_target_band
+        # A symmetric loss leaves too little energy wherever the level is uncertain, as in a telephone's fricatives.
+        error = F.leaky_relu(error, negative_slope=1.6)
+        bin_weights = 1000 / (frequencies + 500)  # about as the mel scale weights them
+        relative_error = (error.square() * bin_weights).mean((1, 2)) / _compressed(target).square().mean((1, 2))
+        losses["loss_magnitude"] = args.magnitude_weight * relative_error.mean()
     if args.mdct_l1_weight:
         losses["loss_mdct_l1"] = args.mdct_l1_weight * F.l1_loss(fake["image"], mdct(batch["wide"]))
     return losses

@@ -72,7 +72,7 @@ class Args(TrainArgs):
     room_dataset: list[str] = field(default_factory=list)  # measured room impulse responses, for --degrade
     room_share: float = 0.3  # with --degrade, probability that the speech is put in a measured or synthetic room
     music_dataset: list[str] = field(default_factory=list)  # recorded music to use as noise, for --degrade
-    music_share: float = 0.17  # with --degrade, probability that a mixture's noise is recorded or synthetic music
+    music_share: float = 0.23  # with --degrade, probability that a noise other than babble or coloured noise is music
 
     def check(self) -> None:
         super().check()
@@ -83,9 +83,7 @@ class Args(TrainArgs):
         if self.room_dataset or self.music_dataset:
             needs = "--room_dataset and --music_dataset need --noise_dataset, and --degrade true or --preset live"
             require(self.noise_dataset and self.degrade, needs)
-        if self.degrade:
-            shares = self.babble_share + self.coloured_share + self.music_share
-            require(shares <= 1, "--babble_share, --coloured_share and --music_share add up to over 1")
+        require(max(self.room_share, self.music_share) <= 1, "--room_share and --music_share must be at most 1")
 
 
 def paired_example(item: Item, rng: np.random.Generator, samples: int) -> Example:

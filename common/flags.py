@@ -14,7 +14,7 @@ import yaml
 from simple_parsing import field as flag
 
 from .audio import open_sound
-from .checkpoint import config_from, read_config
+from .checkpoint import ROOT, config_from, locate, read_config
 from .errors import UserError, as_user_error, first_line, require
 
 
@@ -44,7 +44,7 @@ class TrainArgs(DataArgs):
     objective: Any = without_flag()  # the function that differs between presets, usually the loss
 
     output_dir: Path = Path()  # the run folder (required); running the same command again resumes it
-    preset: str = "small"  # set of defaults: small learns in minutes on a laptop, and paper is the published system
+    preset: str = "small"  # set of defaults, such as small, which learns in minutes, or paper, the published system
     config_path: Path | None = None  # YAML or JSON file of flags, which the command line overrides
     # validation audio, given like --dataset (default: a fixed part of --dataset is held out)
     valid_dataset: list[str] = field(default_factory=list)
@@ -201,9 +201,10 @@ def _preset_defaults(task: str, presets: dict[str, Args], name: str | None, init
     problem = f"--init_from {init_from} holds a {stored['model']}, for which"
     if not fitting:
         raise UserError(f"{problem} this script does not train")
-    name = name or fitting[0]
+    model = config_from(presets[fitting[0]].network, stored["settings"])
+    name = name or next((key for key in fitting if presets[key].model == model), fitting[0])
     require(name in fitting, f"{problem} use --preset {fitting[0]}")
-    return replace(presets[name], preset=name, model=config_from(presets[name].network, stored["settings"]))
+    return replace(presets[name], preset=name, model=model)
 
 
 def _settings_kept_on_resume(args: TrainArgs, words: list[str]) -> dict[str, Any]:
@@ -211,17 +212,45 @@ def _settings_kept_on_resume(args: TrainArgs, words: list[str]) -> dict[str, Any
 
     A run that is older than such a field gets the field's own default, whatever the preset now says.
     """
+    kept = [item for item in fields(args) if item.metadata.get("kept_on_resume")]
+    recorded = _recorded_flags(words) if kept else {}
+    return {item.name: recorded.get(item.name, item.default) for item in kept if recorded}
+
+
+def _recorded_flags(words: list[str]) -> dict[str, Any]:
+    """The flags in run.json of the run that this command resumes. Empty for a new run."""
     output_dir = peek_flag(words, "output_dir")
     resume_from = peek_flag(words, "resume_from")
     folders = [Path(resume_from).parent.parent] if resume_from else []
     folders += [Path(output_dir)] if output_dir else []
-    kept = [item for item in fields(args) if item.metadata.get("kept_on_resume")]
     for folder in folders:
-        if kept and (folder / "run.json").is_file():
-            with as_user_error(f"{folder / 'run.json'} is damaged"):
-                recorded = json.loads((folder / "run.json").read_bytes())["flags"]
-            return {item.name: recorded.get(item.name, item.default) for item in kept}
+        path = folder.expanduser() / "run.json"
+        if path.is_file():
+            with as_user_error(f"{path} is damaged"):
+                return dict(json.loads(path.read_bytes())["flags"])
     return {}
+
+
+def _starter_meant(init_from: str, presets: dict[str, Args], words: list[str]) -> str:
+    """--init_from, or its release 0.1 version if it is a starter model and the command was written for that one."""
+    folder = locate(init_from).resolve()
+    earlier = f"pretrained/{folder.name}_0.1"
+    if folder.parent != ROOT.resolve() / "pretrained" or not (ROOT / earlier).is_dir():
+        return init_from
+    config = read_config(init_from)
+    earlier_config = read_config(earlier)
+
+    if recorded := _recorded_flags(words):
+        predates_starter = not config["settings"].keys() <= recorded.keys()
+        return earlier if predates_starter or recorded.get("init_from") == earlier else init_from
+    if config["model"] == earlier_config["model"]:
+        return init_from
+    chosen = [preset for name, preset in presets.items() if peek_flag(words, "preset") in (None, name)]
+    trains_network = any(preset.network.__name__ == config["model"] for preset in chosen)
+    sets_earlier_sizes = any(
+        peek_flag(words, name) not in (None, str(config["settings"].get(name))) for name in earlier_config["settings"]
+    )
+    return init_from if trains_network and not sets_earlier_sizes else earlier
 
 
 def parse(
@@ -240,7 +269,7 @@ def parse(
     if config_path:
         words = read_config_file(Path(config_path)) + words
     init_from = peek_flag(words, "init_from")
-    init_from = import_model(init_from) if init_from else None
+    init_from = _starter_meant(import_model(init_from), presets, words) if init_from else None
 
     defaults = _preset_defaults(task, presets, peek_flag(words, "preset"), init_from)
     defaults = replace(defaults, **_settings_kept_on_resume(defaults, words))

@@ -1,12 +1,14 @@
 """A small bandwidth extender: ConvNeXt blocks on STFT frames predict the spectral envelope of the missing band.
 
 The phase of that band is copied up from lower frequencies, as in spectral band replication, and refined by Griffin-Lim.
+Missing bass is shaped from the rectified input, in which the harmonics' beating brings back the fundamental.
 
 Axes: B batch, T frames, F bins. `narrow` is band-limited audio that is already at the output sample rate.
 `keep` (B,) is the cut-off frequency in Hz, below which the input passes unchanged.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,7 @@ FFT = 2048  # n_fft and window length, in samples
 HOP = 512  # STFT hop length, in samples
 POINTS = 96  # number of frequency points in the input features, and in the predicted envelope
 CHIRP = 200  # difference in group delay between the lowest and the highest bin, in samples
+BASS_BINS = 20  # number of lowest bins in which bass can be restored: up to 470 Hz at 48 kHz
 FLOOR = 1e-8  # smallest STFT power, the same as in the log-spectral distance (LSD) metric
 
 
@@ -30,6 +33,7 @@ class ExtenderConfig:
     width: int = 128  # number of channels in the ConvNeXt blocks
     depth: int = 4  # number of ConvNeXt blocks
     phase_iterations: int = 6  # Griffin-Lim iterations that refine the phase of the new band at inference
+    bass: bool = field(default=False, kw_only=True)  # also restore bass that a high-pass filter has removed
 
 
 def triangles(places: Tensor, points: int) -> Tensor:
@@ -69,6 +73,9 @@ class Extender(nn.Module):
         blocks = [ConvNeXt(config.width, spacing=2 ** (i % 3)) for i in range(config.depth)]
         self.blocks = nn.Sequential(*blocks)
         self.head = nn.Sequential(nn.LayerNorm(config.width), nn.Linear(config.width, POINTS))
+        if config.bass:
+            self.read_bass = nn.Linear(4 * BASS_BINS, config.width)
+            self.bass_head = nn.Sequential(nn.LayerNorm(config.width), nn.Linear(config.width, BASS_BINS))
 
     def log_power(self, spectrum: Tensor) -> Tensor:
         """Returns log10 of a complex spectrum's power, floored at `FLOOR`."""
@@ -77,7 +84,8 @@ class Extender(nn.Module):
     def forward(self, narrow: Tensor, keep: Tensor) -> Tensor:
         """Maps (B, samples) to log10 power (B, T, F), which is the input's below the cut-off and predicted above it.
 
-        No bin above the cut-off is read, so the roll-off of the filter that band-limited the input does not matter.
+        The envelope is read only below the cut-off, so it does not matter how the input was band-limited above that.
+        With `config.bass`, the lowest bins may come out with more power than the input's.
         """
         with fp32(narrow):
             log_power = self.log_power(stft(narrow, self.window, HOP))
@@ -90,10 +98,23 @@ class Extender(nn.Module):
             coverage = (low_band @ self.pool).expand_as(envelope)  # how much of each point lies below the cut-off
             features = torch.cat([envelope / 2, coverage, edge_level / 2 + 1], -1)
 
-        offsets = self.head(self.blocks(self.read(features)))  # (B, T, POINTS)
+        x = self.read(features)
+        if self.config.bass:
+            # Single bins resolve the harmonics, and so show which of them the input lacks.
+            rectified = self.log_power(stft(narrow.abs(), self.window, HOP)[..., : 2 * BASS_BINS])
+            low_bins = torch.cat([log_power[..., : 2 * BASS_BINS], rectified], -1)
+            x = x + self.read_bass((low_bins - rectified.mean(-1, keepdim=True)) / 2)
+        x = self.blocks(x)
+        offsets = self.head(x)  # (B, T, POINTS)
         with fp32(narrow):
             predicted = edge_level - 1 + offsets.float() @ self.spread
-            return torch.where(low_band > 0, log_power, predicted)
+            level = torch.where(low_band > 0, log_power, predicted)
+        if not self.config.bass:
+            return level
+
+        generated = rectified[..., :BASS_BINS] - 1 + 2 * self.bass_head(x).float()
+        summed = torch.logaddexp(log_power[..., :BASS_BINS] * math.log(10), generated * math.log(10)) / math.log(10)
+        return torch.cat([summed, level[..., BASS_BINS:]], -1)
 
     def render(self, narrow: Tensor, keep: Tensor, level: Tensor, iterations: int = 0) -> Tensor:
         """Synthesises the waveform (B, samples) for the log10 power `level` (B, T, F) that `forward` returned.
@@ -115,14 +136,21 @@ class Extender(nn.Module):
         # Without a gentle chirp, the peaks of the copies would coincide in time and crackle.
         copied = copied * torch.exp(-2j * torch.pi * CHIRP * (bins / FFT - 0.3) ** 2)
 
+        is_new = high_band
+        if self.config.bass:
+            # A bass bin is replaced only where it is to gain 6 dB or more, so intact bass passes unchanged.
+            lacks_bass = (bins < BASS_BINS) & (level > self.log_power(spectrum) + 0.6)
+            copied = torch.where(lacks_bass, stft(narrow.abs(), self.window, HOP), copied)
+            is_new = high_band | lacks_bass
+
         magnitude = 10 ** (level / 2)
-        extended = torch.where(high_band, magnitude * torch.sgn(copied), spectrum)  # sgn(0) is 0, so silence is kept
+        extended = torch.where(is_new, magnitude * torch.sgn(copied), spectrum)  # sgn(0) is 0, so silence is kept
         if not iterations:
             return istft(extended, self.window, HOP, samples)
 
         frame_power = power(spectrum).sum(-1, keepdim=True)
         silence_gate = F.threshold(frame_power, FLOOR, 0).sign()  # 0 for silent frames, and 1 for the others
-        return griffin_lim(magnitude * silence_gate, extended, self.window, HOP, samples, iterations, free=high_band)
+        return griffin_lim(magnitude * silence_gate, extended, self.window, HOP, samples, iterations, free=is_new)
 
     def infer(self, wave: Tensor, keep: float) -> Tensor:
         """Fills in the frequencies above `keep` Hz. The input and the output are (B, 1, samples)."""

@@ -1,4 +1,4 @@
-"""--loudness: bringing a result to a given integrated loudness (ITU-R BS.1770), as FFmpeg's EBU R 128 meter reads it."""
+"""--loudness: bringing a result to an integrated loudness (ITU-R BS.1770), as FFmpeg's EBU R 128 meter reads it."""
 
 import av
 import numpy as np

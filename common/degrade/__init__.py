@@ -3,7 +3,7 @@
 The data loader only crops audio and draws each example's random parameters. They are applied to whole batches, on the
 training device.
 
-chain.py       `Chain`, which draws a crop of speech and runs a list of effects on it
+chain.py       `Effects`, which runs a list of effects, and `Chain`, which also draws the crop of speech
 effects.py     one class for each effect: rooms, noise, band limits, level changes, silence, clipping and codecs
 noises.py      one class for each kind of noise: recordings, music, babble, coloured noise, hum, clicks and notes
 spectra.py     their building blocks: speed perturbation, equalisers and filters on a whole example's spectrum

@@ -4,6 +4,7 @@ import numpy as np
 import scipy
 
 from ..audio import Sound
+from ..data import Clip
 
 PASSBAND_SHARE = 0.91  # fraction of the bandwidth that any usual low-pass filter leaves nearly untouched
 COMMON_BANDWIDTHS = np.array([4000, 5512.5, 6000, 8000, 11025, 12000, 16000])  # Nyquist frequencies of common rates
@@ -15,6 +16,8 @@ EDGE_DB = 12  # the cut-off frequency is where the level has fallen this far bel
 # Ratios to a candidate cut-off frequency.
 _PASSBAND_START = 0.85  # the passband's level is measured from here up to the candidate
 _STOPBAND_START = 1.12  # the stopband's level is measured from here, past the transition band
+
+_clip_bandwidths: dict[tuple[str, int], float] = {}  # by a clip's digest and sample rate
 
 
 def average_spectrum(sound: Sound) -> np.ndarray:
@@ -54,6 +57,14 @@ def find_bandwidth(sound: Sound) -> float:
             if bandwidth < cutoff < 1.25 * bandwidth and _rolls_off_at(bandwidth, level_db, frequencies):
                 return float(bandwidth)
     return cutoff
+
+
+def clip_bandwidth(clip: Clip) -> float:
+    """The bandwidth in Hz of a cached clip's first five seconds. It is measured once in each process."""
+    key = (clip.digest, clip.rate)
+    if key not in _clip_bandwidths:
+        _clip_bandwidths[key] = find_bandwidth(clip.part(0, 5 * clip.rate).sound())
+    return _clip_bandwidths[key]
 
 
 def _find_cutoff(level_db: np.ndarray, frequencies: np.ndarray, nyquist: float) -> float | None:

@@ -1,4 +1,4 @@
-"""The effects that a `Chain` applies. Each draws one example's parameters, and applies a batch of them.
+"""The effects that `Effects` applies. Each draws one example's parameters, and applies a batch of them.
 
 `apply` takes the degraded audio and its target, and returns both. An effect that leaves the target alone is one that
 the model learns to undo. Parameters whose names begin with `host_` stay on the CPU.
@@ -163,7 +163,7 @@ class HighPass:
 
     def apply(self, degraded: Tensor, target: Tensor, params: Params, segment: Segment) -> Pair:
         ratio = params["cutoff"][:, None] / segment.hertz(degraded.device)
-        gain = (1 + ratio.clamp(min=0.1) ** (2 * params["order"][:, None])).rsqrt()
+        gain = spectra.butterworth_gain(ratio, params["order"][:, None])
         return degraded * gain, target if self.undo else target * gain
 
 

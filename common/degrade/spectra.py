@@ -148,6 +148,11 @@ def apply_lowpass(spectra: Tensor, hertz: Tensor, filters: Tensor) -> Tensor:
     return torch.where(nyquist > 0, aliased, filtered)
 
 
+def butterworth_gain(ratio: Tensor, order: Tensor) -> Tensor:
+    """A Butterworth filter's magnitude. `ratio` is frequency over cut-off for a low-pass, or the inverse."""
+    return (1 + ratio.clamp(min=0.1) ** (2 * order)).rsqrt()  # the clamp avoids slow subnormal numbers
+
+
 # Levels, and the way back to waveforms
 
 

@@ -12,6 +12,7 @@ from common.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwid
 from common.errors import require, warn
 from tasks.arrays import infer_array
 from tasks.base import AudioModel, Config, InferOptions
+from tasks.bwe.mixed import lower_bandwidths, where_missing
 from tasks.job import Job
 
 _FULL_BAND_SHARE = 0.73  # fraction of the model's Nyquist frequency above which a bandwidth counts as full
@@ -47,8 +48,11 @@ def is_full_band(model: BandwidthExtender, bandwidth: float) -> bool:
     return bandwidth > _FULL_BAND_SHARE * model.config.sample_rate / 2
 
 
-def extend(model: BandwidthExtender, sound: Sound, bandwidth: float) -> Sound:
-    """Generates each channel's band above `bandwidth` Hz, at the model's rate. A full-band sound is only resampled."""
+def extend(model: BandwidthExtender, sound: Sound, bandwidth: float, only_where_missing: bool = False) -> Sound:
+    """Generates each channel's band above `bandwidth` Hz, at the model's rate. A full-band sound is only resampled.
+
+    With `only_where_missing`, the passages and channels that have that band stay as they are.
+    """
     rate = model.config.sample_rate
     hop = model.hop
     resampled = sound.to(rate, sound.channels)
@@ -59,6 +63,8 @@ def extend(model: BandwidthExtender, sound: Sound, bandwidth: float) -> Sound:
         """Narrow-band chunks (B, C, T) to wide-band ones. Digital silence stays silent."""
         mono_chunks = chunks.reshape(-1, 1, chunks.shape[-1])  # (B * C, 1, T)
         extended = infer_array(model, mono_chunks, keep=PASSBAND_SHARE * bandwidth).reshape(chunks.shape)
+        if only_where_missing:
+            extended = where_missing(chunks, extended, bandwidth, rate)
         has_signal = chunks.any(-1, keepdims=True)
         return extended * has_signal
 
@@ -74,25 +80,43 @@ def extend(model: BandwidthExtender, sound: Sound, bandwidth: float) -> Sound:
     return Sound(rate, sound.channels, blocks)
 
 
+def detect_bandwidths(model: BandwidthExtender, sound: Sound) -> list[float]:
+    """Any lower bandwidths that only parts of the recording have, in rising order, and last the whole one's, in Hz."""
+    overall = find_bandwidth(sound)
+    lower = [bandwidth for bandwidth in lower_bandwidths(sound, overall) if not is_full_band(model, bandwidth)]
+    return [*lower, overall]
+
+
+def extend_from_each(model: BandwidthExtender, sound: Sound, bandwidths: list[float]) -> Sound:
+    """Extends every part of a recording from its own bandwidth, given the result of `detect_bandwidths`."""
+    *lower, overall = bandwidths
+    for bandwidth in lower:
+        sound = extend(model, sound, bandwidth, only_where_missing=True)
+    return extend(model, sound, overall)
+
+
 def bwe_job(model: BandwidthExtender, args: InferOptions) -> Job:
     """Builds the job that extends each input from its detected bandwidth, or from the one that --input_rate gives."""
     min_rate = 2 * MIN_BANDWIDTH
     require(args.input_rate is None or args.input_rate >= min_rate, f"--input_rate must be at least {min_rate}")
 
     def process(sound: Sound) -> Sound:
-        bandwidth = min(args.input_rate, sound.rate) / 2 if args.input_rate else find_bandwidth(sound)
+        bandwidths = [min(args.input_rate, sound.rate) / 2] if args.input_rate else detect_bandwidths(model, sound)
+        *lower, bandwidth = bandwidths
         require(bandwidth >= MIN_BANDWIDTH, f"its rate is under the {min_rate} Hz that extension needs")
 
         full_band = is_full_band(model, bandwidth)
         if not args.quiet:
             action = "full band, left as it is" if full_band else "extending"
             tqdm.write(f"Bandwidth {bandwidth / 1000:.1f} kHz: {action}.")
+            for lower_bandwidth in lower:
+                tqdm.write(f"Parts of it end at {lower_bandwidth / 1000:.1f} kHz: extending those from there.")
 
         trained_rate = model.config.input_rate
         if trained_rate and not full_band:
             relative_mismatch = abs(2 * bandwidth / trained_rate - 1)
             if relative_mismatch > 0.1:
                 warn(f"this model was trained only for a bandwidth of {trained_rate / 2000:.1f} kHz")
-        return extend(model, sound, bandwidth)
+        return extend_from_each(model, sound, bandwidths)
 
     return Job(process)

@@ -9,7 +9,7 @@ import scipy
 
 from common.audio import Sound, pad_or_trim
 from common.data import Item, find
-from common.degrade.bandwidth import MIN_BANDWIDTH, find_bandwidth
+from common.degrade.bandwidth import MIN_BANDWIDTH
 from common.errors import require, warn
 from common.metrics import Scores, mean, pesq
 from common.metrics.neural import QualityEstimators
@@ -17,7 +17,7 @@ from common.metrics.streams import equal_pieces, frames, spooled, stacked
 from common.metrics.waveform import PESQ_SECONDS, energy, energy_ratio_db, segment_window, segmental_snr
 from tasks.base import ScoreOptions, Test
 from tasks.bwe.envelope import HeldOutEnvelopes, extend_with_envelope
-from tasks.bwe.inference import BandwidthExtender, extend
+from tasks.bwe.inference import BandwidthExtender, detect_bandwidths, extend_from_each
 from tasks.systems import OutputFolder, Scorer, Sounds, networks_among, scoring_device
 
 _HOP = 512
@@ -100,7 +100,7 @@ def _extended(system: BandwidthExtender | OutputFolder, item: Item, sounds: Soun
     narrow = sounds["narrow"]
     if isinstance(system, OutputFolder):
         return system.open(item, narrow)
-    return extend(system, narrow, find_bandwidth(narrow))
+    return extend_from_each(system, narrow, detect_bandwidths(system, narrow))
 
 
 def bwe_test(systems: Sequence[BandwidthExtender | OutputFolder], args: ScoreOptions) -> Test:

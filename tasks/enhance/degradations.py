@@ -11,7 +11,7 @@ import numpy as np
 from common import data
 from common.data import Batch, Example, Item
 from common.degrade import apply_to_one
-from common.degrade.chain import Chain
+from common.degrade.chain import Chain, Effects
 from common.degrade.effects import Clipping, HighPass, LevelChange, LowPass, Noise, Room, Silence, TransformCodec
 from common.degrade.noises import Clicks, Hiss, Hum, Notes, Recordings
 
@@ -32,18 +32,20 @@ def make_chain(
     args: DegradationFlags, speech: list[Item], noise: list[Item], music: list[Item], rooms: list[Item]
 ) -> Chain:
     """All the degradations, in order. The first argument of each effect is its probability."""
-    other_share = 1 - args.babble_share - args.coloured_share - args.music_share
+    remaining_share = max(1 - args.babble_share - args.coloured_share, 0)
+    music_share = remaining_share * args.music_share
+    other_share = remaining_share - music_share
     sources = [
         (args.babble_share, Recordings(data.clips(speech), count=(4, 9))),
         (args.coloured_share, Hiss()),
-        (0.75 * args.music_share, Recordings(data.clips(music), count=(1, 2)) if music else Notes()),
-        (0.25 * args.music_share, Notes()),
+        (0.75 * music_share, Recordings(data.clips(music), count=(1, 2)) if music else Notes()),
+        (0.25 * music_share, Notes()),
         (0.78 * other_share, Recordings(data.clips(noise))),
         (0.13 * other_share, Clicks()),
         (0.09 * other_share, Hum()),
     ]
     lowest_snr, highest_snr = args.snr
-    return Chain(
+    effects = Effects(
         on_spectra={
             "room": Room(args.room_share, data.clips(rooms)),
             "noise": Noise(0.97, sources, args.snr),
@@ -60,11 +62,8 @@ def make_chain(
             "level_change": LevelChange(0.12),
             "silence": Silence(0.1),
         },
-        speed=args.speed,
-        eq_db=3.0,
-        overhang=0.3,
-        clean_share=args.clean_share,
     )
+    return Chain(effects, args.speed, eq_db=3.0, overhang=0.3, clean_share=args.clean_share)
 
 
 def degrade_batch(params: Batch, samples: int, rate: int, chain: Chain) -> Batch:
