@@ -34,6 +34,11 @@ CASES = [
     for precision in ("bf16", "fp16")
 ]
 CASES += [pytest.param(task, "small", "cuda", "bf16", "--compile", marks=needs_gpu) for task in TINY_PAPER]
+CASES += [
+    pytest.param(task, "small", "cuda", precision, f"--preset {preset}", marks=needs_gpu)
+    for task, preset in (("enhance", "live"), ("bwe", "calls"))
+    for precision in ("bf16", "fp16")
+]
 CASES += [("enhance", "small", "cpu", "bf16", "")]
 STEPS = 24  # fp16 may spend 16 on finding its loss scale
 

@@ -123,7 +123,12 @@ def test_the_scripts_share_one_order_and_every_flag_is_read(name):
 
 @pytest.mark.parametrize(
     "command",
-    ["infer", "score", *(f"{name} --preset {preset}" for name in TRAINING_SCRIPTS for preset in ("small", "paper"))],
+    [
+        "infer",
+        "score",
+        "train_enhance --preset live",
+        *(f"{name} --preset {preset}" for name in TRAINING_SCRIPTS for preset in ("small", "paper")),
+    ],
 )
 def test_every_flag_has_help_that_is_a_phrase_of_its_own(command, monkeypatch):
     name, *words = command.split()

@@ -127,6 +127,7 @@ def test_the_command_explains_itself_and_its_errors(home):
     command = home / ".venv/bin/fivefold"
     assert all("fivefold train TASK" in run(command, *words, cwd=home).stdout for words in ([], ["train", "--help"]))
     assert "train, infer and score" in run(command, "denoise", cwd=home, status=1).stderr
+    assert "causal" in run(command, "export", "pretrained/bwe", "--output", "a.onnx", cwd=home, status=1).stderr
     assert "bwe, enhance, separate" in run(command, "train", "--dataset", "demo", cwd=home, status=1).stderr
     said = run(command, "train", "bwe", "--dataset", "demo", cwd=home, status=1).stderr
     assert "--output_dir is required" in said and "Traceback" not in said
@@ -211,12 +212,41 @@ def test_arrays_and_tensors_come_back_as_they_went_in(fivefold):
     audio = pcm / 2**15
     expected, rate = model(audio.astype(np.float32), 22050)
     assert rate == 22050 and expected.shape == (2, 4000)
-    for given, wanted in [(audio, expected), (audio.T, expected.T), (pcm.T, expected.T), (audio[0], expected[0])]:
+    left = model(audio[:1], 22050)[0][0]
+    for given, wanted in [(audio, expected), (audio.T, expected.T), (pcm.T, expected.T), (audio[0], left)]:
         np.testing.assert_allclose(model(given, 22050.0)[0], wanted, atol=1e-5, strict=True)
     tensor = torch.tensor(audio, dtype=torch.float32, requires_grad=True)
     torch.testing.assert_close(model(tensor, 22050)[0], torch.from_numpy(expected))
     assert model(tensor.bfloat16(), 22050)[0].dtype == torch.float32
     np.testing.assert_array_equal(tensor.detach(), audio)
+
+
+@pytest.mark.parametrize("layout", [lambda x: x, lambda x: x[0], lambda x: x.T, torch.from_numpy])
+def test_a_stream_gives_the_result_of_a_call_in_the_same_layout_and_can_be_used_again(fivefold, layout):
+    model = fivefold.load("pretrained/enhance", strength=0.9)
+    audio = hiss(2, 3000)
+    expected, _ = model(layout(audio), 16000)
+    time_axis = list(expected.shape).index(3000)
+    stream = model.stream(16000)
+    for _ in range(2):
+        outputs = [stream.push(layout(block)) for block in np.hsplit(audio, [160, 161, 161, 2000])]
+        outputs.append(stream.flush())
+        assert {type(output) for output in outputs} == {type(expected)}
+        joined = np.concatenate([np.asarray(output) for output in outputs], time_axis)
+        np.testing.assert_allclose(np.delete(joined, range(stream.delay_samples), time_axis), expected, atol=1e-5)
+
+
+def test_a_stream_names_bad_input_and_carries_on(fivefold):
+    stream = fivefold.load("pretrained/enhance").stream(16000)
+    stream.push(hiss(2, 100))
+    for block, message in [(hiss(100), "cannot follow"), (np.full((2, 9), np.nan), "NaN")]:
+        with pytest.raises(fivefold.UserError, match=message):
+            stream.push(block)
+    assert np.isfinite(stream.flush()).all()
+    with pytest.raises(fivefold.UserError, match="needs a causal enhancer"):
+        fivefold.load("pretrained/bwe").stream(16000)
+    with pytest.raises(fivefold.UserError, match="needs the whole recording"):
+        fivefold.load("pretrained/enhance", loudness=-16).stream(16000)
 
 
 def test_units_go_out_and_come_back_and_a_call_overrides_options(fivefold, tmp_path):

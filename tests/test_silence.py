@@ -17,7 +17,7 @@ RATE = 16000
 
 @pytest.fixture(scope="module")
 def starter():
-    return load_model(str(ROOT / "pretrained/enhance"), models.networks(), "cpu")[0]
+    return load_model(str(ROOT / "pretrained/enhance_0.1"), models.networks(), "cpu")[0]
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def starter():
     [(1, 0, 0), (1, 0, 3e-5), (0, 2, 0), (9, 0, 0)],
     ids=["before", "dither before", "after", "over a chunk before"],
 )
-def test_the_starter_model_denoises_as_well_beside_silence(starter, before, after, floor):
+def test_a_stored_masker_denoises_as_well_beside_silence(starter, before, after, floor):
     rng = np.random.default_rng(0)
     clean, noise = (
         Sound.of(x, demo.RATE).to(RATE, 1).read()[0] for x in (demo.voice(rng, "alto", 3), demo.noise(rng, 3))

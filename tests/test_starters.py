@@ -1,10 +1,12 @@
 """The starter models: what they weigh, what their cards claim, and that they can be built on."""
 
+import importlib
+import json
 import re
 
 import numpy as np
 import pytest
-from support import ROOT, band, infer, load, rows, run_main, save, score, snr
+from support import COMMON, LAYOUT_OF, ROOT, assert_same, band, infer, load, rows, run_main, save, score, snr, weights
 
 import train_enhance
 from common import checkpoint, demo
@@ -23,8 +25,55 @@ def claimed(name, row):
 
 def test_they_are_small_and_none_is_a_voice():
     folders = sorted(STARTERS.iterdir())
-    assert [checkpoint.read_config(str(folder))["task"] for folder in folders] == ["bwe", "enhance"]
-    assert all(sum(path.stat().st_size for path in folder.iterdir()) < 4e6 for folder in folders)
+    assert [checkpoint.read_config(str(folder))["task"] for folder in folders] == ["bwe", "bwe", "enhance", "enhance"]
+    for folder in folders:
+        assert sum(path.stat().st_size for path in folder.iterdir()) < (6e6 if folder.name == "enhance" else 4e6)
+
+
+@pytest.mark.parametrize(
+    ("task", "flags", "preset", "starter"),
+    [
+        ("enhance", "", "live", "enhance"),
+        ("enhance", "--learning_rate 1e-3 --babble_share 0.5 --coloured_share 0.5", "live", "enhance"),
+        ("enhance", "--preset small", "small", "enhance_0.1"),
+        ("enhance", "--width 128 --depth 4", "small", "enhance_0.1"),
+        ("enhance", "--sample_rate 16000", "small", "enhance_0.1"),
+        ("enhance", "--frame_ms 30", "small", "enhance_0.1"),
+        ("bwe", "--phase_iterations 0", "calls", "bwe"),
+        ("bwe", "", "calls", "bwe"),
+    ],
+)
+def test_a_command_gets_the_starter_that_it_was_written_for(tmp_path, task, flags, preset, starter):
+    presets = importlib.import_module(f"train_{task}").PRESETS
+    args = parse(
+        task, presets, None, f"--dataset demo --output_dir {tmp_path} --init_from pretrained/{task} {flags}".split()
+    )
+    assert (args.preset, args.init_from) == (preset, f"pretrained/{starter}")
+
+
+def test_a_script_copied_before_the_live_preset_still_fine_tunes_the_starter(tmp_path):
+    presets = {name: train_enhance.PRESETS[name] for name in ("small", "paper")}
+    args = parse(
+        "enhance", presets, None, f"--dataset demo --output_dir {tmp_path} --init_from pretrained/enhance".split()
+    )
+    assert args.init_from == "pretrained/enhance_0.1"
+
+
+@pytest.mark.parametrize(("task", "later_setting"), [("enhance", None), ("bwe", "bass")])
+def test_a_run_that_began_from_an_earlier_starter_resumes(short_sets, tmp_path, task, later_setting):
+    def fine_tune(folder, starter, steps):
+        flags = f"{COMMON} --dataset {short_sets / LAYOUT_OF[task]} --segment_seconds 0.2 --init_from {starter}"
+        words = f"{flags} --decay_share 0 --max_steps {steps} --output_dir {tmp_path / folder}".split()
+        return run_main(task, parse(task, importlib.import_module(f"train_{task}").PRESETS, None, words))
+
+    run = fine_tune("resumed", f"pretrained/{task}_0.1", 1)
+    about = json.loads((run / "run.json").read_text())  # made to read as release 0.1.0 wrote it
+    about["flags"]["init_from"] = f"pretrained/{task}"
+    about["flags"].pop(later_setting, None)
+    (run / "run.json").write_text(json.dumps(about))
+    for steps in (2, 3):
+        fine_tune("resumed", f"pretrained/{task}", steps)
+    assert_same(weights(run), weights(fine_tune("whole", f"pretrained/{task}_0.1", 3)))
 
 
 def test_their_names_work_anywhere_but_give_way_to_the_users_own(tmp_path, monkeypatch):

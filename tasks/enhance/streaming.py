@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.errors import require
+from common.errors import UserError
 from tasks.arrays import device_of
 from tasks.base import AudioModel
 
@@ -31,9 +31,9 @@ class CausalEnhancer(AudioModel, Protocol):
 
 def require_causal(model: object, use: str) -> CausalEnhancer:
     """Returns the model if it is a causal enhancer. `use` names what needs one, for the message if it is not."""
-    remedy = "such as pretrained/enhance or a run of train_enhance.py --preset live"
-    require(isinstance(model, CausalEnhancer), f"{use} needs a causal enhancer, {remedy}, not a {type(model).__name__}")
-    assert isinstance(model, CausalEnhancer)
+    if not isinstance(model, CausalEnhancer):
+        examples = "pretrained/enhance or a run of train_enhance.py --preset live"
+        raise UserError(f"{use} needs a causal enhancer, such as {examples}, but this model is {type(model).__name__}")
     return model
 
 
