@@ -13,7 +13,7 @@ A training script, in the order in which it meets them:
 
 Audio and models on disk:
 
-    audio.py          decoding, resampling and writing
+    audio/            decoding, resampling and writing
     chunks.py         overlap-add over long signals, in constant memory
     checkpoint.py     model folders; packing.py stores their quantised tensors, and hub.py moves them
     demo.py           the synthetic audio of --dataset demo

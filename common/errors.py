@@ -1,5 +1,7 @@
 """Messages for the user: errors without a traceback, warnings and progress bars."""
 
+import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +25,12 @@ def warn(message: str) -> None:
     tqdm.write(f"warning: {message}", file=sys.stderr)
 
 
+def warn_in_main_process(message: str) -> None:
+    """Warns of something that every process of a run finds, but only in the first of them."""
+    if os.environ.get("RANK", "0") == "0":
+        warn(message)
+
+
 def progress(*values: Any, **options: Any) -> tqdm:
     """A tqdm progress bar that redraws rarely when stderr is not a terminal, to keep log files short."""
     interval_seconds = 0.3 if sys.stderr.isatty() else 30
@@ -37,6 +45,8 @@ def first_line(error: BaseException) -> str:
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Wraps a script's `main`: bad input and failed file operations exit with a message, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # or printing a file name in another encoding would raise
     try:
         yield
     except (UserError, OSError) as error:

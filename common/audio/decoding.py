@@ -1,0 +1,295 @@
+"""Decoding with FFmpeg. The result keeps the file's timeline, at the sample rate and channel count of its start."""
+
+import io
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from functools import cache
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+
+from ..errors import UserError, require, warn
+from .sound import BLOCK, Blocks, Sound
+from .wav import WavHeader, pcm_blocks, read_wav_header
+
+MIN_RATE, MAX_RATE = 1000, 768_000  # sample rates that a file may have, in Hz
+MAX_CHANNELS = 64
+_JITTER_SECONDS = 0.1  # timestamps and stated durations may be off by this much in a sound file
+_MAX_GAP_SECONDS = 600  # a longer jump in the timestamps is taken for a reset of the clock, and is not filled
+_RAW_FORMATS = ("mp3", "aac", "ac3", "eac3")  # frames one after another, with no timestamps
+_TAG = re.compile(b"TAG|APETAGEX|LYRICSBEGIN|ID3")  # how a tag begins, at a file's end or between two joined files
+_ID3V2_HEADER = re.compile(b"ID3[\x02-\x04]\x00.([\x00-\x7f]{4})", re.DOTALL)  # ends with the tag's size
+
+
+@contextmanager
+def _as_decoding_error() -> Iterator[None]:
+    try:
+        yield
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise UserError(f"it cannot be decoded as audio ({getattr(error, 'strerror', error)})") from None
+
+
+@contextmanager
+def open_container(file: Path | bytes, ignore_length: bool = False) -> Iterator[InputContainer]:
+    """Opens a file that has audio. Within the block, FFmpeg's errors become `UserError`."""
+    # An absolute path, because FFmpeg reads "take:1.wav" as a protocol.
+    source = io.BytesIO(file) if isinstance(file, bytes) else str(file.absolute())
+    options = {"ignore_length": "1"} if ignore_length else {}
+    with _as_decoding_error(), av.open(source, "r", container_options=options, metadata_errors="ignore") as container:
+        require(container.streams.audio, "it has no audio stream")
+        yield container
+
+
+def _choose_stream(container: InputContainer, track: int | None = None) -> av.AudioStream:
+    """The audio track with this index, or else the one that a player takes."""
+    tracks = container.streams.audio
+    if track is not None:
+        require(track < len(tracks), f"it has no audio track {track + 1}, only {len(tracks)}")
+        return tracks[track]
+    if tracks[0].disposition & Disposition.default:  # among several defaults, FFmpeg would go by the bit rate
+        return tracks[0]
+    best = container.streams.best("audio")
+    return best if isinstance(best, av.AudioStream) else tracks[0]
+
+
+def promised_seconds(container: InputContainer, track: int | None = None) -> float:
+    """The duration that a file's header states, or 0 where FFmpeg could only guess one from the bit rate."""
+    stream = _choose_stream(container, track)
+    format_name = container.format.name.partition(",")[0]
+    # An MP3 has a non-zero start time only if it has the header that also states its length.
+    is_mp3_with_header = format_name == "mp3" and stream.start_time
+    if format_name in ("wav", "aiff", "flac", "mov") or is_mp3_with_header:
+        return float((stream.duration or 0) * (stream.time_base or 0))
+    return 0
+
+
+def _video_start(container: InputContainer) -> float | None:
+    """The time of a video's first picture, in seconds. Cover art is not a video."""
+    for stream in container.streams.video:
+        if not stream.disposition & Disposition.attached_pic:
+            return float((stream.start_time or 0) * (stream.time_base or 0))
+    return None
+
+
+def _tag_bytes(content: bytes) -> int:
+    """The length of the tag that a packet begins with, or 0. One with cover art goes on through later packets."""
+    if not _TAG.match(content):
+        return 0
+    header = _ID3V2_HEADER.search(content)
+    if not header:
+        return len(content)
+    return header.end() + sum(byte << shift for byte, shift in zip(header[1], (21, 14, 7, 0), strict=True))
+
+
+class _Decoder:
+    """One pass over an audio track. It skips damaged packets, and keeps their time and that of gaps as silence."""
+
+    def __init__(self, container: InputContainer, track: int | None) -> None:
+        self.container = container
+        self.stream = _choose_stream(container, track)
+        require(self.stream.codec_context, "FFmpeg has no decoder for its codec")
+        self.stream.codec_context.thread_count = 1  # a decoder's threads can hang a process that is forked later
+        self.promised_seconds = promised_seconds(container, track)
+        self.video_start = _video_start(container)
+        self.is_raw = container.format.name in _RAW_FORMATS
+
+        self.packets = 0
+        self.audio_start = 0  # position of the first packet in the file, in bytes
+        self.good_bytes = 0  # in the packets that were decoded
+        self.bad_packets = 0
+        self.skipped_seconds = 0.0  # duration of the bad packets since the last good one
+        self.seconds = 0.0  # duration so far, with the gaps
+        self.gap_seconds = 0.0
+
+    def _audio_packets(self) -> Iterator[av.Packet]:
+        """The track's packets, without the tags that FFmpeg passes on as packets of a raw stream."""
+        bytes_read = 0
+        tag_end = 0
+        for packet in self.container.demux(self.stream):
+            if not bytes_read:
+                self.audio_start = packet.pos or 0
+            start = bytes_read
+            bytes_read += packet.size
+            if self.is_raw and start >= tag_end:
+                tag_end = start + _tag_bytes(bytes(packet))
+            if start >= tag_end or not packet.size:  # the last packet is empty, and flushes the decoder
+                yield packet
+
+    def _skip(self, packet: av.Packet, damaged_bytes: int) -> None:
+        """Counts a damaged packet and its duration. In a raw stream it may span several frames, as its size tells."""
+        frames = 1
+        if self.is_raw and self.good_bytes:
+            mean_bytes = self.good_bytes / (self.packets - self.bad_packets)
+            frames = max(1, round(damaged_bytes / mean_bytes))
+        self.bad_packets += 1
+        self.skipped_seconds += frames * float((packet.duration or 0) * (packet.time_base or 0))
+
+    def frames(self) -> Iterator[av.AudioFrame]:
+        """The frames of every packet that can be decoded."""
+        for packet in self._audio_packets():
+            try:
+                frames = self.stream.decode(packet)
+            except av.FFmpegError:
+                self._skip(packet, packet.size)
+                frames = []
+            else:
+                # The MP3 decoder passes over zeros without an error, as where a download has a hole.
+                zeros = packet.size - len(bytes(packet).lstrip(b"\0")) if self.is_raw else 0
+                if self.good_bytes and zeros > packet.size / 3:
+                    self._skip(packet, zeros)
+                else:
+                    self.good_bytes += packet.size
+            self.packets += bool(packet.size)
+            for frame in frames:
+                if self.is_raw:  # after a change of rate, the MP3 decoder labels one more frame with the old one
+                    frame.sample_rate = self.stream.codec_context.sample_rate
+                yield frame
+
+    def _frames_with_gaps(self) -> Iterator[tuple[av.AudioFrame, float]]:
+        """Each frame, and the seconds of silence that belong before it."""
+        expected_time = self.video_start  # where the next frame begins if nothing is missing
+        is_first = True
+        for frame in self.frames():
+            gap = self.skipped_seconds
+            self.skipped_seconds = 0
+            time = None if self.is_raw else frame.time
+            if time is not None and expected_time is not None:
+                jump = time - expected_time
+                tolerance = 0.001 if is_first or self.container.format.name == "flac" else _JITTER_SECONDS
+                if tolerance < jump < _MAX_GAP_SECONDS:
+                    gap = jump
+                elif self.video_start is not None and not is_first and abs(jump) <= tolerance:
+                    time = expected_time + gap  # so that small gaps in a video add up, and are filled in the end
+            if time is None:
+                time = (expected_time or 0) + gap
+
+            duration = frame.samples / frame.sample_rate
+            expected_time = time + duration
+            self.seconds += gap + duration
+            if not is_first:  # a video's sound may well start after its picture
+                self.gap_seconds += gap
+            is_first = False
+            yield frame, gap
+
+    def float_frames(self) -> Iterator[av.AudioFrame]:
+        """Interleaved float32 frames, all in the format of the first. (PyAV mishandles eight planes or more.)"""
+        first = None
+        resampler = None
+        input_format = None
+        position = 0  # samples that the resampler has been given, with the silence before them
+        for frame, gap in self._frames_with_gaps():
+            first = first or frame
+            frame_format = (frame.sample_rate, frame.layout.name, frame.format.name)
+            # FFmpeg's filter takes one format only, and pads its start exactly. So each change or gap gets a new one.
+            if resampler is None or gap or frame_format != input_format:
+                if resampler:
+                    yield from resampler.resample(None)
+                options = {"async": "1", "first_pts": "0"} if gap else None
+                resampler = av.AudioResampler("flt", first.layout, first.sample_rate, BLOCK, options, threads=1)
+                input_format = frame_format
+                position = round(gap * frame.sample_rate)
+            frame.time_base = Fraction(1, frame.sample_rate)
+            frame.pts = position
+            position += frame.samples
+            yield from resampler.resample(frame)
+        if resampler:
+            yield from resampler.resample(None)  # flushes the last, partial block
+
+    def _has_all_packets(self) -> bool:
+        """Whether the file is whole although it lasts less than stated, as joined MP3s and edited MP4s may."""
+        if self.container.format.name == "mp3":
+            stated_bytes = self.promised_seconds * (self.stream.bit_rate or 0) / 8
+            return self.container.size - self.audio_start >= 0.99 * stated_bytes > 0
+        return self.container.format.name.startswith("mov") and self.packets >= self.stream.frames
+
+    def finish(self, on_warning: Callable[[str], None]) -> float:
+        """Refuses a truncated file and warns of damage. Returns the seconds of silence that belong at the end."""
+        ending = 0.0 if self.is_raw else self.skipped_seconds  # what follows a raw stream is more often a tag
+        if self.promised_seconds:
+            ending = min(ending, max(self.promised_seconds - self.seconds, 0))
+        seconds = self.seconds + ending
+        is_whole = seconds > self.promised_seconds - _JITTER_SECONDS or self._has_all_packets()
+        require(is_whole, f"it is truncated, to {seconds:.1f} of {self.promised_seconds:.1f} s")
+
+        silence = self.gap_seconds + ending
+        if silence > 0.001:
+            cause = f"{self.bad_packets} of its packets cannot be decoded" if self.bad_packets else "its audio has gaps"
+            on_warning(f"{cause}, so {silence:.2f} s are filled with silence")
+        elif self.bad_packets:
+            on_warning(f"{self.bad_packets} of its packets cannot be decoded, and are left out")
+        if self.skipped_seconds and not self.promised_seconds:
+            on_warning("its last packet cannot be decoded, so it may be truncated")
+        return ending
+
+
+def check_format(rate: int, channels: int) -> None:
+    """Refuses a sample rate or a channel count that no real recording has."""
+    require(MIN_RATE <= rate <= MAX_RATE, f"its rate of {rate} Hz is outside {MIN_RATE} to {MAX_RATE} Hz")
+    require(channels <= MAX_CHANNELS, f"it has {channels} channels, and the limit is {MAX_CHANNELS}")
+
+
+def frame_samples(frame: av.AudioFrame) -> np.ndarray:
+    """An interleaved float32 frame as (channels, samples)."""
+    return frame.to_ndarray().reshape(-1, frame.layout.nb_channels).T
+
+
+def finite_blocks(blocks: Blocks) -> Blocks:
+    """Passes a file's blocks on. Raises `UserError` if one cannot be read, or is not finite."""
+    with _as_decoding_error():
+        for block in blocks:
+            require(np.isfinite(block).all(), "it holds NaN or infinite samples")
+            yield block
+
+
+def _first_format(file: Path | bytes, header: WavHeader, track: int | None) -> tuple[int, int]:
+    """The sample rate and channel count of the first frame that can be decoded."""
+    if header.pcm:
+        return header.pcm.rate, header.pcm.channels
+    with open_container(file, header.understates_size) as container:
+        decoder = _Decoder(container, track)
+        frame = next(decoder.frames(), None)
+    if frame is None:
+        raise UserError("it cannot be decoded as audio" if decoder.bad_packets else "it holds no samples")
+    return frame.sample_rate, frame.layout.nb_channels
+
+
+def stated_seconds(file: Path | bytes) -> float | None:
+    """FFmpeg's estimate of a file's duration, if it has one. Nothing is decoded."""
+    with open_container(file) as container:
+        return container.duration / av.time_base if container.duration else None
+
+
+def open_sound(file: Path | bytes, track: int | None = None, on_warning: Callable[[str], None] | None = None) -> Sound:
+    """Opens a file's default audio track, or the one with the index `track`.
+
+    Opening or reading it raises `UserError` if it is truncated or is not audio. Damage that can be bridged is reported
+    once to `on_warning`, which by default prints it with the file's name.
+    """
+    label = "" if isinstance(file, bytes) else f"{file}: "
+    warn_once = cache(on_warning or (lambda message: warn(label + message)))
+    with _as_decoding_error():
+        header = read_wav_header(file)
+    rate, channels = _first_format(file, header, track)
+    check_format(rate, channels)
+    if header.understates_size:
+        warn_once("its header states too small a size, so it is read to the end of the file")
+    if header.has_second_file:
+        warn_once("a second WAV file is appended to it, which is left out: join them with an audio editor")
+
+    def decoded_blocks() -> Blocks:
+        with open_container(file, header.understates_size) as container:
+            decoder = _Decoder(container, track)
+            yield from map(frame_samples, decoder.float_frames())
+            silent_samples = round(decoder.finish(warn_once) * rate)
+        for start in range(0, silent_samples, BLOCK):
+            yield np.zeros((channels, min(BLOCK, silent_samples - start)), np.float32)
+
+    def blocks() -> Blocks:
+        return finite_blocks(pcm_blocks(file, header.pcm) if header.pcm else decoded_blocks())
+
+    return Sound(rate, channels, blocks, on_warning=warn_once)
