@@ -202,7 +202,16 @@ MOVED: dict[str, dict[str, str]] = {
         "with_loudness": "tasks.svc.inference:match_loudness",
     },
     "common.singing_scores": {"*": "tasks.svc.scoring", "pictures": ":validation_figures"},
-    "common.sources": {"*": "common.data.sources"},
+    "common.sources": {
+        "*": "common.data.sources",
+        "SPLITS": "common.data.layouts",
+        "SPLIT_FOLDER": "common.data.layouts",
+        "VOICEBANK_FOLDER": "common.data.layouts",
+        "PLACES": "common.data.layouts",
+        "place_speech": "common.data.layouts",
+        "place_pair": "common.data.layouts",
+        "place_stem": "common.data.layouts",
+    },
     "common.state": {
         "*": "common.run.state",
         "kept": ":list_checkpoints",

@@ -3,9 +3,12 @@
 import argparse
 import json
 import math
+import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -15,7 +18,7 @@ from simple_parsing import field as flag
 
 from .audio import open_sound
 from .checkpoint import ROOT, config_from, locate, read_config
-from .errors import UserError, as_user_error, first_line, require
+from .errors import UserError, as_user_error, first_line, require, warn_in_main_process
 
 
 def without_flag() -> Any:
@@ -27,12 +30,17 @@ def without_flag() -> Any:
 class DataArgs:
     """Where the audio comes from."""
 
-    # the audio: one or more folders, Hub dataset ids or parquet files, or demo for synthetic audio
+    # the audio: one or more folders, Hub dataset ids or tables, or demo for synthetic audio;
+    # SOURCE:CONFIG:SPLIT gives one of them a configuration and a split of its own
     dataset: list[str] = field(default_factory=list)
     dataset_config: str | None = None  # name of the Hub dataset's configuration
-    dataset_split: str | None = None  # split of a Hub dataset (default: train for training, test for scoring)
+    # split to take, or several joined by +, each with an optional [START:STOP] in rows or per cent
+    # (default: train for training, test for scoring)
+    dataset_split: str | None = None
     # which column of a Hub dataset plays which role, such as clean=target noisy=input speaker=speaker_id
     columns: list[str] = field(default_factory=list)
+    # regular expression whose groups take the speaker from a file's path; files that it does not match are left out
+    speaker_pattern: str | None = field(default=None, kw_only=True)
 
 
 @dataclass
@@ -88,6 +96,11 @@ class TrainArgs(DataArgs):
     preview: list[Path] = field(default_factory=list, kw_only=True)
     # number of validations from across the run whose model and audio are kept in snapshots/
     keep_snapshots: int = field(default=4, kw_only=True)
+    # print the speakers or sources that are found in the data, and stop before decoding anything
+    dry_run: bool = field(default=False, kw_only=True)
+    # rules by which audio is found and decoded: 1 for those of release 0.1.0, or 2
+    # (default: 2, or those with which the run began)
+    data_version: int | None = field(default=None, kw_only=True)
 
     @property
     def segment_samples(self) -> int:
@@ -97,6 +110,8 @@ class TrainArgs(DataArgs):
         """Refuses values that cannot work. A script extends it for its own flags."""
         require(self.dataset, "--dataset is required: a folder, a Hub dataset id, or demo")
         require(self.output_dir != Path(), "--output_dir is required: a folder of its own for this run")
+        is_unicode = not re.search("[\ud800-\udfff]", str(self.output_dir))  # which is how Python keeps other bytes
+        require(is_unicode, "--output_dir must have a name in UTF-8, which TensorBoard needs")
         require_positive(self, "max_steps", "max_minutes", "batch_size", "segment_seconds", "learning_rate")
         require_positive(self, "gradient_accumulation_steps", "num_threads", "max_eval_files")
         require_positive(self, "log_every", "save_every", "eval_every", "keep_checkpoints")
@@ -105,6 +120,10 @@ class TrainArgs(DataArgs):
         )
         require(max(self.betas) < 1, "--betas must be under 1")
         require(self.segment_seconds >= 0.01, "--segment_seconds must be at least 0.01")
+        require(self.seed < 2**32, f"--seed must be under {2**32}")
+        require(self.data_version in (None, 1, 2), "--data_version must be 1 or 2")
+        if not self.push_to_hub:
+            warn_if_set(self, "without --push_to_hub", "hub_model_id", "hub_private")
         for path in self.preview:
             with as_user_error(f"--preview {path} cannot be read"):
                 open_sound(path)
@@ -128,6 +147,13 @@ def require_positive(args: object, *names: str) -> None:
         require(value is None or value > 0, f"--{name} must be above zero, not {value}")
 
 
+def warn_if_set(args: object, circumstance: str, *names: str) -> None:
+    """Warns that each of these flags has no effect in this circumstance, if it differs from its field's default."""
+    for name in names:
+        if getattr(args, name) != getattr(type(args), name, []):  # the class has no attribute for an empty list
+            warn_in_main_process(f"--{name} has no effect {circumstance}")
+
+
 def own_flags(group: Any) -> dict[str, Any]:
     """The values of those fields of a dataclass that are flags."""
     return {item.name: getattr(group, item.name) for item in fields(group) if item.metadata.get("cmd", True)}
@@ -136,6 +162,12 @@ def own_flags(group: Any) -> dict[str, Any]:
 def as_flags(args: TrainArgs) -> dict[str, Any]:
     """The values of all flags, the network's included."""
     return own_flags(args) | own_flags(args.model)
+
+
+def expand_home(word: str) -> str:
+    """Expands a leading ~ in a value or in --flag=value. A shell does neither in a config file, nor after the =."""
+    flag_name, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+    return flag_name + equals + os.path.expanduser(value)
 
 
 class _HelpFormatter(simple_parsing.SimpleHelpFormatter):
@@ -159,13 +191,30 @@ class Parser(simple_parsing.ArgumentParser):
             allow_abbrev=False,
         )
 
+    def parse_known_args(self, args: Any = None, *others: Any, **options: Any) -> Any:
+        words = sys.argv[1:] if args is None else args
+        return super().parse_known_args([expand_home(word) for word in words], *others, **options)
+
     def error(self, message: str) -> Any:
         raise UserError(f"{message} (--help lists the flags)")
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Keeps YAML's scalars as they are written, for each flag to read by its own type. `no` and `007` stay text."""
+
+    def construct_as_written(self, node: yaml.ScalarNode) -> str:
+        if node.value.startswith("0x"):
+            return str(self.construct_yaml_int(node))
+        return {"on": "true", "off": "false"}.get(node.value.lower(), node.value)
+
+
+for _tag in ("bool", "int", "float", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _TextLoader.construct_as_written)
+
+
 def read_config_file(path: Path, known: set[str] | None = None) -> list[str]:
     """Turns a config file into command-line words, so that its values get the same checks as flags."""
-    load = json.loads if path.suffix.lower() == ".json" else yaml.safe_load
+    load = json.loads if path.suffix.lower() == ".json" else partial(yaml.load, Loader=_TextLoader)
     try:
         values = load(path.read_bytes()) or {}
     except (ValueError, yaml.YAMLError) as error:
@@ -186,7 +235,7 @@ def peek_flag(words: list[str], name: str) -> str | None:
     """One flag's value, for the flags that decide the defaults of the others."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(f"--{name}", f"--{name.replace('_', '-')}", dest="value", nargs="?")
-    return parser.parse_known_args(words)[0].value
+    return parser.parse_known_args([expand_home(word) for word in words])[0].value
 
 
 def _preset_defaults(task: str, presets: dict[str, Args], name: str | None, init_from: str | None) -> Args:

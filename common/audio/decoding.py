@@ -204,7 +204,7 @@ class _Decoder:
         """Whether the file is whole although it lasts less than stated, as joined MP3s and edited MP4s may."""
         if self.container.format.name == "mp3":
             stated_bytes = self.promised_seconds * (self.stream.bit_rate or 0) / 8
-            return self.container.size - self.audio_start >= 0.99 * stated_bytes > 0
+            return (self.container.size or 0) - self.audio_start >= 0.99 * stated_bytes > 0
         return self.container.format.name.startswith("mov") and self.packets >= self.stream.frames
 
     def finish(self, on_warning: Callable[[str], None]) -> float:

@@ -18,7 +18,8 @@ SILENCE_RMS = 1e-9  # floor on an RMS level, so that digital silence can be norm
 class Stats:
     """Running statistics of a whole recording, accumulated block by block."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, hashed: bool = True) -> None:
+        self.hashed = hashed  # whether `digest` is wanted, which takes longer than all the rest
         self.samples = 0
         self.peak = 0.0
         self.hash = hashlib.blake2b(digest_size=8)
@@ -31,7 +32,8 @@ class Stats:
         self.peak = max(self.peak, float(np.abs(block).max(initial=0)))
         self.total += block.sum(1, keepdims=True, dtype=np.float64)
         self.squares += np.square(block, dtype=np.float64).sum(1, keepdims=True)
-        self.hash.update(block.T.tobytes())
+        if self.hashed:
+            self.hash.update(block.T.tobytes())
         return block
 
     @property

@@ -1,18 +1,26 @@
 """From a folder, a Hub dataset or `demo` to training batches.
 
-sources.py   finds audio files (`Recording`) and groups those that belong together (`Item`)
-cache.py     decodes each recording once, into a memory-mapped `Clip`
-items.py     measures, cuts and checks cached items
-splits.py    holds out validation audio
-loading.py   `load`, which does all of the above for a training script
-sampler.py   samples training examples from the items, and batches them
+loading.py        `load`, which does all that follows for a training script, up to the sampler
+sources.py        `find`, which lists the audio of any source:
+  recordings.py     a file or cell (`Recording`), and those that belong together (`Item`)
+  request.py        the configuration, splits and columns that are asked of a source
+  folders.py        items from files, with files.py (listing), layouts.py (paths) and metadata.py (metadata.csv)
+  tables.py         items from rows, with table_loading.py (splits) and row_names.py
+  hub.py            listing and fetching a repository
+  legacy.py         the rules of release 0.1.0, for the runs that it began
+cache.py          decodes each recording once, into a memory-mapped `Clip`
+  store.py          the cache on disk, with shards.py (its files) and leases.py (which are in use)
+items.py          measures, cuts and checks cached items
+splits.py         holds out validation audio, and overlap.py notices what is also training audio
+sampler.py        samples training examples from the items, and batches them
 """
 
 from .cache import Clip
 from .items import clips, first_seconds, length, part, reject_unequal_lengths
 from .loading import Data, cache_items, load, speaker_names
+from .recordings import Item
 from .sampler import Batch, Example, Examples
-from .sources import Item, find
+from .sources import find
 
 __all__ = [
     "Batch",

@@ -3,33 +3,42 @@
 import hashlib
 import json
 import math
+import statistics
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..audio import Sound, Stats
+from ..audio import Blocks, Sound, Stats
+from ..audio.decoding import stated_seconds
 from ..chunks import windows
-from ..errors import UserError, progress, require
-from .sources import Recording
+from ..errors import UserError, require
+from .recordings import Origin, Recording
+from .store import Entry, Recipe, cache_root, fetch, short_hash
 
 if TYPE_CHECKING:
     import datasets
-VERSION = 2  # part of the cache keys; raise it when decoding or a check of the data changes
+VERSION = 3  # part of the cache keys; raise it when decoding or a check of the data changes
 PIECE = 2**18  # samples per table row
 FEATURES = {  # the table's columns
     "audio": "large_binary",  # int16 samples, with the channels interleaved
     "scale": "float32",  # multiplies the row's int16 samples to restore their level
     "summary": "string",  # a file's statistics or error as JSON, in a row of its own after the file's audio
 }
+_MEASURED_FILES = 9  # of each extension, from which the duration of all is estimated
 
 
 @dataclass
 class Clip:
     """A cached recording, or an excerpt of one. It holds no samples itself, and reads them on demand."""
 
-    table: "datasets.Dataset"  # shared by all the recordings of a source
+    table: "datasets.Dataset"  # the shard of the cache that holds it
     scales: np.ndarray  # the whole table's "scale" column
     first_row: int  # the row in which the recording starts
     label: str  # names the file in messages
@@ -41,6 +50,10 @@ class Clip:
     peak: float  # largest absolute sample of the whole recording
     digest: str  # hash of the file's decoded samples, before resampling or remixing
     offset: int = 0  # the sample of the recording at which this excerpt starts
+    _: KW_ONLY
+    origin: Origin = ("", "")  # where the recording lies
+    warnings: tuple[str, ...] = ()  # the flaws that decoding it revealed
+    padded_from: int | None = None  # the recording's own length, if the clip goes on past it with silence
 
     @property
     def seconds(self) -> float:
@@ -51,6 +64,10 @@ class Clip:
         available = max(0, min(samples, self.samples - start))
         return replace(self, offset=self.offset + start, samples=available)
 
+    def padded(self, samples: int) -> "Clip":
+        """This whole recording, lengthened with silence."""
+        return replace(self, samples=samples, padded_from=self.padded_from or self.samples)
+
     def read(self, start: int = 0, samples: int | None = None) -> np.ndarray:
         """Reads float32 audio, (channels, samples), with zeros before the clip's start and past its end."""
         if samples is None:
@@ -58,6 +75,8 @@ class Clip:
         audio = np.zeros((self.channels, samples), np.float32)
         position = max(start, 0)
         end = min(start + samples, self.samples)
+        if self.padded_from is not None:
+            end = min(end, self.padded_from - self.offset)
         while position < end:
             piece_index, start_in_piece = divmod(self.offset + position, PIECE)
             row = self.first_row + piece_index
@@ -99,12 +118,19 @@ def decoded_rows(recording: Recording, rate: int, channels: int) -> Iterator[dic
     The summary holds fields of `Clip`, or only "problem" if the file is unusable.
     """
     summary: dict[str, Any]
+    warnings: list[str] = []
+    original_hash = hashlib.blake2b(digest_size=8)
+
+    def hashed_blocks(sound: Sound) -> Blocks:
+        """Takes the hash of `Stats.digest` on the way, so that the file is decoded only once."""
+        for block in sound.blocks():
+            original_hash.update(block.T.tobytes())
+            yield block
+
     try:
-        original = recording.open()
-        original_stats = Stats(original.channels)
-        stats = Stats(channels)
-        # The original's statistics are gathered on the way, so that the file is decoded only once.
-        source = replace(original, blocks=lambda: map(original_stats.add, original.blocks()))
+        original = recording.open(warnings.append)
+        stats = Stats(channels, hashed=False)
+        source = replace(original, blocks=partial(hashed_blocks, original), on_warning=warnings.append)
         for chunk, context in windows(source.to(rate, channels).blocks(), size=PIECE, hop=PIECE, align=1):
             piece = chunk[:, context:]
             stats.add(piece)
@@ -115,7 +141,8 @@ def decoded_rows(recording: Recording, rate: int, channels: int) -> Iterator[dic
             "std": stats.level,
             "peak": stats.peak,
             "native_rate": original.rate,
-            "digest": original_stats.digest,
+            "digest": original_hash.hexdigest(),
+            "warnings": warnings,
         }
     except UserError as error:
         summary = {"problem": str(error)}
@@ -127,6 +154,7 @@ def cached_table(
 ) -> "datasets.Dataset":
     """Returns the on-disk table for `key`, and builds it from `make_rows` if there is none yet.
 
+    It suits a result that is computed as a whole. `store.fetch` suits one that is computed file by file.
     One process builds it, while the others wait on its lock. `key` is hashed as JSON, and must cover all that the rows
     depend on. `features` gives each column's `datasets` feature, or just the name of its type. `rows_at_once` rows are
     held in memory between writes.
@@ -139,34 +167,84 @@ def cached_table(
         return datasets.Dataset.from_generator(
             make_rows,
             datasets.Features(columns),
-            cache_dir=str(datasets.config.HF_DATASETS_CACHE / "fivefold"),
-            fingerprint=hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32],
+            cache_dir=str(cache_root()),
+            fingerprint=short_hash(key),
             writer_batch_size=rows_at_once,
         )
     except datasets.exceptions.DatasetGenerationError as error:
         raise error.__cause__ or error from None  # what `make_rows` raised, without the wrapper
 
 
-def cache_recordings(recordings: list[Recording], rate: int, channels: int) -> list[Clip | str]:
-    """Caches recordings in one table. Returns for each one its clip, or the reason why it is unusable."""
+def _file_checksum(recording: Recording) -> str:
+    """The size and CRC of a recording's file, or "" if it has none that can be read."""
+    if not isinstance(recording.file, Path):
+        return ""
+    crc = 0
+    try:
+        with recording.file.open("rb") as file:
+            while content := file.read(2**20):
+                crc = zlib.crc32(content, crc)
+    except OSError:
+        return ""
+    return f"{recording.size} {crc}"
 
-    def all_rows() -> Iterator[dict[str, Any]]:
-        for recording in progress(recordings, "Decoding", unit="file", leave=False):
-            yield from decoded_rows(recording, rate, channels)
 
-    key = [VERSION, rate, channels, [recording.version for recording in recordings]]
-    table = cached_table(all_rows, FEATURES, key)
-    scales = table.data.column("scale").to_numpy()
-    summaries = table.data.column("summary").to_pylist()
-    summary_rows = [row for row, text in enumerate(summaries) if text]
+def _duration_seconds(recording: Recording) -> float:
+    """A file's duration as its header gives it. What has no such header is decoded."""
+    if isinstance(recording.file, Path) and (seconds := stated_seconds(recording.file)):
+        return seconds
+    sound = recording.open(on_warning=lambda message: None)
+    return sound.stats.samples / sound.rate
+
+
+def _estimate_bytes(recordings: list[Recording], rate: int, channels: int) -> list[float]:
+    """What each recording will take in the cache, from its size and the bit rate of a few files of its kind."""
+    kinds = [recording.file.suffix if isinstance(recording.file, Path) else "cell" for recording in recordings]
+    by_kind = defaultdict(list)
+    for kind, recording in zip(kinds, recordings, strict=True):
+        by_kind[kind].append(recording)
+
+    seconds_per_byte = {}
+    for kind, members in by_kind.items():
+        ratios = []
+        for recording in members[:: math.ceil(len(members) / _MEASURED_FILES)]:
+            with suppress(UserError):  # a bad file is reported when it is decoded
+                ratios.append(_duration_seconds(recording) / (recording.size or 1))  # all cells count as one size
+        seconds_per_byte[kind] = statistics.median_low(ratios or [0])
+    cached_bytes_per_second = 2 * rate * channels
+    return [
+        (recording.size or 1) * seconds_per_byte[kind] * cached_bytes_per_second
+        for kind, recording in zip(kinds, recordings, strict=True)
+    ]
+
+
+def _rows_at(rate: int, channels: int, recording: Recording) -> Iterator[dict[str, Any]]:
+    return decoded_rows(recording, rate, channels)
+
+
+def cache_recordings(recordings: list[Recording], rate: int, channels: int, source: str = "") -> list[Clip | str]:
+    """Caches recordings of one source. Returns for each one its clip, or the reason why it is unusable."""
+    recipe: Recipe[Recording] = Recipe(
+        title="Decoding",
+        settings=[VERSION, rate, channels, any(recording.legacy for recording in recordings)],
+        columns=FEATURES,
+        make_rows=partial(_rows_at, rate, channels),
+        estimate_bytes=partial(_estimate_bytes, rate=rate, channels=channels),
+        checksum=_file_checksum,
+        parallel=True,
+    )
+    entries = [Entry(recording, recording.origin, recording.version) for recording in recordings]
 
     results: list[Clip | str] = []
-    first_row = 0
-    for recording, summary_row in zip(recordings, summary_rows, strict=True):
-        summary = json.loads(summaries[summary_row])
+    small_columns = {}  # each table's scales and summaries
+    for recording, (table, rows) in zip(recordings, fetch(recipe, source, entries), strict=True):
+        if id(table) not in small_columns:
+            small_columns[id(table)] = table.data.column("scale").to_numpy(), table.data.column("summary").to_pylist()
+        scales, summaries = small_columns[id(table)]
+        summary = json.loads(summaries[rows[-1]])
         if "problem" in summary:
             results.append(summary["problem"])
         else:
-            results.append(Clip(table, scales, first_row, recording.label, rate, channels, **summary))
-        first_row = summary_row + 1
+            summary |= {"warnings": tuple(summary["warnings"]), "origin": recording.origin}
+            results.append(Clip(table, scales, rows[0], recording.label, rate, channels, **summary))
     return results

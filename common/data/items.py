@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+import numpy as np
+import scipy
+
 from .cache import Clip
-from .sources import Item
+from .recordings import Item
 
 Check = Callable[[Item[Clip]], str | None]  # returns the reason to skip a cached item, or None to keep it
 SLACK_SECONDS = 0.1  # how much the parts of an item may differ in length, since codecs add padding
@@ -51,3 +54,31 @@ def describe_unequal_lengths(seconds: dict[str, float]) -> str | None:
 def reject_unequal_lengths(item: Item[Clip]) -> str | None:
     """Returns a reason to skip the item if its parts differ in length."""
     return describe_unequal_lengths({role: clip.seconds for role, clip in item.parts.items()})
+
+
+def pad_stems(item: Item[Clip]) -> Item[Clip]:
+    """A copy of a song in which the stems that end early go on with silence. A short mixture stays as it is."""
+    longest = max(item.parts.values(), key=lambda clip: clip.samples)
+    parts = dict(item.parts)
+    for role, clip in item.parts.items():
+        if role != "mixture" and longest.seconds - clip.seconds > SLACK_SECONDS:
+            parts[role] = clip.padded(longest.samples)
+    return replace(item, parts=parts)
+
+
+def describe_delay(reference: np.ndarray, delayed: np.ndarray, rate: int) -> str | None:
+    """Describes the delay between two mono signals (T,), as in "5.0 ms late". None if it is unclear or under 0.25 ms.
+
+    The delay is the peak of their GCC-PHAT. Its whitening keeps hum and voicing from giving false peaks.
+    """
+    n_fft = scipy.fft.next_fast_len(2 * len(reference), real=True)
+    cross_spectrum = scipy.fft.rfft(delayed, n_fft) * scipy.fft.rfft(reference, n_fft).conj()
+    whitened = cross_spectrum / (np.abs(cross_spectrum) + 1e-20)
+    correlation = np.abs(scipy.fft.irfft(whitened, n_fft))
+
+    peak = int(correlation.argmax())
+    lag = (peak + n_fft // 2) % n_fft - n_fft // 2  # the second half of the correlation holds the negative lags
+    peak_is_clear = correlation.max() > 10 * correlation.std()
+    if peak_is_clear and abs(lag) > rate / 4000:
+        return f"{abs(lag) / rate * 1000:.1f} ms {'late' if lag > 0 else 'early'}"
+    return None

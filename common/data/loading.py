@@ -1,6 +1,7 @@
 """From sources to cached training and validation items."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -9,12 +10,15 @@ from pathlib import Path
 import numpy as np
 from accelerate import PartialState
 
-from ..errors import progress, require
+from ..errors import require, warn_in_main_process
 from ..flags import TrainArgs
-from .cache import VERSION, Clip, cache_recordings, cached_table
-from .items import Check, clips, length, reject_silence
-from .sources import Item, Layout, Recording, Split, find
+from .cache import VERSION, Clip, cache_recordings
+from .items import Check, clips, length, pad_stems, reject_silence
+from .overlap import repeated_in_training
+from .recordings import Item, Layout, Recording, Split, listing, respell_groups
+from .sources import find
 from .splits import hold_out
+from .store import Entry, Recipe, fetch
 
 
 @dataclass
@@ -72,25 +76,27 @@ def cached_rejections(items: list[Item[Clip]], check: Check) -> list[str | None]
     """
     from datasets.fingerprint import Hasher
 
-    if not items:
-        return []
+    if not items or check is reject_silence:
+        return [reject_silence(item) for item in items]
 
-    def rows() -> Iterator[dict[str, str | None]]:
-        for item in progress(items, "Checking", leave=False, delay=2):
-            yield {"why": reject_silence(item) or check(item)}
+    def make_rows(item: Item[Clip]) -> list[dict[str, str | None]]:
+        return [{"why": reject_silence(item) or check(item)}]
 
-    audio_key = [
-        [(role, clip.digest, clip.native_rate, clip.rate, clip.channels) for role, clip in item.parts.items()]
-        for item in items
-    ]
-    table = cached_table(rows, {"why": "string"}, [VERSION, Hasher.hash(check), audio_key])
-    return table.to_dict()["why"]
+    def make_entry(item: Item[Clip]) -> Entry[Item[Clip]]:
+        audio = [(role, clip.digest, clip.native_rate, clip.offset, clip.samples) for role, clip in item.parts.items()]
+        return Entry(item, clips([item])[0].origin, repr(audio))
+
+    first_clip = clips(items[:1])[0]
+    settings = [VERSION, Hasher.hash(check), first_clip.rate, first_clip.channels]
+    recipe = Recipe("Checking", settings, {"why": "string"}, make_rows)
+    results = fetch(recipe, items[0].source, [make_entry(item) for item in items])
+    return [table.data.column("why")[rows[0]].as_py() for table, rows in results]
 
 
 def _decode_items(items: list[Item[Recording]], rate: int, channels: int) -> tuple[list[Item[Clip]], list[str]]:
-    """Caches items in one table. Returns those whose parts all decoded, and a message for each part that did not."""
+    """Caches the items of one source. Returns those whose parts all decoded, and a message for each other part."""
     recordings = [recording for item in items for recording in item.parts.values()]
-    results = iter(cache_recordings(recordings, rate, channels))
+    results = iter(cache_recordings(recordings, rate, channels, items[0].source))
     decoded = []
     problems = []
     for item in items:
@@ -108,7 +114,18 @@ def _decode_items(items: list[Item[Recording]], rate: int, channels: int) -> tup
 
 def _with_clips(item: Item, parts: dict[str, Clip]) -> Item[Clip]:
     """A copy of the item with cached clips in place of its recordings."""
-    return replace(item, parts=parts)
+    cached = replace(item, parts=parts)
+    return pad_stems(cached) if item.is_song and not item.legacy else cached
+
+
+def _warn_of_flaws(items: list[Item[Clip]]) -> None:
+    """Names the recordings that were damaged, and counts the stems that were padded."""
+    for clip in clips(items):
+        for message in clip.warnings:
+            warn_in_main_process(f"{clip.label}: {message}")
+    padded = [clip.label for clip in clips(items) if clip.padded_from]
+    if padded:
+        warn_in_main_process(f"{len(padded)} stems end early, and are padded with silence: {listing(padded)}")
 
 
 def _describe_items(items: list[Item[Clip]], rate: int, group_kind: str) -> str:
@@ -127,26 +144,23 @@ def cache_items(
 ) -> list[Item[Clip]]:
     """Decodes items into the cache at this sample rate and channel count, and returns the usable ones.
 
-    An item is skipped if a part cannot be decoded, if it is silent, or if `check` returns a reason. Prints a summary
-    under `title`, with a line for everything skipped.
+    An item is skipped if a part cannot be decoded, if it is silent, or if `check` returns a reason. A song's stems that
+    end early are padded first. Prints a summary under `title`, with a line for everything skipped.
     """
     sources = list(dict.fromkeys(item.source for item in items))
-    decoded = []
-    skipped = []
-    for source in sources:  # one table per source, so that runs on different sets of sources can share them
-        source_items, problems = _decode_items([item for item in items if item.source == source], rate, channels)
-        decoded += source_items
-        skipped += problems
-
     usable = []
-    for item, reason in zip(decoded, cached_rejections(decoded, check), strict=True):
-        if reason:
-            skipped.append(f"{clips([item])[0].label}: {reason}")
-        else:
-            usable.append(item)
+    skipped = []
+    for source in sources:  # each is cached by itself, so that runs on different sets of sources can share it
+        decoded, problems = _decode_items([item for item in items if item.source == source], rate, channels)
+        skipped += problems
+        _warn_of_flaws(decoded)
+        for item, reason in zip(decoded, cached_rejections(decoded, check), strict=True):
+            if reason:
+                skipped.append(f"{clips([item])[0].label}: {reason}")
+            else:
+                usable.append(item)
 
-    is_speech = "audio" in items[0].parts or "clean" in items[0].parts
-    lines = [f"{title}: {_describe_items(usable, rate, 'speakers' if is_speech else 'songs')}"]
+    lines = [f"{title}: {_describe_items(usable, rate, 'songs' if items[0].is_song else 'speakers')}"]
     lines += [f"  skipped {problem}" for problem in skipped]
     PartialState().print("\n".join(lines))
     require(usable, f"{title}: no usable audio is left in {', '.join(sources)}")
@@ -162,10 +176,8 @@ def _tables_named_by_row(items: list[Item[Recording]]) -> Iterator[None]:
     """
     names = [item.name for item in items]
     for item in items:
-        file = next(iter(item.parts.values())).file
-        if not isinstance(file, Path):
-            _, _, row = file
-            item.name = f"{Path(item.source).name}/{row}"
+        if item.row is not None:
+            item.name = f"{Path(item.source).name}/{item.row}"
     yield
     for item, name in zip(items, names, strict=True):
         item.name = name
@@ -191,6 +203,39 @@ def _evenly_spaced(items: list[Item[Clip]], count: int) -> list[Item[Clip]]:
     return [items[index] for index in indices]
 
 
+def _describe_found(items: list[Item[Recording]], source: str, most_names: int) -> str:
+    """What a source holds: its songs and their stems, or its speakers and the number of items of each."""
+    if items[0].is_song:
+        stems = sorted({role for item in items for role in item.parts} - {"mixture"})
+        return f"Found {len(items)} songs in {source}, with the sources {', '.join(stems)}."
+    counts = Counter(item.group for item in items)
+    speakers = listing([f"{name} ({count})" for name, count in sorted(counts.items())], most_names)
+    return f"Found {len(counts)} speakers in {source}: {speakers}."
+
+
+def _keep_to_known_speakers(found: dict[Split, list[Item[Recording]]], known: Sequence[str]) -> None:
+    """Leaves out a declared validation split of new speakers, such as LibriSpeech's. Refuses such a --valid_dataset."""
+    respell_groups(found["train"] + found["valid"], known)
+    speakers = {*known, *(item.group for item in found["train"] if item.split != "valid")}
+    unseen = sorted({item.group for item in found["valid"]} - speakers)
+    require(not unseen, f"the model knows only training voices, so it cannot validate on {listing(unseen)}")
+
+    left_out = sorted({item.group for item in found["train"]} - speakers)
+    kept = [item for item in found["train"] if item.group in speakers]
+    require(kept, "nothing is left to train on: --dataset holds only validation audio")
+    if left_out:
+        warn_in_main_process(f"the validation split's new speakers are left out: {listing(left_out)}")
+        found["train"] = kept
+
+
+def _warn_of_overlap(valid: list[Item[Clip]], train: list[Item[Clip]]) -> None:
+    pairs = repeated_in_training(valid, train)
+    if pairs:
+        example = " and ".join(clip.label for clip in pairs[0])
+        problem = f"{len(pairs)} of the {len(valid)} validation items are also training audio, such as {example}"
+        warn_in_main_process(f"{problem}. The validation scores will flatter the model")
+
+
 def load(
     args: TrainArgs,
     layout: Layout,
@@ -202,6 +247,7 @@ def load(
     check: Check = reject_silence,
     join: bool = False,
     cut: Callable[[Item[Clip]], list[Item[Clip]]] = lambda item: [item],
+    known_speakers: Sequence[str] | None = None,
 ) -> Data:
     """Finds, caches and splits the audio of --dataset and --valid_dataset, at this sample rate and channel count.
 
@@ -217,7 +263,10 @@ def load(
 
     The validation audio is --valid_dataset, else the validation split that --dataset declares, else what `hold_out`
     takes, else the training audio itself. `new_groups` holds out whole speakers or songs, for a model that must
-    generalise to unseen ones. `join` trains on the validation audio too.
+    generalise to unseen ones. `join` trains on the validation audio too. `known_speakers` is for a model that can
+    validate only on speakers that it has learned, and names those that it knows before this training.
+
+    What was found is printed before anything is decoded, and --dry_run exits there.
     """
     found: dict[Split, list[Item[Recording]]] = {
         "train": find(args.dataset, layout, args, "train"),
@@ -226,6 +275,14 @@ def load(
     all_found = found["train"] + found["valid"]
     with _tables_named_by_row(all_found):
         prepare(list(all_found))
+    if known_speakers is not None and not all_found[0].legacy:
+        _keep_to_known_speakers(found, known_speakers)
+    for split_items in found.values():
+        for source in dict.fromkeys(item.source for item in split_items):
+            source_items = [item for item in split_items if item.source == source]
+            PartialState().print(_describe_found(source_items, source, len(source_items) if args.dry_run else 20))
+    if args.dry_run:
+        raise SystemExit(0)
 
     def cache_and_cut(split: Split, title: str) -> list[Item[Clip]]:
         cached = cache_items(found[split], title, rate, channels, check)
@@ -246,4 +303,7 @@ def load(
 
     summary = _describe_split(train, valid, rate, joined=join, is_demo="demo" in args.dataset)
     PartialState().print(summary)
-    return Data(train, _evenly_spaced(valid or train, args.max_eval_files), summary)
+    scored = _evenly_spaced(valid or train, args.max_eval_files)
+    if valid and not join:
+        _warn_of_overlap(scored, train)
+    return Data(train, scored, summary)

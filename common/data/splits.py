@@ -6,7 +6,7 @@ import numpy as np
 
 from .cache import Clip
 from .items import clips, length, part
-from .sources import Item
+from .recordings import Item
 
 MIN_COUNT_TO_HOLD_OUT = 8  # the fewest speakers, songs or files from which whole ones are held out
 

@@ -1,9 +1,9 @@
 """Checks that speech enhancement data is complete and aligned. Training and scoring apply the same rules."""
 
 import numpy as np
-import scipy
 
 from common.data import Item, length, reject_unequal_lengths
+from common.data.items import describe_delay
 from common.data.sources import ROLE, require_roles
 from common.errors import require
 
@@ -36,20 +36,7 @@ def reject_bad_pair(item: Item) -> str | None:
 
 
 def describe_misalignment(clean: np.ndarray, noisy: np.ndarray, rate: int) -> str | None:
-    """Describes the delay between two mono signals (T,), or returns None if it is unclear or at most 0.25 ms.
-
-    The delay is the peak of the GCC-PHAT of their starts. Its whitening keeps hum and voicing from giving false peaks.
-    """
+    """Describes the delay between the starts of two mono signals (T,), or returns None if there is no clear one."""
     samples = min(len(clean), len(noisy), _ALIGNMENT_SECONDS * rate)
-    n_fft = scipy.fft.next_fast_len(2 * samples, real=True)
-    cross_spectrum = scipy.fft.rfft(noisy[:samples], n_fft) * scipy.fft.rfft(clean[:samples], n_fft).conj()
-    whitened = cross_spectrum / (np.abs(cross_spectrum) + 1e-20)
-    correlation = np.abs(scipy.fft.irfft(whitened, n_fft))
-
-    peak = int(correlation.argmax())
-    lag = (peak + n_fft // 2) % n_fft - n_fft // 2  # the second half of the correlation holds the negative lags
-    peak_is_clear = correlation.max() > 10 * correlation.std()
-    if peak_is_clear and abs(lag) > rate / 4000:
-        direction = "late" if lag > 0 else "early"
-        return f"the pair is not aligned: noisy is {abs(lag) / rate * 1000:.1f} ms {direction}"
-    return None
+    delay = describe_delay(clean[:samples], noisy[:samples], rate)
+    return f"the pair is not aligned: noisy is {delay}" if delay else None

@@ -13,8 +13,7 @@ import scipy
 
 from common import data
 from common.data import Clip, Item
-from common.data.cache import cached_table
-from common.errors import progress
+from common.data.store import Entry, Recipe, fetch
 from models.voices import VoiceConfig
 from tasks.svc.features import (
     FeatureExtractors,
@@ -89,7 +88,7 @@ def read_normalised(clip: Clip, start: int = 0, samples: int | None = None) -> n
 class CachedFeatures:
     """One phrase's features, read from the memory-mapped cache without copying."""
 
-    table: "datasets.Dataset"  # the cache of all phrases
+    table: "datasets.Dataset"  # the shard of the cache that holds it
     row: int  # this phrase's row in it
     views: int  # number of versions of the content features: the original, and one for each perturbed speed
 
@@ -121,22 +120,29 @@ def cache_features(
 ) -> dict[str, CachedFeatures]:
     """Returns each phrase's features by its `feature_key`, with content at the original speed and at all `speeds`.
 
-    They are extracted once, and again only if the audio, the encoder or a setting changes.
+    A phrase is extracted once, and again only if its audio, the encoder or a setting changes.
     """
 
-    def rows() -> Iterator[dict[str, bytes]]:
-        total_samples = sum(data.length(item) for item in items)
-        with progress(desc="Extracting", total=total_samples, unit_scale=True, leave=False) as bar:
-            for clip in data.clips(items):
-                yield _extract_row(clip, extractors, hop, speeds)
-                bar.update(clip.samples)
+    def estimate_bytes(clips: list[Clip]) -> list[float]:
+        frame_bytes = 2 * (1 + len(speeds)) * extractors.content.width + 4 * len(TRACKS)
+        return [clip.samples / hop * frame_bytes for clip in clips]
 
     # An encoder in a local folder can change under the same name. For a Hub id, this list is empty.
     encoder_files = [(path.name, path.stat().st_mtime_ns) for path in sorted(Path(config.content_model).glob("*"))]
-    settings = [VERSION, config.sample_rate, hop, config.content_model, encoder_files, config.content_layer, speeds]
-    keys = [feature_key(item) for item in items]
-    table = cached_table(rows, FEATURES, [*settings, *keys], rows_at_once=16)
-    return {key: CachedFeatures(table, row, views=1 + len(speeds)) for row, key in enumerate(keys)}
+    recipe: Recipe[Clip] = Recipe(
+        title="Analysing",
+        settings=[VERSION, config.sample_rate, hop, config.content_model, encoder_files, config.content_layer, speeds],
+        columns=FEATURES,
+        make_rows=lambda clip: [_extract_row(clip, extractors, hop, speeds)],
+        estimate_bytes=estimate_bytes,
+    )
+    cached = {}
+    for source in dict.fromkeys(item.source for item in items):
+        phrases = [item for item in items if item.source == source]
+        entries = [Entry(item.parts["audio"], item.parts["audio"].origin, feature_key(item)) for item in phrases]
+        for entry, (table, rows) in zip(entries, fetch(recipe, source, entries), strict=True):
+            cached[entry.version] = CachedFeatures(table, rows[0], views=1 + len(speeds))
+    return cached
 
 
 def _extract_row(clip: Clip, extractors: FeatureExtractors, hop: int, speeds: tuple[float, ...]) -> dict[str, bytes]:
