@@ -130,7 +130,7 @@ def _name_columns(systems: list[_System], test: base.Test) -> dict[str, Scorer]:
 
 
 def open_item(item: Item) -> dict[str, Sound]:
-    """An item's sounds by role. Raises `UserError` if one is damaged, or if their lengths differ."""
+    """An item's sounds by role. Raises `UserError` if one is damaged, or if a pair differs in length."""
     sounds = {}
     seconds = {}
     for role, recording in item.parts.items():
@@ -139,7 +139,7 @@ def open_item(item: Item) -> dict[str, Sound]:
             seconds[role] = sounds[role].stats.samples / sounds[role].rate
         except UserError as error:
             raise UserError(f"{recording.label}: {error}") from None
-    problem = describe_unequal_lengths(seconds)
+    problem = None if item.is_song else describe_unequal_lengths(seconds)  # a stem may end early
     require(not problem, str(problem))
     return sounds
 

@@ -26,7 +26,7 @@ from common import checkpoint, data, gan, launch, metrics
 from common.audio import Sound
 from common.data import Example, Examples, Item
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse, without_flag
+from common.flags import TrainArgs, parse, warn_if_set, without_flag
 from common.gan import DiscriminatorOutputs
 from common.metrics import Scores
 from common.optim import make_optimizer
@@ -97,6 +97,8 @@ class Args(TrainArgs):
         require(self.swap_share <= 1, "--swap_share must lie between 0 and 1")
         require(0 < self.epoch_decay <= 1, "--epoch_decay must be above 0 and at most 1")
         gan.check_width(self.critic_width)
+        if self.objective is cvae_losses:
+            warn_if_set(self, "with --preset paper", "envelope_weight")
 
 
 def make_example(item: Item, rng: np.random.Generator, cached: dict[str, CachedFeatures], args: Args) -> Example:
@@ -275,6 +277,15 @@ def load_model_and_data(
     args: Args, accelerator: Accelerator
 ) -> tuple[Any, FeatureExtractors, data.Data, dict[str, CachedFeatures]]:
     """The model, the F0 and content extractors, the phrases, and each training phrase's cached features."""
+    # Recordings are cut into phrases. The model sings only as its training singers, so no singer is held out whole.
+    rate = args.model.sample_rate
+    known_singers = args.model.singers if args.init_from else ()
+    load = partial(
+        data.load, args, "speech", rate, new_groups=False, cut=split_on_silence, known_speakers=known_singers
+    )
+    if args.dry_run:
+        load()  # prints the singers and exits, before the encoder is fetched
+
     encoder = args.model.content_model
     if Path(encoder).expanduser().is_dir():  # stored as an absolute path, so that the model loads from any folder
         encoder = str(Path(encoder).expanduser().resolve())
@@ -283,9 +294,7 @@ def load_model_and_data(
         require(layer == args.model.content_layer, f"{args.init_from} has learned from --content_layer {layer}")
     extractors = FeatureExtractors.load(encoder, args.model.content_layer, accelerator.device)
 
-    # Recordings are cut into phrases. The model sings only as its training singers, so no singer is held out whole.
-    phrases = data.load(args, "speech", args.model.sample_rate, new_groups=False, cut=split_on_silence)
-    known_singers = args.model.singers if args.init_from else ()
+    phrases = load()
     singers = data.speaker_names(phrases, known_singers, "singers")
     args.model = replace(args.model, singers=singers, content_model=encoder, content_width=extractors.content.width)
     raw_model = checkpoint.build(args.network, args.model)

@@ -24,7 +24,7 @@ from common import checkpoint, data, launch, metrics
 from common.audio import Sound
 from common.data import Batch, Example, Examples, Item
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse, require_positive, without_flag
+from common.flags import TrainArgs, parse, require_positive, warn_if_set, without_flag
 from common.metrics import Scores
 from common.optim import make_optimizer
 from common.run import MAX_SAMPLE_VOICES, SAMPLE_SECONDS, Run
@@ -55,6 +55,8 @@ class Args(TrainArgs):
         super().check()
         require_positive(self, "valid_seconds")
         require(self.segment_samples >= 4 * HOP, "--segment_seconds must hold at least two units")
+        if self.objective is spectral_losses:
+            warn_if_set(self, "with --preset small", "commitment", "decoded_frames")
 
 
 def speech_example(item: Item, rng: np.random.Generator | None, samples: int, args: Args) -> Example:
@@ -205,12 +207,12 @@ def main(args: Args) -> None:
     check_contract(args, UnitModel)
 
     # Data. The model can speak only as its training speakers, so whole speakers are never held out.
-    speech = data.load(args, "speech", args.model.sample_rate, new_groups=False)
+    known_speakers = args.model.speakers if args.init_from else ()
+    speech = data.load(args, "speech", args.model.sample_rate, new_groups=False, known_speakers=known_speakers)
     examples = Examples(speech.train, partial(speech_example, samples=args.segment_samples, args=args), args)
     valid_items = data.first_seconds(speech.valid, args.valid_seconds)
 
     # Model, with an embedding for each speaker in the data.
-    known_speakers = args.model.speakers if args.init_from else ()
     args.model = replace(args.model, speakers=data.speaker_names(speech, known_speakers, "speakers"))
     raw_model = checkpoint.build(args.network, args.model)
     if args.init_from:

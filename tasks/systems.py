@@ -3,18 +3,22 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import torch
 
 from common.audio import Sound, open_sound
 from common.data import Item
 from common.data.items import SLACK_SECONDS
+from common.data.recordings import respell, respell_groups, typed_form
 from common.data.sources import EXTENSIONS, audio_files, listing
 from common.errors import UserError, as_user_error, require
 from common.metrics import Scores
+
+if TYPE_CHECKING:
+    from tasks.base import ScoreOptions
 
 Sounds = dict[str, Sound]  # one item's audio by role, such as clean and noisy
 _Output = TypeVar("_Output")
@@ -42,8 +46,13 @@ def _output_names(item: Item) -> list[str]:
         if isinstance(file, Path) and source in file.parents:
             names.append(file.relative_to(source).with_suffix("").as_posix())
     if "mixture" in item.parts:
-        names.append(f"{item.name}/mixture")
+        names += [f"{item.name}/mixture", f"{item.name}.stem"]
     return names
+
+
+def _key(name: str) -> str:
+    """A name without the differences of case and of accents' encoding that file systems bring in."""
+    return typed_form(name).casefold()
 
 
 class OutputFolder:
@@ -53,19 +62,19 @@ class OutputFolder:
         self.path = path
         self._files: dict[str, list[Path]] = defaultdict(list)  # by relative path without the extension
         for file in audio_files(path, EXTENSIONS | {".txt"}):
-            self._files[file.relative_to(path).with_suffix("").as_posix().casefold()].append(file)
+            self._files[_key(file.relative_to(path).with_suffix("").as_posix())].append(file)
 
     def __bool__(self) -> bool:
         return bool(self._files)
 
     def check(self, items: Sequence[Item]) -> None:
         """Refuses a folder that is for another test set, and a test set whose outputs cannot be told apart."""
-        counts = Counter(_output_names(item)[0].casefold() for item in items)
+        counts = Counter(_key(_output_names(item)[0]) for item in items)
         shared = [name for name, count in counts.items() if count > 1]
         require(not shared, f"several test files would have the output {listing(shared)} in {self.path}: rename them")
 
         present = {part for key in self._files for part in key.split("/")}
-        wanted = {PurePosixPath(name).name.casefold() for item in items for name in _output_names(item)}
+        wanted = {_key(PurePosixPath(name).name) for item in items for name in _output_names(item)}
         example = _output_names(items[0])[0]
         require(present & wanted, f"{self.path} holds neither a model nor outputs for this test set, such as {example}")
 
@@ -73,7 +82,7 @@ class OutputFolder:
         """The file of an item's output. `patterns` are the places to try, with {name} for the item's name."""
         places = [pattern.replace("{name}", name) for pattern in patterns for name in _output_names(item)]
         for place in places:
-            files = [file for file in self._files.get(place.casefold(), []) if file.suffix.lower() in extensions]
+            files = [file for file in self._files.get(_key(place), []) if file.suffix.lower() in extensions]
             require(len(files) < 2, f"{' and '.join(map(str, files))} are the same output: remove one")
             if files:
                 return files[0]
@@ -94,6 +103,14 @@ class OutputFolder:
 
 def networks_among(systems: Sequence[_Model | OutputFolder]) -> list[_Model]:
     return [system for system in systems if not isinstance(system, OutputFolder)]
+
+
+def match_spellings(items: Sequence[Item], args: "ScoreOptions", voices: Sequence[str]) -> "ScoreOptions":
+    """Spells accents in the items' speakers (in place) and in the flags as the networks' `voices` do."""
+    respell_groups(items, voices)
+    names = [*voices, *{item.group for item in items}]
+    speaker = respell(args.speaker, names) if args.speaker else None
+    return replace(args, speaker=speaker, speakers=[respell(name, names) for name in args.speakers])
 
 
 def scoring_device(name: str | None) -> torch.device:

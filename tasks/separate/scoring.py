@@ -1,5 +1,6 @@
 """Scores of separated stems. Arrays are (sources, channels, samples); a `Sound` has one stem after another."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -8,12 +9,13 @@ import numpy as np
 
 from common.audio import Blocks, Sound
 from common.data import Item, find
-from common.errors import require
+from common.data.items import SLACK_SECONDS, describe_unequal_lengths
+from common.errors import require, warn
 from common.metrics import Scores, mean
 from common.metrics.streams import pieces, stacked
 from common.metrics.waveform import energy, ratio_db
 from tasks.base import ScoreOptions, Test
-from tasks.separate.dataset import require_stems
+from tasks.separate.dataset import CHECKED_SECONDS, describe_shift, describe_wrong_sum, require_stems
 from tasks.separate.inference import Separator, check_separation, separate
 from tasks.systems import OutputFolder, Scorer, Sounds, networks_among
 
@@ -92,15 +94,32 @@ def museval_medians(rows: Sequence[Scores]) -> Scores:
     return {"museval_sdr_median": mean(medians.values())} | medians
 
 
+def _middle_excerpts(sounds: Sounds, samples: int) -> tuple[np.ndarray, np.ndarray]:
+    """An excerpt (channels, samples) from the middle of the mixture, and the same of the sum of the stems."""
+    mixture = sounds["mixture"]
+    size = CHECKED_SECONDS * mixture.rate
+    all_pieces = pieces(stacked([mixture, sounds["stems"]], samples), samples, size)
+    middle = next(itertools.islice(all_pieces, samples // size // 2, None))
+    by_part = middle.reshape(-1, mixture.channels, middle.shape[1])
+    return by_part[0], by_part[1:].sum(0)
+
+
 def _prepare(names: Sequence[str], sounds: Sounds) -> Sounds:
-    """The stems and their mixture, at one rate, channel count and length."""
+    """The stems and their mixture, at one rate, channel count and length. Stems that end early are padded."""
     rate = sounds[names[0]].rate
     channels = max(sound.channels for sound in sounds.values())
     parts = {role: sound.to(rate, channels) for role, sound in sounds.items()}
-    samples = min(part.stats.samples for part in parts.values())
+    lengths = {role: part.stats.samples for role, part in parts.items()}
+    full_length = max(lengths.values()) - SLACK_SECONDS * rate  # codecs add padding
+    samples = min(length for length in lengths.values() if length >= full_length)
     stems = stacked([parts[name] for name in names], samples)
     if "mixture" in parts:
-        return {"stems": stems, "mixture": stacked([parts["mixture"]], samples)}
+        seconds = {role: length / rate for role, length in lengths.items()}
+        require(lengths["mixture"] >= full_length, str(describe_unequal_lengths(seconds)))
+        prepared = {"stems": stems, "mixture": stacked([parts["mixture"]], samples)}
+        shift = describe_shift(*_middle_excerpts(prepared, samples), rate)
+        require(not shift, str(shift))
+        return prepared
 
     def summed() -> Blocks:
         for block in stems.blocks():
@@ -129,7 +148,10 @@ def _separated(model: Separator, names: Sequence[str], args: ScoreOptions, item:
 
 
 def _equal_shares(item: Item, sounds: Sounds) -> Sound:
+    """The baseline's stems. It runs once for each song, so it also names a mixture that is not the stems' sum."""
     mixture = sounds["mixture"]
+    if "mixture" in item.parts and (problem := describe_wrong_sum(*_middle_excerpts(sounds, mixture.stats.samples))):
+        warn(f"{item.name}: {problem}")
     sources = sounds["stems"].channels // mixture.channels
 
     def blocks() -> Blocks:

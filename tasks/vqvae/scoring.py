@@ -15,7 +15,7 @@ from common.metrics.neural import QualityEstimators
 from common.metrics.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
 from tasks.base import ScoreOptions, Test
 from tasks.conversion_scoring import load_similarity, open_conversion, read_for_scoring, shared_voices
-from tasks.systems import OutputFolder, Scorer, Sounds, networks_among, scoring_device
+from tasks.systems import OutputFolder, Scorer, Sounds, match_spellings, networks_among, scoring_device
 from tasks.vqvae.inference import UnitModel, convert, encode
 from tasks.vqvae.unit_scoring import abx_test, unit_statistics
 
@@ -121,6 +121,7 @@ def vqvae_test(systems: Sequence[UnitModel | OutputFolder], args: ScoreOptions) 
 
     items = find(args.dataset, "speech", args, "test")
     networks = networks_among(systems)
+    args = match_spellings(items, args, [name for network in networks for name in network.config.speakers])
     present = {item.group for item in items}
     if args.speaker:
         present.add(args.speaker)
