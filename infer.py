@@ -20,18 +20,23 @@ from simple_parsing import field
 from tqdm import tqdm
 
 from common import data
-from common.data.sources import EXTENSIONS, Recording, audio_files
+from common.data.files import EXTENSIONS, all_files, audio_files, report_other_files
+from common.data.recordings import Recording
+from common.data.request import split_source
+from common.data.sources import is_hub_id
+from common.data.table_loading import SHARD_EXTENSIONS, TABLE_FORMATS
 from common.errors import UserError, plain_errors, progress, require, warn
-from common.flags import DataArgs, Parser
+from common.flags import DataArgs, Parser, warn_if_set
 from tasks import make_chained_job
 from tasks.base import InferOptions
+from tasks.job import is_other_text
 from tasks.loading import load_checkpoint
 
 
 @dataclass
 class _Command:
     checkpoint: str = field(positional=True, metavar="CHECKPOINT")  # a run folder, a model folder or a Hub id
-    # audio files, folders, parquet files or Hub dataset ids
+    # audio files, folders, tables or Hub dataset ids
     inputs: list[Path] = field(positional=True, nargs="+", metavar="INPUT")
     output_dir: Path = field(required=True)  # folder for the results, which keep the inputs' folder structure
     # format of the results: wav (32-bit float, which never clips), wav16, wav24, flac, mp3 or ogg
@@ -50,16 +55,20 @@ class Args(InferOptions, _Command):
     columns: list[str] = field(default_factory=list)  # audio=COLUMN, for a table with several columns of audio
     # more checkpoints, each of which is run on the result of the one before
     then: list[str] = field(default_factory=list, kw_only=True)
+    # constant bit rate in kbit/s for --format mp3, such as 192 (default: a variable bit rate)
+    bitrate: int | None = field(default=None, kw_only=True)
 
 
 def is_table(path: Path) -> bool:
-    """Whether an input is a parquet file, a folder of them, or has the form of a Hub dataset id."""
-    if path.is_dir():
-        return any(path.glob("**/*.parquet")) and not audio_files(path)
-    if path.exists():
-        return path.suffix == ".parquet"
-    is_file_name = path.suffix.lower() in {*EXTENSIONS, ".txt", ".parquet"}
-    return len(path.parts) == 2 and not path.parent.exists() and not is_file_name
+    """Whether an input is a table's file, a folder of shards, or has the form of a Hub dataset id."""
+    location = Path(split_source(path.as_posix())[0])
+    if location.is_dir():
+        has_shards = any(file.suffix in SHARD_EXTENSIONS for file in location.rglob("*"))
+        return location != path or (has_shards and not audio_files(location))
+    if location.exists():
+        return location.suffix in TABLE_FORMATS
+    is_file_name = location.suffix.lower() in {*EXTENSIONS, *TABLE_FORMATS, ".txt"}
+    return is_hub_id(path.as_posix()) and not is_file_name
 
 
 def table_inputs(source: str, args: Args) -> dict[Path | Recording, Path]:
@@ -76,19 +85,23 @@ def find_inputs(args: Args, reads_units: bool) -> dict[Path | Recording, Path]:
     """Each input, and its name without an extension. A file in a folder is named by its path within the folder."""
     output_dir = args.output_dir.resolve()
     names: dict[Path | Recording, Path] = {}
+    tables = [given for given in args.inputs if is_table(given)]
+    if not tables:
+        warn_if_set(args, "without a table among the inputs", "dataset_config", "dataset_split", "columns")
     for given in args.inputs:
-        if is_table(given):
+        if given in tables:
             names |= table_inputs(given.as_posix(), args)
             continue
         require(given.exists(), f"{given} does not exist")
         if not given.is_dir():
             names.setdefault(given, Path(given.stem))
             continue
-        files = audio_files(given)
+        # Earlier results inside an input folder are not inputs.
+        everything = all_files(given, skip=lambda folder: folder.resolve() == output_dir)
+        files = [file for file in everything if file.suffix.lower() in EXTENSIONS]
         if reads_units and not files:  # text files beside audio are transcripts, not units
-            files = audio_files(given, {".txt"})
-        if given.resolve() in output_dir.parents:  # earlier results inside an input folder are not inputs
-            files = [file for file in files if output_dir not in file.resolve().parents]
+            files = [file for file in everything if file.suffix.lower() == ".txt"]
+        report_other_files(str(given), set(everything) - set(files))
         require(files, f"{given} holds no audio files")
         for file in files:
             names.setdefault(file, file.relative_to(given).with_suffix(""))
@@ -113,6 +126,7 @@ def plan_outputs(args: Args, reads_units: bool) -> dict[Path | Recording, Path]:
 
 
 def main(args: Args) -> None:
+    require(args.bitrate is None or (args.format == "mp3" and args.bitrate > 0), "--bitrate is for --format mp3")
     stages = [load_checkpoint(name, args.device, args.network_file) for name in [args.checkpoint, *args.then]]
     job = make_chained_job(stages, args)
     bases = plan_outputs(args, reads_units=job.from_units is not None)
@@ -120,12 +134,16 @@ def main(args: Args) -> None:
     inputs = {file.resolve() for file in outputs if isinstance(file, Path)}
     for path in itertools.chain(*outputs.values()):
         require(path.resolve() not in inputs, f"{path} is an input and would be replaced: choose another --output_dir")
+        if job.to_units:
+            require(
+                not is_other_text(path), f"{path} holds other text and would be replaced: choose another --output_dir"
+            )
 
     failed = 0
     for file, paths in progress(outputs.items(), unit="file", disable=len(outputs) == 1):
         try:
-            job.run(file, paths, args.format)
-        except UserError as error:  # one bad file does not stop the others
+            job.run(file, paths, args.format, args.bitrate)
+        except (UserError, OSError) as error:  # one bad file does not stop the others
             tqdm.write(f"error: {file}: {error}", file=sys.stderr)
             failed += 1
     print(f"Wrote the results of {len(outputs) - failed} of {len(outputs)} files to {args.output_dir}.")

@@ -1,5 +1,7 @@
 """What infer.py does to one input file: read it, process it, and write the results."""
 
+import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,24 +31,29 @@ class Job:
             return [base / f"{stem}.{extension}" for stem in self.stems]
         return [Path(f"{base}.{extension}")]
 
-    def run(self, file: Path | Recording, paths: list[Path], kind: str) -> None:
+    def run(self, file: Path | Recording, paths: list[Path], kind: str, bitrate: int | None = None) -> None:
         """Processes a file, or a table's cell, and writes the result to `paths` in the --format `kind`."""
         if self.from_units and isinstance(file, Path) and file.suffix.lower() == ".txt":
             decoded = self.from_units(file)
-            _write_audio(decoded, _duration_seconds(decoded), str(file), paths, kind)
+            _write_audio(decoded, _duration_seconds(decoded), str(file), paths, kind, bitrate)
             return
-        source = open_sound(file) if isinstance(file, Path) else file.open()
+        source = open_sound(file) if isinstance(file, Path) else file.open(lambda message: warn(f"{file}: {message}"))
         if self.to_units:
             write_units(paths[0], self.to_units(source))
         else:
             result = self.process(source)
             # The result is computed as it is read, so measuring its own duration would run the model twice.
-            _write_audio(result, _duration_seconds(source), str(file), paths, kind)
+            _write_audio(result, _duration_seconds(source), str(file), paths, kind, bitrate)
 
 
 def write_units(path: Path, units: np.ndarray) -> None:
     """Writes unit ids as one line of text, separated by spaces."""
     write_text(path, " ".join(map(str, units)) + "\n")
+
+
+def is_other_text(path: Path) -> bool:
+    """Whether a file exists and holds anything but what `write_units` writes, as a transcript does."""
+    return os.path.isfile(path) and not re.fullmatch(rb"\d+( \d+)*\r?\n", path.read_bytes())
 
 
 def with_progress_bar(sound: Sound, seconds: float, name: str) -> Sound:
@@ -66,8 +73,8 @@ def _duration_seconds(sound: Sound) -> float:
     return sound.stats.samples / sound.rate
 
 
-def _write_audio(result: Sound, seconds: float, label: str, paths: list[Path], kind: str) -> None:
+def _write_audio(result: Sound, seconds: float, label: str, paths: list[Path], kind: str, bitrate: int | None) -> None:
     """Writes `result` to `paths`, and warns if it had to be turned down to avoid clipping."""
-    gain = write(paths, with_progress_bar(result, seconds, Path(label).name), kind, seconds)
+    gain = write(paths, with_progress_bar(result, seconds, Path(label).name), kind, seconds, bitrate)
     if gain < 1:
         warn(f"{label}: the result was scaled by {gain:.2f} to fit --format {kind}; wav needs no scaling")
