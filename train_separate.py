@@ -24,7 +24,7 @@ from common import checkpoint, data, launch, metrics
 from common.audio import SILENCE_RMS, Sound, write
 from common.data import Example, Examples, Item
 from common.errors import plain_errors, require, warn
-from common.flags import parse, require_positive, without_flag
+from common.flags import parse, require_positive, warn_if_set, without_flag
 from common.metrics import Scores
 from common.optim import EMA, make_optimizer, using_weights
 from common.packing import MAX_BITS
@@ -34,7 +34,7 @@ from models.hdemucs import BUNDLES, HybridDemucs, HybridDemucsConfig
 from tasks.base import check_contract
 from tasks.separate import validation
 from tasks.separate.augment import AugmentArgs, augment
-from tasks.separate.dataset import mark_musdb_validation, require_stems
+from tasks.separate.dataset import check_mixture, mark_musdb_validation, require_stems
 from tasks.separate.inference import Separator
 from tasks.separate.quantise import Quantiser
 from tasks.separate.scoring import museval_medians, museval_scores, stem_scores
@@ -94,6 +94,8 @@ class Args(AugmentArgs):
             message = "--test_every cannot be under --eval_every, which finds the best weights to test"
             require(self.test_every >= self.eval_every, message)
         require(self.init_from or not self.init_optimizer, "--init_optimizer needs --init_from")
+        if not self.test_dataset:
+            warn_if_set(self, "without --test_dataset", "museval", "save_stems")
 
 
 def song_level(item: Item) -> float:
@@ -137,11 +139,14 @@ def load_data(args: Args) -> tuple[data.Data, list[Item]]:
 
     # `join` trains on the validation songs too.
     check = data.reject_unequal_lengths
-    songs = data.load(args, "songs", rate, channels, prepare=before_decoding, check=check, join=args.train_on_valid)
+    songs = data.load(
+        args, "songs", rate, channels, prepare=before_decoding, check=check, cut=check_mixture, join=args.train_on_valid
+    )
     if args.valid_each_dataset and not args.valid_dataset and not args.train_on_valid:
         validation.hold_out_from_each_dataset(songs, args.valid_share)
     if test_songs:
         test_songs = data.cache_items(test_songs, "Test data", rate, channels, check)
+        test_songs = [checked for song in test_songs for checked in check_mixture(song)]
     return songs, test_songs
 
 
