@@ -84,6 +84,8 @@ class Args(TrainArgs):
             needs = "--room_dataset and --music_dataset need --noise_dataset, and --degrade true or --preset live"
             require(self.noise_dataset and self.degrade, needs)
         require(max(self.room_share, self.music_share) <= 1, "--room_share and --music_share must be at most 1")
+        is_mono = getattr(self.model, "audio_channels", 1) == 1
+        require(is_mono, "--audio_channels must be 1: an enhancer learns from mono speech, and runs on each channel")
 
 
 def paired_example(item: Item, rng: np.random.Generator, samples: int) -> Example:
