@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from common.errors import require
+from common.flags import warn_if_set
 from tasks.base import AudioModel, InferOptions, ScoreOptions, Task, Test
 from tasks.bwe.inference import bwe_job
 from tasks.bwe.scoring import bwe_test
@@ -46,6 +47,13 @@ TASKS = {
 }
 INFER_FLAGS = sorted({name for task in TASKS.values() for name in task.infer_flags})
 _SCORE_FLAGS = sorted({name for task in TASKS.values() for name in task.score_flags})
+# The other flags of score.py that only some tasks read. Commands have always been free to give them, so they only warn.
+_TASKS_OF_SCORE_FLAG = {
+    **dict.fromkeys(("shifts", "overlap", "museval"), ("separate",)),
+    "input_rate": ("bwe",),
+    **dict.fromkeys(("speakers", "judge_dataset", "recogniser"), ("vqvae", "svc")),
+    **dict.fromkeys(("transpose", "blend", "content_model"), ("svc",)),
+}
 
 
 def find_task(name: str) -> Task:
@@ -75,6 +83,8 @@ def make_test(systems: Sequence[AudioModel | OutputFolder], task: str | None, ar
     allowed = found.score_flags if found else ("metrics",)
     for name in _SCORE_FLAGS:
         require(not getattr(args, name) or name in allowed, f"--{name} does not apply to {task or 'plain recordings'}")
+    unread = [name for name, tasks in _TASKS_OF_SCORE_FLAG.items() if task not in tasks]
+    warn_if_set(args, f"on {task or 'plain recordings'}", *unread)
     if found:
         return found.make_test(systems, args)
     return quality_test([system for system in systems if isinstance(system, OutputFolder)], args)
