@@ -124,6 +124,8 @@ def folder(layout: str, split: str) -> Path:
     import datasets  # slow to import, and --help does not need it
 
     target = Path(datasets.config.HF_DATASETS_CACHE) / "fivefold" / f"demo{VERSION}" / f"{layout}_{split}"
+    if (target / ".complete").exists():  # without the lock, since the cache may be read-only
+        return target
     target.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(target / ".lock"):
         if not (target / ".complete").exists():
