@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from common.audio import MAX_CHANNELS, MAX_RATE, MIN_RATE, Sound
-from common.errors import require
+from common.errors import UserError, require, warn
 from tasks import INFER_FLAGS, make_job
 from tasks.base import InferOptions, speaker_index
 from tasks.enhance.inference import check_strength
@@ -24,7 +24,10 @@ PCM = {"int16": (0, 2**15), "int32": (0, 2**31), "uint8": (128, 128)}  # each ty
 
 def as_array(values: Audio) -> np.ndarray:
     if not isinstance(values, torch.Tensor):
-        return np.asarray(values)
+        try:
+            return np.asarray(values)
+        except ValueError:
+            raise UserError("the rows of the list differ in length: call the model once for each recording") from None
     if values.is_floating_point():
         values = values.float()  # NumPy has no bf16
     return values.numpy(force=True)
@@ -53,11 +56,17 @@ def as_sound(samples: np.ndarray, rate: int) -> Sound:
     return Sound.of(floats, int(rate))
 
 
+def has_unrelated_channels(sound: Sound) -> bool:
+    """Whether the mean of the channels loses much of their energy, as that of different recordings does."""
+    samples = sound.read()
+    return bool(np.square(samples.mean(0)).mean() < 0.7 * np.square(samples).mean())
+
+
 def as_flags(options: dict[str, Any]) -> dict[str, Any]:
     """Refuses unknown options, and turns those that infer.py reads as text into text."""
     unknown = sorted(options.keys() - set(OPTIONS))
     require(not unknown, f"{', '.join(unknown)}: the options are {', '.join(OPTIONS)}")
-    texts = [name for name in ("transpose", "content_model") if options.get(name) is not None]
+    texts = [name for name in ("speaker", "transpose", "content_model") if options.get(name) is not None]
     return options | {name: str(options[name]) for name in texts}
 
 
@@ -143,6 +152,8 @@ class Model:
         require(given.ndim in (1, 2) and given.size, f"audio needs samples along one or two axes, not {given.shape}")
         channels_last = given.ndim == 2 and given.shape[0] > given.shape[1]
         sound = as_sound(np.atleast_2d(given.T if channels_last else given), sample_rate)
+        if self.task in ("vqvae", "svc") and has_unrelated_channels(sound):
+            warn(f"{sound.channels} rows are mixed into one as channels: for a batch, call once for each recording")
         if job.to_units:
             return like(audio, job.to_units(sound)), self.network.config.sample_rate / self.network.unit_samples
 
@@ -172,6 +183,8 @@ class Model:
         codes = self.network.codes
         are_valid = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < codes
         require(are_valid, f"units must be one row of whole numbers from 0 to {codes - 1}")
-        index = speaker_index(self.network.config.speakers, speaker or self.options.get("speaker"))
+        index = speaker_index(
+            self.network.config.speakers, self.options.get("speaker") if speaker is None else str(speaker)
+        )
         speech = decode(self.network, ids, index)
         return like(units, speech.read()[0]), speech.rate
