@@ -11,6 +11,7 @@ Each of the others runs as `python -m benchmarks.NAME`:
 
     check_length.py     memory and time of infer.py on long recordings
     check_startup.py    memory and time to the first training step, on small and large data sets
+    check_cache.py      processor time to cache many short clips: cold, warm and after a change
     check_starters.py   the two starter models in a chain, and the README's picture
     check_singing.py    a singing model's F0 accuracy and speaker similarity
     compare_layers.py   which layer of a speech encoder gives the best content features
