@@ -19,6 +19,8 @@ from common import data
 from common.data import cache, store
 from common.errors import UserError
 from common.flags import DataArgs
+from models.voices import VoiceConfig
+from tasks.svc.dataset import cache_features, feature_key
 
 CLIP_BYTES = 32000
 
@@ -229,3 +231,21 @@ def test_a_warning_is_repeated_from_the_cache(tmp_path, capsys):
     for _ in range(2):
         data.cache_items(data.find([str(tmp_path / "set")], "speech", DataArgs(), "train"), "Data", 16000)
         assert capsys.readouterr().err.count("a.wav: the channels cancel") == 1
+
+
+def test_only_new_phrases_have_their_features_extracted(folder, monkeypatch):
+    extracted = []
+
+    def extract(clip, *settings):
+        extracted.append(Path(clip.label).name)
+        return {"tracks": clip.read(0, 3).tobytes(), "content": b""}
+
+    monkeypatch.setattr("tasks.svc.dataset._extract_row", extract)
+    extractors = SimpleNamespace(content=SimpleNamespace(width=4))
+    cache_features(cached(folder), extractors, VoiceConfig(), 512, ())
+    write_clip(folder / "00.wav", 10)
+    items = cached(folder)
+    features = cache_features(items, extractors, VoiceConfig(), 512, ())
+    assert extracted[6:] == ["00.wav"]
+    for item in items:
+        assert features[feature_key(item)].tracks["f0"] == item.parts["audio"].read(0, 1)
