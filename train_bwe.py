@@ -11,7 +11,7 @@ See docs/bwe.md for the task, and docs/code.md for what each `run.*` call does.
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -79,6 +79,8 @@ class Args(TrainArgs):
     _: KW_ONLY
     call_share: float = 0.0  # probability that an input is damaged as in a call: band-pass, codec and residual noise
     magnitude_weight: float = 0.0  # weight of the loss on compressed magnitudes, which favours fricatives and bass
+    # measure where each target's treble ends, as for MP3 files, instead of going by its sample rate
+    measure_bandwidth: bool = field(default=False, metadata={"kept_on_resume": True})
 
     def check(self) -> None:
         super().check()
@@ -147,7 +149,8 @@ def sample_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
         input_rate = np.clip(calls.TELEPHONE_RATE * rng.uniform(0.88, 1.03), *args.input_rates)
     bandwidth = input_rate / 2
     # The target itself is band-limited if it was recorded at a lower sample rate or as MP3, or is slowed down here.
-    target_rate = min(2 * clip_bandwidth(clip), clip.native_rate) * crop_samples / args.segment_samples
+    recorded_rate = min(2 * clip_bandwidth(clip) if args.measure_bandwidth else clip.rate, clip.native_rate)
+    target_rate = recorded_rate * crop_samples / args.segment_samples
     example = {
         "crop": crop,
         "host_samples": crop_samples,  # keys that begin with host_ stay on the CPU
@@ -229,6 +232,7 @@ PRESETS = {
         gain_db=6.0,
         hiss_share=0.3,
         lsd_weight=1.0,
+        measure_bandwidth=True,
     ),
     "paper": Args(
         network=MdctGAN,
