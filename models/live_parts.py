@@ -68,7 +68,8 @@ class CausalConv(nn.Conv2d):
     def forward(self, x: Tensor, state: State, name: str) -> Tensor:  # type: ignore[override]
         bands, frames, batch, width = x.shape
         x = with_past(x, 4 * self.spacing, 1, state, name)
-        if frames == 1:  # as in an exported step, for which a convolution would be several times slower
+        if frames == 1:  # as in an exported step, which so avoids a convolution's set-up and copies
+            assert self.bias is not None
             taps = self.weight.view(width, 5).T[:, None]
             return (x[:, :: self.spacing] * taps).sum(1, keepdim=True) + self.bias
         # CPUs have no fast kernel for dilation, so the frames are folded into `spacing` columns.

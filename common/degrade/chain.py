@@ -85,7 +85,7 @@ class Chain:
             longest = spectra.fast_fft_size(samples * (1 + self.speed))
         overhang = round(self.overhang * min(length, clip.samples))
         spare = clip.samples - length  # negative if the clip is too short
-        start = rng.integers(min(spare, -overhang), max(spare + overhang, 0), endpoint=True)
+        start = int(rng.integers(min(spare, -overhang), max(spare + overhang, 0), endpoint=True))
         speech = {
             "speech": pad_or_trim(clip.read(start, length)[0] / clip.std, longest),
             "host_speech_length": length,

@@ -77,7 +77,7 @@ class Room:
         """A response from its direct sound on, stretched in time as if the room had another size."""
         clip = self.responses[rng.integers(len(self.responses))]
         recorded = clip.read(0, 2 * samples)[0]
-        onset = np.argmax(np.abs(recorded) >= 0.3 * np.abs(recorded).max())
+        onset = int(np.argmax(np.abs(recorded) >= 0.3 * np.abs(recorded).max()))
         start = max(onset - clip.rate // 4000, 0)
         positions = start + np.arange(samples) * rng.uniform(0.8, 1.25)
         return np.interp(positions, np.arange(len(recorded)), recorded, right=0).astype(np.float32)

@@ -13,7 +13,7 @@ from common.data import Batch, Example, Item
 from common.degrade import apply_to_one
 from common.degrade.chain import Chain, Effects
 from common.degrade.effects import Clipping, HighPass, LevelChange, LowPass, Noise, Room, Silence, TransformCodec
-from common.degrade.noises import Clicks, Hiss, Hum, Notes, Recordings
+from common.degrade.noises import Clicks, Hiss, Hum, NoiseSource, Notes, Recordings
 
 
 class DegradationFlags(Protocol):
@@ -35,7 +35,7 @@ def make_chain(
     remaining_share = max(1 - args.babble_share - args.coloured_share, 0)
     music_share = remaining_share * args.music_share
     other_share = remaining_share - music_share
-    sources = [
+    sources: list[tuple[float, NoiseSource]] = [
         (args.babble_share, Recordings(data.clips(speech), count=(4, 9))),
         (args.coloured_share, Hiss()),
         (0.75 * music_share, Recordings(data.clips(music), count=(1, 2)) if music else Notes()),

@@ -5,7 +5,6 @@ import logging
 import math
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -68,8 +67,9 @@ class OneStep(nn.Module):
         super().__init__()
         self.rate = model.config.sample_rate
         self.hop = model.hop_samples(self.rate)
-        self.model: Any = copy.deepcopy(model)
-        self.model.fourier = MatrixFourier(2 * self.hop)
+        self.model = copy.deepcopy(model)
+        if hasattr(self.model, "fourier"):
+            self.model.fourier = MatrixFourier(2 * self.hop)
 
         state: dict[str, Tensor] = {}
         self.model.step(torch.zeros(1, 1, self.hop), self.rate, state)
