@@ -2,13 +2,15 @@
 
 Task                        Preset `small`   Preset `paper`
 speech enhancement          BandSplit        DBAIAT
-music source separation     BandSplit        HybridDemucs
+music source separation     BandSplit        HybridDemucs, and HTDemucs in the preset `htdemucs`
 bandwidth extension         Extender         MdctGAN
 discrete speech units       FsqUnits         VQVAE
 singing voice conversion    SourceFilter     SoVits
 
 Each is built as `Class(config)` from a dataclass. The fields of that dataclass are command-line flags, unless marked
 `"cmd": False`, and their comments are the text of --help.
+
+convert/ turns the checkpoints that the papers' authors released into weights for these classes.
 """
 
 from torch import nn
@@ -18,6 +20,7 @@ from .dbaiat import DBAIAT
 from .extender import Extender
 from .fsq import FsqUnits
 from .hdemucs import HybridDemucs
+from .htdemucs import HTDemucs, HTDemucsEnsemble
 from .mdctgan import MdctGAN
 from .source_filter import SourceFilter
 from .sovits import SoVits
