@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 MEGABYTE = 2**20  # in bytes
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+_TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, *_TRANSPOSED_CONVOLUTIONS)
 # Ways to find the top singular vector: randomised SVD, power iteration, or a full eigendecomposition.
 SvdMethod = Literal["lowrank", "power", "exact"]
 
@@ -15,7 +16,10 @@ SvdMethod = Literal["lowrank", "power", "exact"]
 def svd_penalty(
     model: nn.Module, method: SvdMethod, min_mb: float, convolutions_only: bool, bf16: bool = False
 ) -> Tensor:
-    """The sum of the squared top singular values of the weights of at least `min_mb`, each flattened to a matrix."""
+    """The sum of the squared top singular values of the weights of at least `min_mb`.
+
+    Each is flattened to a matrix with a row for each output channel.
+    """
     total = torch.zeros((), device=next(model.parameters()).device)
     for module in model.modules():
         if convolutions_only and not isinstance(module, CONVOLUTIONS):
@@ -23,7 +27,8 @@ def svd_penalty(
         for weight in module.parameters(recurse=False):
             fp32_bytes = 4 * weight.numel()
             if weight.ndim > 1 and fp32_bytes >= min_mb * MEGABYTE:
-                total = total + top_singular_value(weight.flatten(1), method, bf16) ** 2
+                outputs_first = weight.transpose(0, 1) if isinstance(module, _TRANSPOSED_CONVOLUTIONS) else weight
+                total = total + top_singular_value(outputs_first.flatten(1), method, bf16) ** 2
     return total
 
 
