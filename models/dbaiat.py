@@ -6,7 +6,7 @@ Axes: B batch, C feature channels, T frames, F bins (161, or 80 between the enco
 `valid` is a boolean padding mask (B, T), true for the frames that are not padding.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -32,6 +32,8 @@ class DBAIATConfig:
     depth: int = 4  # number of blocks, each with a frequency transformer and a time transformer
     # Compression of the STFT magnitude m: sqrt is m^0.5, cubic is m^0.3, none is m, and log1p is log(1 + m).
     compression: Literal["sqrt", "cubic", "none", "log1p"] = "sqrt"
+    # length of the chunks that inference feeds the model, in seconds; a shorter file goes through whole
+    chunk_seconds: float | None = field(default=None, kw_only=True, metadata={"kept_on_resume": True})
 
 
 def compress(spectrum: Tensor, kind: str, inverse: bool = False) -> Tensor:
@@ -201,7 +203,7 @@ class DBAIAT(nn.Module):
     """The DB-AIAT speech enhancer. `forward` works on compressed spectra, and `infer` on waveforms."""
 
     audio_channels = 1
-    chunk_seconds = 4.0  # length of the chunks that inference feeds the model
+    chunk_seconds = 4.0  # length of the chunks that inference feeds the model, unless the config gives another
 
     window: Tensor  # the STFT window, (FFT,)
 
@@ -211,6 +213,9 @@ class DBAIAT(nn.Module):
         if config.width % HEADS:
             raise ValueError(f"--width must be a multiple of {HEADS}")
         self.config = config
+        if config.chunk_seconds is not None:
+            check_sizes(config, chunk_seconds=(1, 120))
+            self.chunk_seconds = config.chunk_seconds
         width = config.width
         self.register_buffer("window", torch.hann_window(FFT), persistent=False)
 

@@ -5,6 +5,7 @@ Axes: B batch, S sources, C audio channels.
 
 from dataclasses import dataclass, field
 
+import torch
 import torch.nn.functional as F
 import torchaudio
 from torch import Tensor
@@ -23,12 +24,15 @@ class HybridDemucsConfig:
     width: int = 48  # channels of the first encoder layer, doubled by each later one; a multiple of 4
     # Names of the sources that the model outputs, in order.
     sources: tuple[str, ...] = field(default=("drums", "bass", "other", "vocals"), metadata={"cmd": False})
+    # length of the chunks that inference feeds the model, in seconds (default: 10)
+    chunk_seconds: float | None = field(default=None, kw_only=True)
 
 
 class HybridDemucs(torchaudio.models.HDemucs):
     """A U-Net with a waveform branch and a spectrogram branch, from (B, C, samples) to (B, S, C, samples)."""
 
-    chunk_seconds = 10.0  # length of the chunks that inference feeds the model
+    chunk_seconds = 10.0  # length of the chunks that inference feeds the model, unless the config gives another
+    linear_outputs = True  # adding two sources' slices of the `source_axes` tensors adds their stems
 
     def __init__(self, config: HybridDemucsConfig) -> None:
         check_sizes(config, sample_rate=(8000, 192_000), audio_channels=(1, 8), width=(4, 256))
@@ -40,8 +44,12 @@ class HybridDemucs(torchaudio.models.HDemucs):
             channels=config.width,
             nfft=4096,
             depth=6,
+            dconv_init=1e-3,  # the residual branches' initial scale in Demucs' recipe; torchaudio's default is 1e-4
         )
         self.config = config
+        if config.chunk_seconds is not None:
+            check_sizes(config, chunk_seconds=(1, 120))
+            self.chunk_seconds = config.chunk_seconds
         # Pretrained weights include this norm, but the forward pass never uses it, and DDP would wait for its gradient.
         self.time_encoder[-1].norm1.requires_grad_(False)
 
@@ -49,7 +57,8 @@ class HybridDemucs(torchaudio.models.HDemucs):
         """Separates one chunk (B, C, samples), however short, into sources (B, S, C, samples)."""
         samples = wave.shape[-1]
         padded = F.pad(wave, (0, max(0, self.nfft - samples)))  # to at least one STFT window
-        return self(padded)[..., :samples]
+        batches = padded.split(1) if wave.is_cpu else [padded]  # on a CPU, a batch only takes more memory
+        return torch.cat([self(batch)[..., :samples] for batch in batches])
 
     def source_axes(self) -> dict[str, int]:
         """Names each state-dict tensor that holds an equal slice per source, with the axis of those slices."""

@@ -9,7 +9,7 @@ sample rate. `keep` (B,) is the cut-off frequency in Hz, below which the input p
 
 import math
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +39,9 @@ class MdctGANConfig:
     head_width: int = 128  # size of each of the six attention heads
     # Samples in a training example, and so in an inference chunk: instance norm needs the length that it trained at.
     chunk_samples: int = field(default=127 * BINS, metadata={"cmd": False})
+    # How the input is upsampled. soxr is clean. torchaudio's short filter, which the released weights need, leaves a
+    # mirror image above the input's band; it needs an --input_rate, whose whole band then passes unchanged.
+    resampler: Literal["soxr", "torchaudio"] = field(default="soxr", kw_only=True)
 
 
 class Mdct(nn.Module):
@@ -210,6 +213,10 @@ class MdctGAN(nn.Module):
             head_width=(1, 1024),
             chunk_samples=(1, 2**22),
         )
+        if config.resampler == "torchaudio":
+            check_sizes(config, input_rate=(1, config.sample_rate - 1))
+            if math.gcd(config.input_rate, config.sample_rate) < 25:  # its filter bank would take gigabytes
+                raise ValueError("--resampler torchaudio needs a common --input_rate, such as 8000, 11025 or 16000")
         self.config = config
         self.mdct = Mdct()
         shortest_chunk = (2 * STRIDE - 1) * BINS  # in samples; it leaves two frames at the lowest resolution

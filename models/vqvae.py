@@ -23,7 +23,7 @@ HOP = 160  # STFT hop length, in samples
 MELS = 80  # number of mel bands
 CLASSES = 256  # number of mu-law classes
 SILENCE = 128  # the mu-law class of a zero sample
-FOLD = 24  # frames between the starts of successive folds
+FOLD = 24  # default number of frames between the starts of successive folds
 WARM_UP = 2  # frames that each fold generates first and discards, while the GRU's state settles
 FADE = 1  # frames over which successive folds are cross-faded
 _FFT = 2048  # n_fft, to which the window is zero-padded
@@ -48,6 +48,10 @@ class VQVAEConfig:
     decoder_width: int = 896  # hidden size of the autoregressive GRU
     # Names of the training speakers, in the order of their embeddings.
     speakers: tuple[str, ...] = field(default=("speaker",), metadata={"cmd": False})
+    # put the mel floor 80 dB under the input's loudest value, as the released weights need, not under full scale
+    relative_floor: bool = field(default=False, kw_only=True)
+    # frames of 10 ms in each of the folds that are sampled in parallel; 0 samples in one pass, slowly but without joins
+    fold_frames: int = field(default=FOLD, kw_only=True)
 
 
 def from_all_processes(x: Tensor) -> Tensor:
@@ -180,6 +184,7 @@ class VQVAE(nn.Module):
             context_width=(1, 4096),
             sample_width=(1, 4096),
             decoder_width=(1, 8192),
+            fold_frames=(0, 1000),
         )
         self.config = config
         self.codes = config.codes  # the codebook size
@@ -227,14 +232,21 @@ class VQVAE(nn.Module):
         """Names each state-dict tensor that holds one slice per speaker, with the axis of those slices."""
         return {"voices.weight": 0}
 
-    def latents(self, wave: Tensor) -> Tensor:
-        """Encodes audio (B, 320 * U + 2 * margin) to continuous vectors (B, U, code_width), before quantisation."""
+    def log_mel(self, wave: Tensor) -> Tensor:
+        """The log mel spectrogram (B, centred frames, MELS) of audio (B, samples), with -80 dB at 0 and 0 dB at 1."""
         with fp32(wave):
             emphasised = torchaudio.functional.preemphasis(wave, 0.97)
-            spectrum = stft(emphasised, self.window, HOP)[:, 2:-3]  # T frames, and one more on each side
-            mel = power(spectrum).sqrt() @ self.mel
-            # The floor is fixed at -80 dB, rather than set by the loudest frame, so that a crop and a whole file agree.
-            log_mel = mel.clamp(min=1e-4).log10() / 4 + 1
+            mel = power(stft(emphasised, self.window, HOP)).sqrt() @ self.mel
+            if self.config.relative_floor:
+                floor = (1e-4 * mel.amax((1, 2), keepdim=True)).clamp(min=1e-5)
+                mel = mel.maximum(floor)
+            else:
+                mel = mel.clamp(min=1e-4)  # a fixed floor, with which a crop and a whole file agree
+            return mel.log10() / 4 + 1
+
+    def latents(self, wave: Tensor) -> Tensor:
+        """Encodes audio (B, 320 * U + 2 * margin) to continuous vectors (B, U, code_width), before quantisation."""
+        log_mel = self.log_mel(wave)[:, 2:-3]  # T frames, and one more on each side
         return self.encoder(log_mel.mT).mT.float()
 
     def conditions(self, codes: Tensor, speakers: Tensor) -> Tensor:
@@ -333,8 +345,9 @@ class VQVAE(nn.Module):
         conditions = self.conditions(self.codebook.vectors[units], speakers)
         batch, frames, _ = conditions.shape
 
-        fold_starts = torch.arange(0, frames, FOLD, device=units.device)[:, None]
-        offsets = torch.arange(-WARM_UP, min(FOLD, frames) + FADE, device=units.device)
+        fold_frames = min(self.config.fold_frames or frames, frames)
+        fold_starts = torch.arange(0, frames, fold_frames, device=units.device)[:, None]
+        offsets = torch.arange(-WARM_UP, fold_frames + FADE, device=units.device)
         frame_index = (fold_starts + offsets).clamp(0, frames - 1)  # (N, frames per fold)
         fold_conditions = conditions[:, frame_index].flatten(0, 1)
 
