@@ -39,6 +39,7 @@ from models.extender import Extender, ExtenderConfig
 from models.layers import power, stft
 from models.mdctgan import Mdct, MdctGAN, MdctGANConfig, with_magnitude
 from tasks.base import InferOptions, check_contract
+from tasks.bwe import sinc
 from tasks.bwe.inference import BandwidthExtender, bwe_job, extend
 from tasks.bwe.scoring import bandwidth_scores
 
@@ -161,12 +162,16 @@ def make_pairs(params: Batch, args: Args) -> Batch:
     wide = (speech + hiss) * degrade.eq_response(params["eq"], samples, rate)
     frequencies = torch.fft.rfftfreq(samples, 1 / rate, device=wide.device)
     narrow = degrade.apply_lowpass(wide, frequencies, params["filter"])
-    return {
+    pairs = {
         "wide": degrade.to_waveform(wide, samples),
         "narrow": degrade.to_waveform(narrow, samples),
         "keep": params["keep"],
         "top": params["top"],
     }
+    if sinc.is_used_by(args.model):  # one fixed resampler takes the place of the random filters
+        pairs["narrow"] = sinc.down_and_up(pairs["wide"], rate, args.model.input_rate)
+        pairs["keep"] = torch.full_like(params["keep"], args.model.input_rate / 2)
+    return pairs
 
 
 def log_power(wave: Tensor) -> Tensor:

@@ -2,5 +2,6 @@
 
 inference.py   the `BandwidthExtender` contract, and extending a recording of any length
 envelope.py    a baseline without a network: noise under a fixed spectral envelope
+sinc.py        the resampler that the released mdctGAN needs
 scoring.py     log-spectral distance, SNR and PESQ, and the test that score.py runs
 """

@@ -10,8 +10,10 @@ from common.audio import Blocks, Sound
 from common.chunks import overlap_add
 from common.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
 from common.errors import require, warn
+from common.metrics.streams import stacked
 from tasks.arrays import infer_array
 from tasks.base import AudioModel, Config, InferOptions
+from tasks.bwe import sinc
 from tasks.job import Job
 
 _FULL_BAND_SHARE = 0.73  # fraction of the model's Nyquist frequency above which a bandwidth counts as full
@@ -55,10 +57,16 @@ def extend(model: BandwidthExtender, sound: Sound, bandwidth: float) -> Sound:
     if is_full_band(model, bandwidth):
         return resampled
 
+    keep = PASSBAND_SHARE * bandwidth
+    if sinc.is_used_by(model.config):
+        upsampled = sinc.upsample(sound.to(model.config.input_rate, sound.channels), rate)
+        resampled = stacked([upsampled], round(sound.stats.samples * rate / sound.rate))  # at the input's duration
+        keep = model.config.input_rate / 2
+
     def process(chunks: np.ndarray) -> np.ndarray:
         """Narrow-band chunks (B, C, T) to wide-band ones. Digital silence stays silent."""
         mono_chunks = chunks.reshape(-1, 1, chunks.shape[-1])  # (B * C, 1, T)
-        extended = infer_array(model, mono_chunks, keep=PASSBAND_SHARE * bandwidth).reshape(chunks.shape)
+        extended = infer_array(model, mono_chunks, keep=keep).reshape(chunks.shape)
         has_signal = chunks.any(-1, keepdims=True)
         return extended * has_signal
 
