@@ -4,6 +4,7 @@ Each task's folder has inference.py, which begins with the contract that a netwo
 
     base.py      the base of those contracts, the flags that tasks read, and `Task`
     loading.py   loading a checkpoint, also with a network from the user's own file
+    released.py  turning the authors' released files and names into model folders
     job.py       what infer.py does to one input
     arrays.py    calling a network on NumPy arrays, at any sample rate and channel count
     systems.py   what score.py compares: networks, and folders of any tool's outputs
@@ -31,7 +32,7 @@ from tasks.vqvae.scoring import vqvae_test
 
 TASKS = {
     "enhance": Task(enhance_job, enhance_test, score_flags=("metrics",)),
-    "separate": Task(separate_job, separate_test, ("two_stems", "shifts", "overlap", "batch_size")),
+    "separate": Task(separate_job, separate_test, ("two_stems", "shifts", "overlap", "batch_size", "bf16")),
     "bwe": Task(bwe_job, bwe_test, ("input_rate",), score_flags=("metrics",)),
     "vqvae": Task(vqvae_job, vqvae_test, ("speaker", "units"), score_flags=("metrics", "speaker", "abx")),
     "svc": Task(

@@ -106,6 +106,8 @@ class InferOptions:
     noise_scale: float | None = None  # singing, paper preset: sampling temperature of the prior (default: 0.4)
     content_model: str | None = None  # singing: Hub id or folder of the model's content encoder, if it has moved
     quiet: bool = False  # do not print the detected bandwidth or the chosen transposition
+    # separation: compute in bfloat16 where the hardware has it, which is faster and slightly less exact
+    bf16: bool = field(default=False, kw_only=True)
 
 
 @dataclass
