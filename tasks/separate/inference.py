@@ -1,16 +1,20 @@
 """Separating a recording of any length, sample rate and channel count."""
 
+import math
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, resample
 from common.chunks import overlap_add
-from common.errors import require
-from tasks.arrays import infer_channels, to_model_rate
+from common.errors import require, warn
+from common.launch import has_bf16
+from tasks.arrays import device_of, infer_channels, to_model_rate
 from tasks.base import AudioModel, Config, InferOptions
 from tasks.job import Job
 
@@ -28,7 +32,11 @@ class SeparatorConfig(Config, Protocol):
 
 
 class Separator(AudioModel, Protocol):
-    """What separation asks of a network. Axes: B batch, S sources, C channels, T samples."""
+    """What separation asks of a network. Axes: B batch, S sources, C channels, T samples.
+
+    It may also set `fixed_length = True`, if `infer` must never be given more than `chunk_seconds`, and
+    `linear_outputs = True`, if adding two sources' slices of the `source_axes` tensors adds their stems.
+    """
 
     @property
     def config(self) -> SeparatorConfig: ...
@@ -50,11 +58,14 @@ def check_separation(shifts: int, overlap: float, batch_size: int = 1) -> None:
     require(0 <= overlap <= 0.9, "--overlap must be between 0 and 0.9")
 
 
-def separate(model: Separator, sound: Sound, shifts: int = 1, overlap: float = 0.25, batch_size: int = 4) -> Sound:
+def separate(
+    model: Separator, sound: Sound, shifts: int = 1, overlap: float = 0.25, batch_size: int = 4, *, bf16: bool = False
+) -> Sound:
     """Separates a sound of C channels into one of S * C channels: stem after stem. The stems sum to the input.
 
     `shifts` is the number of passes to average, each with a different delay (Demucs' shift trick). `overlap` is the
-    fraction by which chunks overlap, and `batch_size` the number of chunks that the model takes at once.
+    fraction by which chunks overlap, and `batch_size` the number of chunks that the model takes at once. `bf16`
+    runs the model under autocast.
     """
     model_rate = model.config.sample_rate
     stats = sound.stats
@@ -66,7 +77,8 @@ def separate(model: Separator, sound: Sound, shifts: int = 1, overlap: float = 0
         """Chunks of the mixture (B, C, T) to their stems (B, S * C, T)."""
         batch, _, samples = chunks.shape
         mixture = to_model_rate(model, (chunks - stats.mean) / level, sound.rate)
-        stems = _sum_shifted_passes(model, mixture, shifts)  # (B, S, C, samples at the model's rate)
+        with torch.autocast(device_of(model).type, torch.bfloat16) if bf16 else nullcontext():
+            stems = _sum_shifted_passes(model, mixture, shifts)  # (B, S, C, samples at the model's rate)
         stems = pad_or_trim(resample(stems, model_rate, sound.rate), samples) * output_gain
 
         # Mixture consistency: whatever no stem accounts for is shared equally among them.
@@ -75,19 +87,38 @@ def separate(model: Separator, sound: Sound, shifts: int = 1, overlap: float = 0
         return stems.reshape(batch, -1, samples)
 
     def blocks() -> Blocks:
-        chunk_samples = round(model.chunk_seconds * sound.rate)
+        chunk_samples = _chunk_samples(model, sound.rate, shifts)
         overlap_samples = int(overlap * chunk_samples)
         return overlap_add(sound.blocks(), process, chunk_samples, overlap_samples, batch_size)
 
     return Sound(sound.rate, len(model.config.sources) * sound.channels, blocks)
 
 
+def _delays(model: Separator, shifts: int) -> list[int]:
+    """The delay of each pass, in samples at the model's rate. They are spread evenly over half a second."""
+    span = model.config.sample_rate // 2
+    if getattr(model, "fixed_length", False):  # the delay comes out of the chunk, so it must leave some audio
+        span = min(span, round(model.chunk_seconds * model.config.sample_rate) // 2)
+    return [index * span // shifts for index in range(shifts)]
+
+
+def _chunk_samples(model: Separator, rate: int, shifts: int) -> int:
+    """The length of a chunk at the input's `rate`."""
+    if not getattr(model, "fixed_length", False):
+        return round(model.chunk_seconds * rate)
+
+    # Leave room for the longest delay, and for the 10 ms that `to_model_rate` appends.
+    model_rate = model.config.sample_rate
+    samples = round(model.chunk_seconds * model_rate) - max(_delays(model, shifts))
+    if rate == model_rate:
+        return samples
+    return math.floor(samples * rate / model_rate) - rate // 100
+
+
 def _sum_shifted_passes(model: Separator, mixture: np.ndarray, shifts: int) -> np.ndarray:
-    """Separates (B, C, T) at `shifts` delays spread evenly over half a second, and sums the stems (B, S, C, T)."""
-    half_second = model.config.sample_rate // 2
+    """Separates (B, C, T) at `shifts` different delays, and sums the stems (B, S, C, T)."""
     total = infer_channels(model, mixture)
-    for index in range(1, shifts):
-        delay = index * half_second // shifts
+    for delay in _delays(model, shifts)[1:]:
         delayed = np.pad(mixture, ((0, 0), (0, 0), (delay, 0)))
         total = total + infer_channels(model, delayed)[..., delay:]
     return total
@@ -112,7 +143,12 @@ def separate_job(model: Separator, args: InferOptions) -> Job:
     # The names come from the checkpoint and become file names, so they must not lead out of the output folder.
     require(all(Path(name).name == name for name in sources), f"the model's sources are not file names: {sources}")
     check_separation(args.shifts, args.overlap, args.batch_size)
-    separate_all = partial(separate, model, shifts=args.shifts, overlap=args.overlap, batch_size=args.batch_size)
+    bf16 = args.bf16 and has_bf16(device_of(model))
+    if args.bf16 and not bf16:
+        warn("--bf16 is ignored: this device would only emulate it, which is slower than fp32")
+    separate_all = partial(
+        separate, model, shifts=args.shifts, overlap=args.overlap, batch_size=args.batch_size, bf16=bf16
+    )
 
     chosen = args.two_stems
     if chosen is None:
