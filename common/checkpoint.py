@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -27,6 +27,7 @@ CONFIG = "config.json"
 CARD = "README.md"
 TRAINED_ON = "trained_on.txt"  # a digest of each training recording
 FILES = [WEIGHTS, CONFIG, CARD, TRAINED_ON]  # all that is ever uploaded or downloaded
+LICENCE = "weights_licence"  # the key in config.json of a model that is, or was fine-tuned from, released weights
 ROOT = Path(__file__).parents[1]  # the checkout, or the installed package
 
 
@@ -108,19 +109,24 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
     model.load_state_dict(weights)
 
 
-def transfer(model: Any, checkpoint: str, names: str, axes: dict[str, int]) -> str:
+def transfer(
+    model: Any, checkpoint: str, names: str, axes: dict[str, int], sums: Mapping[str, Sequence[str]] | None = None
+) -> str:
     """Loads a checkpoint whose list of sources or speakers may differ from the model's.
 
     `names` is the config field that holds the list, such as "speakers".
     `axes` gives the tensors that hold a slice for each name. Slices move by name, and new names keep their
-    initial values. Returns a line that says which names were reused, are new or were dropped.
+    initial values, unless `sums` lists the checkpoint's names whose slices they add up.
+    Returns a line that says which names were reused, are new or were dropped.
     """
+    sums = sums or {}
     weights = read_weights(checkpoint)
     initial_weights = model.state_dict()
     old_names = read_config(checkpoint)["settings"][names]
     new_names = getattr(model.config, names)
     for key, axis in axes.items():
         trained = dict(zip(old_names, weights[key].chunk(len(old_names), axis), strict=True))
+        trained |= {name: torch.stack([trained[part] for part in parts]).sum(0) for name, parts in sums.items()}
         initial = dict(zip(new_names, initial_weights[key].chunk(len(new_names), axis), strict=True))
         if trained[old_names[0]].shape == initial[new_names[0]].shape:  # otherwise the strict load names the difference
             weights[key] = torch.cat([trained[name] if name in trained else initial[name] for name in new_names], axis)
@@ -128,21 +134,29 @@ def transfer(model: Any, checkpoint: str, names: str, axes: dict[str, int]) -> s
 
     kinds = {
         "reused": set(new_names) & set(old_names),
-        "new": set(new_names) - set(old_names),
-        "dropped": set(old_names) - set(new_names),
+        "summed": set(sums),
+        "new": set(new_names) - set(old_names) - set(sums),
+        "dropped": set(old_names).difference(new_names, *sums.values()),
     }
     changes = "; ".join(f"{kind}: {', '.join(sorted(found))}" for kind, found in kinds.items() if found)
     return f"Starting from {checkpoint}, with its {names} {changes}."
 
 
+def cached_model(name: str, write: Callable[[Path], None]) -> str:
+    """The model folder of this name in the cache. If it is not there yet, `write` fills it, with the weights last."""
+    folder = Path(huggingface_hub.constants.HF_HOME) / "fivefold" / name
+    if not (folder / WEIGHTS).exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):
+            if not (folder / WEIGHTS).exists():  # another process may have written it meanwhile
+                write(folder)
+    return str(folder)
+
+
 def import_weights(name: str, task: str, network: type, config: Any, fetch: Callable[[], Mapping[str, Tensor]]) -> str:
     """Saves weights that were published in another form as a cached model folder. `fetch` is called only once."""
-    folder = Path(huggingface_hub.constants.HF_HOME) / "fivefold" / name
-    folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / ".lock"), as_user_error(f"{name} could not be fetched"):
-        if not (folder / WEIGHTS).exists():
-            save_model(folder, describe(task, network, config), fetch(), {})
-    return str(folder)
+    with as_user_error(f"{name} could not be fetched"):
+        return cached_model(name, lambda folder: save_model(folder, describe(task, network, config), fetch(), {}))
 
 
 def source_file(kind: type) -> Path | None:

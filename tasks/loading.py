@@ -11,6 +11,7 @@ from torch import nn
 import models
 from common.checkpoint import load_model
 from common.errors import as_user_error, require
+from tasks.released import resolve_checkpoint
 
 
 @cache
@@ -39,4 +40,4 @@ def load_checkpoint(checkpoint: str, device: str | None = None, network_file: Pa
         file = network_file.expanduser().resolve()
         require(file.is_file() and file.suffix == ".py", f"--network_file {network_file} is not a Python file")
         networks |= _networks_in(file)
-    return load_model(checkpoint, networks, device)
+    return load_model(resolve_checkpoint(checkpoint), networks, device)

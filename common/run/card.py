@@ -2,9 +2,11 @@
 
 import json
 import shlex
+from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from ..checkpoint import LICENCE
 from .summary import RunSummary
 
 
@@ -18,7 +20,8 @@ def indented(text: str) -> str:
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
-def model_card(about: RunSummary) -> str:
+def _introduction(about: RunSummary, origin: str) -> list[str]:
+    """The sections that begin every card: its metadata, what the model is, and how to run it."""
     metadata = ModelCardData(library_name="fivefold", pipeline_tag="audio-to-audio", tags=[about.config["task"]])
     checkpoint = about.hub_id or "THIS_FOLDER"
     network_file = about.config.get("network_file")
@@ -26,7 +29,7 @@ def model_card(about: RunSummary) -> str:
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {about.task[0]}",
-        f"{escape_markdown(about.origin())} Trained with fivefold.",
+        escape_markdown(origin),
         "## Use",
         "In a checkout of fivefold:",
         indented(f"python infer.py {about.infer_arguments(checkpoint, network_file)}"),
@@ -37,6 +40,19 @@ def model_card(about: RunSummary) -> str:
         sections.append(
             "This network is not one of fivefold's. A checkpoint holds no code: ask its author for the file."
         )
+    return sections
+
+
+def _settings(config: dict[str, Any]) -> list[str]:
+    return ["## Settings", indented(json.dumps(config["settings"], ensure_ascii=False))]
+
+
+def model_card(about: RunSummary) -> str:
+    """The card of a model that was trained here."""
+    sections = _introduction(about, f"{about.origin()} Trained with fivefold.")
+    if LICENCE in about.config:
+        terms = f"This model was fine-tuned from released weights, whose terms apply to it too. {about.config[LICENCE]}"
+        sections += ["## Licence", escape_markdown(terms)]
 
     header, *rows = about.table()
     if rows:
@@ -44,5 +60,14 @@ def model_card(about: RunSummary) -> str:
         sections += ["## Scores", "\n".join(lines)]
     sections += ["## Data", escape_markdown(about.data)]
     sections += ["## Training", indented(about.command)]
-    sections += ["## Settings", indented(json.dumps(about.config["settings"], ensure_ascii=False))]
+    sections += _settings(about.config)
+    return "\n\n".join(sections) + "\n"
+
+
+def converted_card(config: dict[str, Any], name: str) -> str:
+    """The card of a model that was converted from the authors' checkpoint `name`."""
+    about = RunSummary(config, record={}, baseline={}, data="", command="", hub_id=None)
+    sections = _introduction(about, f"{config['model']}, converted for fivefold from {name}.")
+    sections += ["## Licence", escape_markdown(config[LICENCE])]
+    sections += _settings(config)
     return "\n\n".join(sections) + "\n"

@@ -89,6 +89,7 @@ class Run:
         self.heard = {clip.digest for clip in clips(data.train) if clip.std > 0}
         if args.init_from:
             self.heard |= checkpoint.trained_on(args.init_from)
+            self._inherit_licence(checkpoint.read_config(args.init_from))
 
         self.progress = Progress()
         self.budget = [args.max_steps, args.max_minutes]
@@ -107,6 +108,11 @@ class Run:
                 self.hub_id = hub.create(args.hub_model_id or self.folder.resolve().name, args.hub_private)
         self.resume()
         accelerator.print(f"{self.config['model']}: {sum(p.numel() for p in model.parameters()):,} parameters")
+
+    def _inherit_licence(self, origin: Mapping[str, Any]) -> None:
+        """The licence of released weights stays with every model that is fine-tuned from them."""
+        if origin.get(checkpoint.LICENCE):
+            self.config[checkpoint.LICENCE] = str(origin[checkpoint.LICENCE])
 
     def _lock_folder(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -130,6 +136,7 @@ class Run:
         self.best = checkpoint.read_record(self.folder / "best")  # the best model's step and scores
         if saved:
             self.progress = Progress(**saved["progress"])
+            self._inherit_licence(saved)
             if saved["budget"] != self.budget:  # a new budget reopens a run that stopped early
                 self.progress.stopped = ""
             for name in self.parts.keys() & saved["parts"].keys():
@@ -399,6 +406,7 @@ class Run:
             saved = {
                 "identity": self.identity,
                 "budget": self.budget,
+                checkpoint.LICENCE: self.config.get(checkpoint.LICENCE),
                 "progress": asdict(self.progress),
                 "parts": {name: part.state_dict() for name, part in self.parts.items()},
             }

@@ -6,10 +6,11 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from ..checkpoint import FORMAT_VERSION
-from ..errors import UserError, first_line, require, warn
+from ..errors import UserError, as_user_error, first_line, require, warn
 from ..files import atomic_write
 
 State = dict[str, Any]
@@ -68,9 +69,17 @@ def set_aside_after(run: Path, step: int) -> None:
             path.rename(path.with_name(f"set_aside_{int(time.time())}_{path.name}"))
 
 
+def part_path(folder: Path, name: str) -> Path:
+    """Where a model folder that was converted from released files keeps a part, such as the discriminator."""
+    return folder / f"{name}.safetensors"
+
+
 def stored_part(checkpoint: str, name: str) -> Any:
-    """The state of one of `Run`'s parts, such as the optimiser, if `checkpoint` lies in a run folder."""
+    """The state of one of `Run`'s parts, such as the optimiser, if `checkpoint` lies in a run folder or holds it."""
     folder = Path(checkpoint).expanduser()
+    if part_path(folder, name).is_file():
+        with as_user_error(f"{part_path(folder, name)} is damaged"):
+            return safetensors.torch.load_file(part_path(folder, name))
     if folder.name in ("best", "last") and not list_checkpoints(folder):
         folder = folder.parent
     state = read_newest(folder)

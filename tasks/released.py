@@ -1,0 +1,120 @@
+"""The authors' released checkpoints, by name, Hub id or file. Each is converted once, into a cached model folder."""
+
+import hashlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from common import checkpoint, hub
+from common.errors import UserError, as_user_error, first_line, require, warn
+from common.files import atomic_write, write_text
+from common.run.card import converted_card
+from common.run.state import part_path
+from models import convert
+from models.convert import Converted, demucs, mdctgan
+from models.hdemucs import BUNDLES
+
+VERSION = 1  # part of each cached folder's name; raise it when a converter's result changes
+
+
+def resolve_checkpoint(name: str) -> str:
+    """The model folder for a released name or file. Any other checkpoint is returned as it is.
+
+    A file or folder here goes before a name, and only a name is ever downloaded.
+    """
+    path = Path(name).expanduser()
+    if path.exists():
+        file = convert.main_file(path)
+        has_own_model = any((path / folder / checkpoint.WEIGHTS).exists() for folder in (".", "best", "last"))
+        if file is None or has_own_model:
+            return name
+        with _explained(name):
+            digest = _digest(file)
+        return _cached(f"{file.stem}-{digest}", file.name, partial(_convert_file, file, name))
+
+    for short_name, hub_id in demucs.HUB_IDS.items():
+        if name.casefold() in (short_name, hub_id.casefold()):
+            return _cached(short_name, hub_id, partial(_fetch_demucs, short_name))
+    if name in BUNDLES:
+        return _cached(name, f"torchaudio's {name}", partial(_fetch_bundle, name))
+    if name == mdctgan.HUB_ID or name.startswith(f"{mdctgan.HUB_ID}/"):
+        choices = [f"{mdctgan.HUB_ID}/{folder}" for folder in mdctgan.HUB_FOLDERS]
+        require(name in choices, f"mdctGAN has a model each for 24, 16, 12 and 8 kHz input: give {', '.join(choices)}")
+        return _cached(path.name, name, partial(_fetch_mdctgan, path.name))
+    return name
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Reports what a converter raises for a file that is not as it expects."""
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"no model at {name}: it lacks {error}") from None
+    except ValueError as error:
+        raise UserError(f"no model at {name}: {first_line(error)}") from None
+    except (TypeError, AttributeError, IndexError, ArithmeticError, RuntimeError) as error:
+        raise UserError(f"no model at {name}: it is not laid out as its authors' are ({first_line(error)})") from None
+
+
+def _digest(file: Path) -> str:
+    """A hash of all that a conversion depends on: the files' content, and their folder's name."""
+    digest = hashlib.sha256(bytes(Path(file.absolute().parent.name)))
+    for path in convert.files_read(file):
+        with path.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()[:12]
+
+
+def _convert_file(file: Path, name: str) -> Converted:
+    with _explained(name):
+        return convert.convert(file)
+
+
+def _fetch_demucs(name: str) -> Converted:
+    hub_id = demucs.HUB_IDS[name]
+    file = hub.download(hub_id, [f"{name}.yaml", "*.safetensors"]) / f"{name}.yaml"
+    require(file.is_file(), f"{hub_id} on the Hub has no {file.name}: download its weights, and give that file")
+    return _convert_file(file, hub_id)
+
+
+def _fetch_mdctgan(folder: str) -> Converted:
+    files = [f"{folder}/{mdctgan.GENERATOR_FILE}", f"{folder}/{mdctgan.DISCRIMINATOR_FILE}"]
+    file = hub.download(mdctgan.HUB_ID, files) / files[0]
+    require(file.is_file(), f"{mdctgan.HUB_ID} on the Hub has no {files[0]}: download a generator, and give that file")
+    return _convert_file(file, f"{mdctgan.HUB_ID}/{folder}")
+
+
+def _fetch_bundle(name: str) -> Converted:
+    with as_user_error(f"{name} could not be fetched"):
+        return demucs.convert_bundle(name)
+
+
+def _cached(key: str, origin: str, fetch: Callable[[], Converted]) -> str:
+    """The cached model folder for `key`. `fetch` is called only if there is none yet, and `origin` names its source."""
+    return checkpoint.cached_model(f"{key}-v{VERSION}", lambda folder: _write(folder, fetch(), origin))
+
+
+def _write(folder: Path, converted: Converted, origin: str) -> None:
+    """Checks that the weights fit their network, saves them as a model folder, and tells the user of their licence."""
+    with torch.random.fork_rng(devices=[]):  # whether the cache was filled must not change any later random draw
+        model = checkpoint.build(converted.network, converted.config)
+    checkpoint.load_weights(model, converted.weights, origin)
+
+    config = checkpoint.describe(converted.task, converted.network, converted.config)
+    config[checkpoint.LICENCE] = converted.licence
+    write_text(folder / checkpoint.CARD, converted_card(config, origin))
+    for name, weights in converted.parts.items():
+        with atomic_write(part_path(folder, name)) as scratch:
+            copies = {key: tensor.contiguous().clone() for key, tensor in weights.items()}
+            scratch.write_bytes(safetensors.torch.save(copies))
+    checkpoint.save_model(folder, config, model.state_dict(), record={})
+
+    print(f"Converted {origin} to the model folder {folder}.\n{converted.licence}", file=sys.stderr)
+    for guess in converted.guesses:
+        warn(guess)
