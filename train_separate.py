@@ -3,8 +3,9 @@
     accelerate launch train_separate.py --dataset demo --max_minutes 2 --output_dir runs/demo_stems
     accelerate launch train_separate.py --dataset SONGS --max_minutes 10 --output_dir runs/small
     accelerate launch train_separate.py --preset paper --dataset MUSDB --test_dataset MUSDB --output_dir runs/paper
+    accelerate launch train_separate.py --init_from htdemucs --dataset SONGS --sources vocals --output_dir runs/tuned
 
-`small` is a band-split masking network and `paper` is Hybrid Demucs v3.
+`small` is a band-split masking network, `paper` is Hybrid Demucs v3, and `htdemucs` is Hybrid Transformer Demucs.
 See docs/separate.md for the task, and docs/code.md for what each `run.*` call does.
 """
 
@@ -17,7 +18,6 @@ from typing import Any, Literal, cast
 
 import numpy as np
 import torch
-import torchaudio
 from torch import Tensor, nn
 
 from common import checkpoint, data, launch, metrics
@@ -30,9 +30,11 @@ from common.optim import EMA, make_optimizer, using_weights
 from common.packing import MAX_BITS
 from common.run import Run, state
 from models.bandsplit import BandSplit, BandSplitConfig
-from models.hdemucs import BUNDLES, HybridDemucs, HybridDemucsConfig
+from models.hdemucs import HybridDemucs, HybridDemucsConfig
+from models.htdemucs import HTDemucs, HTDemucsConfig
 from tasks.base import check_contract
-from tasks.separate import validation
+from tasks.released import resolve_checkpoint
+from tasks.separate import merging, validation
 from tasks.separate.augment import AugmentArgs, augment
 from tasks.separate.dataset import mark_musdb_validation, require_stems
 from tasks.separate.inference import Separator
@@ -52,7 +54,9 @@ class Args(AugmentArgs):
     """Music source separation. The defaults shown are those of the chosen preset."""
 
     objective: LossFn = without_flag()
-    sources: list[str] = field(default_factory=list)  # names of the stems to learn (default: all that the files name)
+    # Stems to learn. drums+bass is the sum of those two, no_vocals is the sum of all but that one, and a single name
+    # is learned against all the others (default: all that the files name).
+    sources: list[str] = field(default_factory=list)
     redraw_silence: int = 0  # try this many times to replace a silent stem by one from another song of its data set
     loss: Literal["l1", "mse", "rmse"] = "l1"  # waveform loss: l1, mse, or rmse (the root of each stem's MSE)
     source_weights: list[str] = field(default_factory=list)  # loss weights, such as vocals=2; the others weigh 1
@@ -128,7 +132,9 @@ def load_data(args: Args) -> tuple[data.Data, list[Item]]:
     test_songs: list[Item] = data.find(args.test_dataset, "songs", args, "test")
 
     def before_decoding(items: list[Item]) -> None:
-        names = require_stems(items, args.sources)
+        wanted = merging.with_complement(args.sources)
+        merging.merge_stems(items + test_songs, wanted)
+        names = require_stems(items, wanted)
         if not args.init_from or set(names) != set(args.model.sources):  # else keep the checkpoint's order
             args.model = replace(args.model, sources=tuple(names))
         if not args.valid_dataset:
@@ -221,14 +227,16 @@ PRESETS = {
         valid_each_dataset=True,
     ),
 }
-
-
-def import_bundle(name: str) -> str:
-    """Turns an --init_from that names one of torchaudio's pretrained bundles into a cached model folder."""
-    if name not in BUNDLES:
-        return name
-    download = getattr(torchaudio.pipelines, name).get_model
-    return checkpoint.import_weights(name, TASK, HybridDemucs, HybridDemucsConfig(), lambda: download().state_dict())
+PRESETS["htdemucs"] = replace(  # the same solver, without what is tuned to Hybrid Demucs
+    PRESETS["paper"],
+    network=HTDemucs,
+    model=HTDemucsConfig(),
+    segment_seconds=7.8,
+    betas=(0.9, 0.999),
+    svd_penalty=0.0,
+    diverged_loss=(),
+    diverged_after=(),
+)
 
 
 @torch.no_grad()
@@ -300,6 +308,8 @@ def warn_of_unused_parameters(raw_model: nn.Module) -> None:
 
 def main(args: Args) -> None:
     accelerator = launch.start(args)
+    if isinstance(args.model, HTDemucsConfig):  # it knows only the training length, so inference uses it too
+        args.model = replace(args.model, chunk_samples=args.segment_samples)
     check_contract(args, Separator)
 
     # Data. --balance evens out the data sets, not the songs.
@@ -314,7 +324,7 @@ def main(args: Args) -> None:
     # Model, with an output for each source in the data.
     raw_model = checkpoint.build(args.network, args.model)
     if args.init_from:
-        accelerator.print(checkpoint.transfer(raw_model, args.init_from, "sources", raw_model.source_axes()))
+        accelerator.print(merging.transfer_sources(raw_model, args.init_from))
     groups: list[dict[str, Any]] = [{"params": list(raw_model.parameters())}]
     extra_state: dict[str, Any] = {}  # saved in each checkpoint, beside the model and the optimiser
 
@@ -387,4 +397,4 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse(TASK, PRESETS, __doc__, import_model=import_bundle))
+        main(parse(TASK, PRESETS, __doc__, import_model=resolve_checkpoint))
