@@ -275,6 +275,7 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "train_enhance": {"masker_loss": ":band_split_loss", "dbaiat_loss": ":complex_and_magnitude_loss"},
     "train_separate": {
+        "import_bundle": "tasks.released:resolve_checkpoint",
         "penalty": ":sampled_svd_penalty",
         "separated": "tasks.separate.validation:separate_track",
         "test": ":score_test_songs",
