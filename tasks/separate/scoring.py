@@ -15,6 +15,7 @@ from common.metrics.waveform import energy, ratio_db
 from tasks.base import ScoreOptions, Test
 from tasks.separate.dataset import require_stems
 from tasks.separate.inference import Separator, check_separation, separate
+from tasks.separate.merging import merge_stems
 from tasks.systems import OutputFolder, Scorer, Sounds, networks_among
 
 
@@ -144,7 +145,9 @@ def separate_test(systems: Sequence[Separator | OutputFolder], args: ScoreOption
     check_separation(args.shifts, args.overlap)
     networks = networks_among(systems)
     items = find(args.dataset, "songs", args, "test")
-    names = require_stems(items, networks[0].config.sources if networks else ())
+    wanted = networks[0].config.sources if networks else ()
+    merge_stems(items, wanted)
+    names = require_stems(items, wanted)
     for network in networks:
         sources = network.config.sources
         described = f"one has {', '.join(names)}, and another {', '.join(sources)}"
