@@ -25,14 +25,19 @@ def split_real_fake(outputs: DiscriminatorOutputs) -> tuple[DiscriminatorOutputs
     return real_outputs, fake_outputs
 
 
-def discriminator_loss(on_real: DiscriminatorOutputs, on_fake: DiscriminatorOutputs) -> Tensor:
-    """The discriminators' LSGAN loss, which pulls their logits to 1 on real audio and to 0 on generated audio."""
+def real_and_fake_losses(on_real: DiscriminatorOutputs, on_fake: DiscriminatorOutputs) -> Tensor:
+    """The two terms (2,) of the discriminators' LSGAN loss: the one on real audio, and the one on generated audio."""
     losses = []
     for real_maps, fake_maps in zip(on_real, on_fake, strict=True):
         real_loss = (real_maps[-1] - 1).square().mean()
         fake_loss = fake_maps[-1].square().mean()
-        losses.append(real_loss + fake_loss)
-    return torch.stack(losses).sum()
+        losses.append(torch.stack([real_loss, fake_loss]))
+    return torch.stack(losses).sum(0)
+
+
+def discriminator_loss(on_real: DiscriminatorOutputs, on_fake: DiscriminatorOutputs) -> Tensor:
+    """The discriminators' LSGAN loss, which pulls their logits to 1 on real audio and to 0 on generated audio."""
+    return real_and_fake_losses(on_real, on_fake).sum()
 
 
 def generator_loss(on_fake: DiscriminatorOutputs) -> Tensor:
