@@ -32,6 +32,7 @@ from common.metrics.comparison import Grouping, group_means, group_of, paired_di
 from tasks import TASKS, base, make_test
 from tasks.base import AudioModel, ScoreOptions
 from tasks.loading import load_checkpoint
+from tasks.released import resolve_checkpoint
 from tasks.systems import OutputFolder, Scorer
 
 _QUALITY_METRICS = ("dnsmos", "mos")
@@ -96,13 +97,14 @@ def _is_output_folder(path: Path) -> bool:
 
 
 def _load_system(name: str, args: Args) -> _System:
-    path = Path(name).expanduser()
+    resolved = resolve_checkpoint(name)
+    path = Path(resolved).expanduser()
     if _is_output_folder(path):
         folder = OutputFolder(path)
         require(folder, f"no model at {name}, and no outputs either: give a checkpoint, or a folder of audio files")
         return _System(name, folder, task=None, training_digests=set())
-    model, task = load_checkpoint(name, args.device, args.network_file)
-    return _System(name, model, task, trained_on(name))
+    model, task = load_checkpoint(resolved, args.device, args.network_file)
+    return _System(name, model, task, trained_on(resolved))
 
 
 def _choose_task(systems: list[_System], args: Args) -> str | None:

@@ -42,6 +42,7 @@ from tasks.base import InferOptions, check_contract
 from tasks.bwe import sinc
 from tasks.bwe.inference import BandwidthExtender, bwe_job, extend
 from tasks.bwe.scoring import bandwidth_scores
+from tasks.released import resolve_checkpoint
 
 TASK = "bwe"
 VALID_SECONDS = 10
@@ -410,4 +411,4 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse(TASK, PRESETS, __doc__))
+        main(parse(TASK, PRESETS, __doc__, import_model=resolve_checkpoint))

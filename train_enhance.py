@@ -37,6 +37,7 @@ from tasks.enhance.dataset import reject_bad_pair, require_clean_only, require_p
 from tasks.enhance.inference import Enhancer, enhance
 from tasks.enhance.mixing import Mixer, mix_batch
 from tasks.enhance.scoring import speech_scores
+from tasks.released import resolve_checkpoint
 
 TASK = "enhance"
 VALID_SECONDS = 15
@@ -320,4 +321,4 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse(TASK, PRESETS, __doc__))
+        main(parse(TASK, PRESETS, __doc__, import_model=resolve_checkpoint))

@@ -37,6 +37,7 @@ from models.source_filter import SourceFilter, SourceFilterConfig, triangles
 from models.sovits import SoVits, SoVitsConfig
 from models.voices import HOP, Voices
 from tasks.base import check_contract
+from tasks.released import resolve_checkpoint
 from tasks.svc.dataset import CachedFeatures, cache_features, feature_key, read_normalised, split_on_silence
 from tasks.svc.features import FeatureExtractors, frame_phases
 from tasks.svc.inference import VoiceConverter
@@ -373,4 +374,4 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse(TASK, PRESETS, __doc__))
+        main(parse(TASK, PRESETS, __doc__, import_model=resolve_checkpoint))

@@ -32,6 +32,7 @@ from models.fsq import FsqUnits, FsqUnitsConfig
 from models.vqvae import CLASSES, HOP, VQVAE, VQVAEConfig, mu_law
 from tasks.arrays import device_of
 from tasks.base import check_contract
+from tasks.released import resolve_checkpoint
 from tasks.vqvae.inference import UnitModel, convert
 from tasks.vqvae.scoring import unit_statistics
 
@@ -257,4 +258,4 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse(TASK, PRESETS, __doc__))
+        main(parse(TASK, PRESETS, __doc__, import_model=resolve_checkpoint))
