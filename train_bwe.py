@@ -269,15 +269,15 @@ def discriminator_inputs(outputs: Outputs, narrow_mdct: Tensor, args: Args) -> d
 def discriminator_loss(
     discriminator: nn.Module, real: dict[str, Tensor], fake: dict[str, Tensor]
 ) -> tuple[Tensor, dict[str, DiscriminatorOutputs]]:
-    """The discriminators' summed LSGAN loss, and their feature maps of the real audio."""
+    """The discriminators' summed LSGAN losses on real and on generated audio (2,), and their maps of the real audio."""
     outputs = discriminator({name: torch.cat([real[name], fake[name].detach()]) for name in real})  # one pass for both
     real_outputs = {}
     losses = []
     for name in outputs:
         real_outputs[name], fake_outputs = gan.split_real_fake(outputs[name])
-        loss = gan.discriminator_loss(real_outputs[name], fake_outputs)
+        loss = gan.real_and_fake_losses(real_outputs[name], fake_outputs)
         losses.append(DISCRIMINATORS[name].discriminator_weight * loss)
-    return torch.stack(losses).sum(), real_outputs
+    return torch.stack(losses).sum(0), real_outputs
 
 
 def adversarial_losses(
@@ -324,6 +324,7 @@ def validate(raw_model: BandwidthExtender | None, items: list[tuple[Item, int]])
 
 def main(args: Args) -> None:
     accelerator = launch.start(args)
+    torch.backends.cudnn.benchmark = True  # every batch has the same shape, so the fastest kernels are worth finding
     if isinstance(args.model, MdctGANConfig):  # its attention knows only the training length, so inference uses it too
         args.model = replace(args.model, chunk_samples=args.segment_samples)
     check_contract(args, BandwidthExtender)
@@ -379,9 +380,9 @@ def main(args: Args) -> None:
                 narrow_mdct = mdct(batch["narrow"])
                 real = discriminator_inputs({"wave": batch["wide"], "image": mdct(batch["wide"])}, narrow_mdct, args)
                 fake = discriminator_inputs(outputs, narrow_mdct, args)
-                loss_d, real_outputs = discriminator_loss(discriminator, real, fake)
-                accelerator.backward(loss_d)
-                run.log(loss_critic=loss_d)
+                losses_d, real_outputs = discriminator_loss(discriminator, real, fake)
+                accelerator.backward(losses_d.sum())
+                run.log(loss_critic=losses_d.sum(), loss_critic_real=losses_d[0], loss_critic_fake=losses_d[1])
                 losses |= adversarial_losses(raw_discriminator, real_outputs, fake, args)
 
             # Generator: reconstruction, adversarial and feature-matching losses.

@@ -197,10 +197,10 @@ def cvae_losses(
 
 
 def discriminator_loss(discriminator: nn.Module, real: Tensor, fake: Tensor) -> tuple[Tensor, DiscriminatorOutputs]:
-    """The discriminator's LSGAN loss, and its feature maps of the real audio."""
+    """The discriminator's LSGAN losses on real and on generated audio (2,), and its feature maps of the real audio."""
     outputs = discriminator(torch.cat([real, fake.detach()]))  # one pass for both
     real_outputs, fake_outputs = gan.split_real_fake(outputs)
-    return gan.discriminator_loss(real_outputs, fake_outputs), real_outputs
+    return gan.real_and_fake_losses(real_outputs, fake_outputs), real_outputs
 
 
 def adversarial_losses(
@@ -303,6 +303,7 @@ def load_model_and_data(
 def main(args: Args) -> None:
     # The singers' stored content frames are large buffers that never change, so DDP need not broadcast them.
     accelerator = launch.start(args, DistributedDataParallelKwargs(broadcast_buffers=False))
+    torch.backends.cudnn.benchmark = True  # every batch has the same shape, so the fastest kernels are worth finding
     check_contract(args, VoiceConverter)
     raw_model, extractors, phrases, cached = load_model_and_data(args, accelerator)
     examples = Examples(phrases.train, partial(make_example, cached=cached, args=args), args)
@@ -343,9 +344,9 @@ def main(args: Args) -> None:
             if args.wave_critic:
                 # Discriminator: tell real audio from generated.
                 real = slice_segments(batch["wave"], batch["judged_from"] * HOP, fake.shape[1])
-                loss_d, real_outputs = discriminator_loss(discriminator, real, fake)
-                accelerator.backward(loss_d)
-                run.log(loss_critic=loss_d)
+                losses_d, real_outputs = discriminator_loss(discriminator, real, fake)
+                accelerator.backward(losses_d.sum())
+                run.log(loss_critic=losses_d.sum(), loss_critic_real=losses_d[0], loss_critic_fake=losses_d[1])
                 losses |= adversarial_losses(raw_discriminator, real_outputs, fake, args)
 
             # Generator: reconstruction, adversarial and feature-matching losses.
