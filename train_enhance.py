@@ -62,6 +62,8 @@ class Args(TrainArgs):
     halve_after: int = 0  # halve the learning rate after this many validations without a new best; 0 never does
     stop_after: int = 0  # stop early after this many validations without a new best; 0 never does
     valid_seconds: float = VALID_SECONDS  # validate on this many seconds from the start of each file
+    # batches whose gradients are averaged for each optimiser step
+    gradient_accumulation_steps: int = field(default=1, metadata={"kept_on_resume": True})
 
     def check(self) -> None:
         super().check()
@@ -170,10 +172,11 @@ PRESETS = {
     ),
     "paper": Args(
         network=DBAIAT,
-        model=DBAIATConfig(),
+        model=DBAIATConfig(chunk_seconds=10.0),  # as in the authors' demo
         objective=complex_and_magnitude_loss,
         max_steps=214_000,  # 80 epochs of VoiceBank at the published batch of 4
         batch_size=2,
+        gradient_accumulation_steps=2,
         segment_seconds=3.0,
         optimizer="adam",
         learning_rate=5e-4,

@@ -206,7 +206,7 @@ def _preset_defaults(task: str, presets: dict[str, Args], name: str | None, init
     return replace(presets[name], preset=name, model=config_from(presets[name].network, stored["settings"]))
 
 
-def _settings_kept_on_resume(args: TrainArgs, words: list[str]) -> dict[str, Any]:
+def _settings_kept_on_resume(args: Any, words: list[str]) -> dict[str, Any]:
     """For a run that exists, the recorded value of each field whose metadata has "kept_on_resume".
 
     A run that is older than such a field gets the field's own default, whatever the preset now says.
@@ -244,6 +244,7 @@ def parse(
 
     defaults = _preset_defaults(task, presets, peek_flag(words, "preset"), init_from)
     defaults = replace(defaults, **_settings_kept_on_resume(defaults, words))
+    defaults.model = replace(defaults.model, **_settings_kept_on_resume(defaults.model, words))
     if peek_flag(words, "max_minutes"):
         defaults.max_steps = None
     if config_path:  # only now is it known which flags there are
