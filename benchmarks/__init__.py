@@ -10,6 +10,7 @@
 Each of the others runs as `python -m benchmarks.NAME`:
 
     check_length.py     memory and time of infer.py on long recordings
+    check_htdemucs.py   speed of HTDemucs beside the demucs package, and its accuracy in bf16
     check_startup.py    memory and time to the first training step, on small and large data sets
     check_starters.py   the two starter models in a chain, and the README's picture
     check_singing.py    a singing model's F0 accuracy and speaker similarity

@@ -26,13 +26,14 @@ from common.flags import Parser, require_positive
 from . import peers
 from .scripts import Case, Figures, measure, on_gpu
 
+ONE_BATCH_A_STEP = "--gradient_accumulation_steps 1"  # since each batch is timed as a step
 CASES = {
     "enhance/small": Case("enhance", "small", clip_seconds=60, flags="--noise_dataset demo"),
     "separate/small": Case("separate", "small", clip_seconds=60),
     "bwe/small": Case("bwe", "small", clip_seconds=30),
     "vqvae/small": Case("vqvae", "small", clip_seconds=20),
     "svc/small": Case("svc", "small", clip_seconds=12),
-    "enhance/paper": Case("enhance", "paper", clip_seconds=4, cpu_flags="--batch_size 1"),
+    "enhance/paper": Case("enhance", "paper", clip_seconds=4, cpu_flags="--batch_size 1", flags=ONE_BATCH_A_STEP),
     "separate/paper": Case("separate", "paper", clip_seconds=10, cpu_flags="--batch_size 1 --segment_seconds 7.8"),
     "bwe/paper": Case("bwe", "paper", clip_seconds=3, cpu_flags="--batch_size 2"),
     "vqvae/paper": Case("vqvae", "paper", clip_seconds=12, cpu_flags="--segment_seconds 0.04 --decoded_frames 2"),

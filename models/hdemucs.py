@@ -48,7 +48,7 @@ class HybridDemucs(torchaudio.models.HDemucs):
         )
         self.config = config
         if config.chunk_seconds is not None:
-            check_sizes(config, chunk_seconds=(1, 120))
+            check_sizes(config, chunk_seconds=(0.1, 120))
             self.chunk_seconds = config.chunk_seconds
         # Pretrained weights include this norm, but the forward pass never uses it, and DDP would wait for its gradient.
         self.time_encoder[-1].norm1.requires_grad_(False)

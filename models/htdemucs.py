@@ -127,14 +127,16 @@ class HTDemucs(nn.Module):
 
     def _waveform(self, spectrogram: Tensor, samples: int) -> Tensor:
         """The inverse STFT of (B, F, T, 2 * C), as (B, C, samples)."""
-        parts = spectrogram.unflatten(3, (-1, 2)).permute(0, 3, 2, 1, 4)  # (B, C, T, F, 2)
-        frames = torch.fft.irfft(torch.view_as_complex(parts.contiguous()), FFT, norm="ortho")
-        frames = frames * (self.window / 1.5)  # four overlapping squared Hann windows sum to 1.5
+        spectrum = torch.view_as_complex(spectrogram.contiguous().unflatten(3, (-1, 2)))  # (B, F, T, C)
+        frames = torch.fft.irfft(spectrum.permute(0, 2, 3, 1), FFT, norm="ortho").transpose(1, 2)  # (B, C, T, FFT)
+        window = self.window / 1.5  # four overlapping squared Hann windows sum to 1.5
 
+        # Overlap-add, one quarter of every frame at a time.
         batch, channels, count, _ = frames.shape
         hops = frames.new_zeros(batch, channels, count + 3, HOP)
-        for index, quarter in enumerate(frames.split(HOP, -1)):
-            hops[:, :, index : index + count] += quarter
+        for index in range(FFT // HOP):
+            quarter = slice(index * HOP, (index + 1) * HOP)
+            hops[:, :, index : index + count].addcmul_(frames[..., quarter], window[quarter])
         return hops.flatten(2)[..., _PADDING : _PADDING + samples]
 
     def _bottleneck(self, spectral: Tensor, temporal: Tensor) -> tuple[Tensor, Tensor]:

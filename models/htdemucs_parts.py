@@ -4,6 +4,7 @@ Axes: B batch, F frequency bins, T frames, C feature channels, N tokens. Feature
 waveform branch. The weights have the shapes of the authors' checkpoints, so the functions here apply them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,16 +41,26 @@ def pointwise(layer: Any, x: Tensor) -> Tensor:
 def _convolve(layer: Any, x: Tensor) -> Tensor:
     """Applies a convolution, transposed or not, to (B, F, T, C). A 1-D one runs along time, in each bin by itself."""
     function: Any = F.conv_transpose2d if layer.transposed else F.conv2d
+    image = x.permute(0, 3, 1, 2)  # (B, C, F, T)
     if layer.weight.ndim == 4:
-        options = {"stride": layer.stride, "padding": layer.padding}
-        return function(x.permute(0, 3, 1, 2), layer.weight, layer.bias, **options).permute(0, 2, 3, 1)
+        output = function(image, layer.weight, layer.bias, stride=layer.stride, padding=layer.padding)
+    elif layer.stride[0] > 1 and x.is_cpu and torch.is_autocast_enabled("cpu"):
+        # With a stride along the last axis, oneDNN's bf16 kernels for AMX give wrong results at some channel counts,
+        # such as 8 and 12. Along the other axis they are slower, but right.
+        options = {"stride": (*layer.stride, 1), "padding": (*layer.padding, 0)}
+        output = function(x.permute(0, 3, 2, 1), layer.weight[..., None], layer.bias, **options).mT
+    else:
+        options = {"stride": (1, *layer.stride), "padding": (0, *layer.padding), "dilation": (1, *layer.dilation)}
+        output = function(image, layer.weight[:, :, None], layer.bias, **options)
+    return output.permute(0, 2, 3, 1)
 
-    # Time is the height of an image one pixel wide. Along the width, oneDNN's strided bf16 kernels for AMX give wrong
-    # results at some channel counts, such as 8 and 12.
-    image = x.flatten(0, 1)[:, :, None].permute(0, 3, 1, 2)  # (B * F, C, T, 1)
-    options = {"stride": (*layer.stride, 1), "padding": (*layer.padding, 0), "dilation": (*layer.dilation, 1)}
-    output = function(image, layer.weight[..., None], layer.bias, **options)
-    return output[..., 0].mT.unflatten(0, x.shape[:2])
+
+def _in_pieces(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Applies a function that treats each index of axis 1 by itself. Inference on a CPU takes a few at a time."""
+    at_once = max(_CACHE_VALUES // x[:, 0].numel(), 1)
+    if not x.is_cpu or torch.is_grad_enabled() or at_once >= x.shape[1]:
+        return function(x)
+    return torch.cat([function(piece) for piece in x.split(at_once, 1)], 1)
 
 
 class GroupNorm(nn.Module):
@@ -134,10 +145,7 @@ class DConv(nn.Module):
         self.layers = nn.Sequential(ResidualUnit(width, dilation=1), ResidualUnit(width, dilation=2))
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or torch.is_grad_enabled():
-            return self.layers(x)
-        bins_at_once = max(_CACHE_VALUES // x[:, 0].numel(), 1)
-        return torch.cat([self.layers(bins) for bins in x.split(bins_at_once, 1)], 1)
+        return self.layers(x)
 
 
 class EncoderLevel(nn.Module):
@@ -159,7 +167,10 @@ class EncoderLevel(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.spectral:
             x = F.pad(x, (0, 0, 0, -x.shape[2] % STRIDE))
-        x = self.dconv(F.gelu(_convolve(self.conv, x)))
+        return _in_pieces(self._refine, _convolve(self.conv, x))
+
+    def _refine(self, x: Tensor) -> Tensor:
+        x = self.dconv(F.gelu(x))
         return F.glu(pointwise(self.rewrite, x))
 
 
@@ -179,7 +190,7 @@ class DecoderLevel(nn.Module):
         self.dconv = DConv(inputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.dconv(F.glu(_convolve(self.rewrite, x)))
+        x = _in_pieces(lambda bins: self.dconv(F.glu(bins)), _convolve(self.rewrite, x))
         return _convolve(self.conv_tr, x)
 
 

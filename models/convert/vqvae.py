@@ -66,7 +66,7 @@ def recognises(content: dict[Any, Any]) -> bool:
 
 
 def convert(content: dict[Any, Any], file: Path) -> Converted:
-    theirs = {}
+    theirs: Weights = {}
     for half in ("encoder", "decoder"):
         theirs |= {f"{half}.{key}": tensor for key, tensor in as_weights(content[half]).items()}
     theirs.pop("encoder.jitter.prob", None)
