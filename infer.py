@@ -7,6 +7,7 @@
     python infer.py RUN vocal.wav --output_dir out --speaker NAME --transpose auto
 
 CHECKPOINT is a run folder, a model folder, a Hub id, or a starter model: pretrained/enhance or pretrained/bwe.
+It may also be a paper's released weights, as a file or by a name such as htdemucs: see docs/checkpoints.md.
 """
 
 import itertools

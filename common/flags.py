@@ -78,7 +78,7 @@ class TrainArgs(DataArgs):
     max_eval_files: int = 24  # validate on at most this many files
     keep_checkpoints: int = 2  # number of the latest checkpoints to keep for resuming
     resume_from: Path | None = None  # go back to this file in a run's checkpoints/ folder
-    init_from: str | None = None  # fine-tune these weights: a run folder, a model folder or a Hub id
+    init_from: str | None = None  # fine-tune these weights: a run or model folder, a Hub id, or released weights
     push_to_hub: bool = False  # upload the best model to the Hugging Face Hub at the end
     hub_model_id: str | None = None  # Hub repository to upload to (default: the run folder's name, in your account)
     hub_private: bool = False  # create the Hub repository as private

@@ -15,7 +15,7 @@ from tasks import TASKS
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
 TRAINING_SCRIPTS = sorted(name for name in SCRIPTS if name.startswith("train_"))
 COMMON = sorted(ROOT.glob("common/**/*.py"))
-SOURCE = sorted([*ROOT.glob("*.py"), *COMMON, *ROOT.glob("tasks/**/*.py"), *ROOT.glob("models/*.py")])
+SOURCE = sorted([*ROOT.glob("*.py"), *COMMON, *ROOT.glob("tasks/**/*.py"), *ROOT.glob("models/**/*.py")])
 SOURCE += sorted(ROOT.glob("package/*.py"))
 LAYERS = {"common", "models", "tasks"}
 
