@@ -86,7 +86,7 @@ class TrainArgs(DataArgs):
     max_eval_files: int = 24  # validate on at most this many files
     keep_checkpoints: int = 2  # number of the latest checkpoints to keep for resuming
     resume_from: Path | None = None  # go back to this file in a run's checkpoints/ folder
-    init_from: str | None = None  # fine-tune these weights: a run folder, a model folder or a Hub id
+    init_from: str | None = None  # fine-tune these weights: a run or model folder, a Hub id, or released weights
     push_to_hub: bool = False  # upload the best model to the Hugging Face Hub at the end
     hub_model_id: str | None = None  # Hub repository to upload to (default: the run folder's name, in your account)
     hub_private: bool = False  # create the Hub repository as private
@@ -256,7 +256,7 @@ def _preset_defaults(task: str, presets: dict[str, Args], name: str | None, init
     return replace(presets[name], preset=name, model=model)
 
 
-def _settings_kept_on_resume(args: TrainArgs, words: list[str]) -> dict[str, Any]:
+def _settings_kept_on_resume(args: Any, words: list[str]) -> dict[str, Any]:
     """For a run that exists, the recorded value of each field whose metadata has "kept_on_resume".
 
     A run that is older than such a field gets the field's own default, whatever the preset now says.
@@ -322,6 +322,7 @@ def parse(
 
     defaults = _preset_defaults(task, presets, peek_flag(words, "preset"), init_from)
     defaults = replace(defaults, **_settings_kept_on_resume(defaults, words))
+    defaults.model = replace(defaults.model, **_settings_kept_on_resume(defaults.model, words))
     if peek_flag(words, "max_minutes"):
         defaults.max_steps = None
     if config_path:  # only now is it known which flags there are

@@ -1,14 +1,16 @@
 """The networks. Importing a class here lets infer.py and score.py load checkpoints that name it.
 
 Task                        Preset `small`   Preset `paper`
-speech enhancement          BandSplit        DBAIAT           (and `live`: LiveEnhancer)
-music source separation     BandSplit        HybridDemucs
+speech enhancement          BandSplit        DBAIAT, and LiveEnhancer in the preset `live`
+music source separation     BandSplit        HybridDemucs, and HTDemucs in the preset `htdemucs`
 bandwidth extension         Extender         MdctGAN
 discrete speech units       FsqUnits         VQVAE
 singing voice conversion    SourceFilter     SoVits
 
 Each is built as `Class(config)` from a dataclass. The fields of that dataclass are command-line flags, unless marked
 `"cmd": False`, and their comments are the text of --help.
+
+convert/ turns the checkpoints that the papers' authors released into weights for these classes.
 """
 
 from torch import nn
@@ -18,6 +20,7 @@ from .dbaiat import DBAIAT
 from .extender import Extender
 from .fsq import FsqUnits
 from .hdemucs import HybridDemucs
+from .htdemucs import HTDemucs, HTDemucsEnsemble
 from .live import LiveEnhancer
 from .mdctgan import MdctGAN
 from .source_filter import SourceFilter

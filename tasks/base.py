@@ -112,6 +112,8 @@ class InferOptions:
     strength: float = field(default=1.0, kw_only=True)
     # bring each result to this integrated loudness in LUFS, such as -16 (default: the level is left as it is)
     loudness: float | None = field(default=None, kw_only=True)
+    # separation: compute in bfloat16 where the hardware has it, which is faster and slightly less exact
+    bf16: bool = field(default=False, kw_only=True)
 
 
 @dataclass

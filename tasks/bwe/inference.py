@@ -10,8 +10,10 @@ from common.audio import Blocks, Sound
 from common.chunks import overlap_add
 from common.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
 from common.errors import require, warn
+from common.metrics.streams import stacked
 from tasks.arrays import infer_array
 from tasks.base import AudioModel, Config, InferOptions
+from tasks.bwe import sinc
 from tasks.bwe.mixed import lower_bandwidths, where_missing
 from tasks.job import Job
 
@@ -59,10 +61,16 @@ def extend(model: BandwidthExtender, sound: Sound, bandwidth: float, only_where_
     if is_full_band(model, bandwidth):
         return resampled
 
+    keep = PASSBAND_SHARE * bandwidth
+    if sinc.is_used_by(model.config):
+        upsampled = sinc.upsample(sound.to(model.config.input_rate, sound.channels), rate)
+        resampled = stacked([upsampled], round(sound.stats.samples * rate / sound.rate))  # at the input's duration
+        keep = model.config.input_rate / 2
+
     def process(chunks: np.ndarray) -> np.ndarray:
         """Narrow-band chunks (B, C, T) to wide-band ones. Digital silence stays silent."""
         mono_chunks = chunks.reshape(-1, 1, chunks.shape[-1])  # (B * C, 1, T)
-        extended = infer_array(model, mono_chunks, keep=PASSBAND_SHARE * bandwidth).reshape(chunks.shape)
+        extended = infer_array(model, mono_chunks, keep=keep).reshape(chunks.shape)
         if only_where_missing:
             extended = where_missing(chunks, extended, bandwidth, rate)
         has_signal = chunks.any(-1, keepdims=True)
