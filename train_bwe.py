@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from common import checkpoint, data, degrade, gan, launch, metrics
 from common.audio import Sound
 from common.data import Batch, Example, Examples, Item
-from common.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, clip_bandwidth
+from common.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, clip_bandwidth, find_bandwidth
 from common.degrade.effects import Segment
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse, require_positive, without_flag
@@ -48,6 +48,7 @@ from tasks.released import resolve_checkpoint
 
 TASK = "bwe"
 VALID_SECONDS = 10
+SHORTFALL_FACTOR = 1.6  # in the magnitude loss, how much more an error counts if the output is too quiet
 # In flags and logs, "critic" is an LSGAN discriminator, and "fool" the generator's adversarial loss.
 # Axes: B batch, T samples, N frames, F frequency bins.
 # The losses compare audio in up to three forms, by these keys:
@@ -125,7 +126,7 @@ DISCRIMINATORS = {
 def reject_narrow_band(item: Item) -> str | None:
     """The reason to skip a recording that has no high band to learn from, or None to keep it."""
     clip = item.parts["audio"]
-    bandwidth = clip_bandwidth(clip)
+    bandwidth = find_bandwidth(clip.part(0, 5 * clip.rate).sound())
     if bandwidth < 0.3 * clip.rate:
         return f"it has no treble to learn from: it ends at {bandwidth / 1000:.1f} kHz"
     return None
@@ -150,7 +151,7 @@ def sample_example(item: Item, rng: np.random.Generator, args: Args) -> Example:
         input_rate = np.clip(calls.TELEPHONE_RATE * rng.uniform(0.88, 1.03), *args.input_rates)
     bandwidth = input_rate / 2
     # The target itself is band-limited if it was recorded at a lower sample rate or as MP3, or is slowed down here.
-    recorded_rate = min(2 * clip_bandwidth(clip) if args.measure_bandwidth else clip.rate, clip.native_rate)
+    recorded_rate = 2 * clip_bandwidth(clip) if args.measure_bandwidth else min(clip.rate, clip.native_rate)
     target_rate = recorded_rate * crop_samples / args.segment_samples
     example = {
         "crop": crop,
@@ -284,7 +285,7 @@ def reconstruction_losses(fake: Outputs, batch: Batch, mdct: Mdct, args: Args) -
     if args.magnitude_weight:
         error = (_compressed(fake["level"]) - _compressed(target)) * in_target_band
         # A symmetric loss leaves too little energy wherever the level is uncertain, as in a telephone's fricatives.
-        error = F.leaky_relu(error, negative_slope=1.6)
+        error = torch.where(error < 0, SHORTFALL_FACTOR * error, error)
         bin_weights = 1000 / (frequencies + 500)  # about as the mel scale weights them
         relative_error = (error.square() * bin_weights).mean((1, 2)) / _compressed(target).square().mean((1, 2))
         losses["loss_magnitude"] = args.magnitude_weight * relative_error.mean()

@@ -26,7 +26,7 @@ from common.audio import SILENCE_RMS, Sound
 from common.data import Batch, Example, Examples, Item
 from common.degrade.chain import Chain
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse, require_positive, without_flag
+from common.flags import TrainArgs, parse, require_positive, warn_if_set, without_flag
 from common.metrics import Scores
 from common.optim import make_optimizer
 from common.run import Run
@@ -61,7 +61,7 @@ class Args(TrainArgs):
     speed: float = 0.12  # largest relative speed perturbation of the speech in a mixture
     babble_share: float = 0.3  # probability that a mixture's noise is babble, summed from the training speech
     coloured_share: float = 0.3  # probability that a mixture's noise is synthetic coloured noise
-    clean_share: float = 0.06  # probability that a mixture has 30 dB less noise, or with --degrade none
+    clean_share: float = 0.06  # probability that a mixture has 30 dB less noise; --degrade leaves it wholly clean
     best_by: Literal["pesq", "loss"] = "pesq"  # validation score that chooses the best model: pesq or loss
     halve_after: int = 0  # halve the learning rate after this many validations without a new best; 0 never does
     stop_after: int = 0  # stop early after this many validations without a new best; 0 never does
@@ -70,7 +70,7 @@ class Args(TrainArgs):
     gradient_accumulation_steps: int = field(default=1, metadata={"kept_on_resume": True})
 
     _: KW_ONLY
-    # give mixtures rooms, music, hum, clicks, clipping, band limits, codecs, level changes and silences as well
+    # with --noise_dataset, also add rooms, music, hum, clicks, clipping, band limits, codecs, level changes and gaps
     degrade: bool = False
     room_dataset: list[str] = field(default_factory=list)  # measured room impulse responses, for --degrade
     room_share: float = 0.3  # with --degrade, probability that the speech is put in a measured or synthetic room
@@ -86,6 +86,8 @@ class Args(TrainArgs):
         if self.room_dataset or self.music_dataset:
             needs = "--room_dataset and --music_dataset need --noise_dataset, and --degrade true or --preset live"
             require(self.noise_dataset and self.degrade, needs)
+        if not (self.noise_dataset and self.degrade):
+            warn_if_set(self, "without --noise_dataset and --degrade true", "room_share", "music_share")
         require(max(self.room_share, self.music_share) <= 1, "--room_share and --music_share must be at most 1")
         is_mono = getattr(self.model, "audio_channels", 1) == 1
         require(is_mono, "--audio_channels must be 1: an enhancer learns from mono speech, and runs on each channel")

@@ -20,6 +20,8 @@ from .audio import open_sound
 from .checkpoint import ROOT, config_from, locate, read_config
 from .errors import UserError, as_user_error, first_line, require, warn_in_main_process
 
+_EARLIER_SUFFIX = "_0.1"  # ends the folder name of a starter model of release 0.1
+
 
 def without_flag() -> Any:
     """A dataclass field that each preset sets, and the command line cannot."""
@@ -239,7 +241,7 @@ def peek_flag(words: list[str], name: str) -> str | None:
 
 
 def _preset_defaults(task: str, presets: dict[str, Args], name: str | None, init_from: str | None) -> Args:
-    """A copy of the preset `name`, or else of the first that fits --init_from, with that model's own config."""
+    """A copy of the preset `name`, or else of the one most like --init_from, with that model's own config."""
     require(name is None or name in presets, f"--preset must be one of {', '.join(presets)}, not {name!r}")
     if not init_from:
         name = name or next(iter(presets))
@@ -251,7 +253,11 @@ def _preset_defaults(task: str, presets: dict[str, Args], name: str | None, init
     if not fitting:
         raise UserError(f"{problem} this script does not train")
     model = config_from(presets[fitting[0]].network, stored["settings"])
-    name = name or next((key for key in fitting if presets[key].model == model), fitting[0])
+
+    def shared_settings(key: str) -> int:
+        return sum(value == getattr(model, setting) for setting, value in own_flags(presets[key].model).items())
+
+    name = name or max(fitting, key=shared_settings)
     require(name in fitting, f"{problem} use --preset {fitting[0]}")
     return replace(presets[name], preset=name, model=model)
 
@@ -280,26 +286,36 @@ def _recorded_flags(words: list[str]) -> dict[str, Any]:
     return {}
 
 
+def _needs_earlier_starter(
+    current: dict[str, Any], earlier: dict[str, Any], presets: dict[str, Args], words: list[str]
+) -> bool:
+    """Whether a command was written for release 0.1's version of a starter model. The dictionaries are config.json."""
+    if recorded := _recorded_flags(words):
+        # A run records every setting of its network, so one that lacks any began before today's starter existed.
+        lacks_a_setting = any(name not in recorded for name in current["settings"])
+        return lacks_a_setting or str(recorded.get("init_from")).endswith(_EARLIER_SUFFIX)
+    if current["model"] == earlier["model"]:
+        return False
+
+    # The starter has changed its network.
+    networks = {name: preset.network.__name__ for name, preset in presets.items()}
+    if preset := peek_flag(words, "preset"):
+        return networks.get(preset) == earlier["model"]
+    if current["model"] not in networks.values():  # a script that was copied before the change
+        return True
+    given = {name: peek_flag(words, name) for name in earlier["settings"]}
+    return any(value not in (None, str(current["settings"].get(name))) for name, value in given.items())
+
+
 def _starter_meant(init_from: str, presets: dict[str, Args], words: list[str]) -> str:
     """--init_from, or its release 0.1 version if it is a starter model and the command was written for that one."""
     folder = locate(init_from).resolve()
-    earlier = f"pretrained/{folder.name}_0.1"
-    if folder.parent != ROOT.resolve() / "pretrained" or not (ROOT / earlier).is_dir():
-        return init_from
-    config = read_config(init_from)
-    earlier_config = read_config(earlier)
-
-    if recorded := _recorded_flags(words):
-        predates_starter = not config["settings"].keys() <= recorded.keys()
-        return earlier if predates_starter or recorded.get("init_from") == earlier else init_from
-    if config["model"] == earlier_config["model"]:
-        return init_from
-    chosen = [preset for name, preset in presets.items() if peek_flag(words, "preset") in (None, name)]
-    trains_network = any(preset.network.__name__ == config["model"] for preset in chosen)
-    sets_earlier_sizes = any(
-        peek_flag(words, name) not in (None, str(config["settings"].get(name))) for name in earlier_config["settings"]
-    )
-    return init_from if trains_network and not sets_earlier_sizes else earlier
+    earlier = f"pretrained/{folder.name}{_EARLIER_SUFFIX}"
+    has_earlier_version = folder.parent == ROOT.resolve() / "pretrained" and (ROOT / earlier).is_dir()
+    if has_earlier_version and _needs_earlier_starter(read_config(init_from), read_config(earlier), presets, words):
+        warn_in_main_process(f"this command or its run fits the earlier version of {init_from}, so {earlier} is used")
+        return earlier
+    return init_from
 
 
 def parse(

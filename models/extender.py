@@ -112,7 +112,9 @@ class Extender(nn.Module):
         if not self.config.bass:
             return level
 
-        generated = rectified[..., :BASS_BINS] - 1 + 2 * self.bass_head(x).float()
+        # The new bass starts 10 dB under the rectified input, and its power adds to the input's.
+        bass_offsets = 2 * self.bass_head(x).float()  # the factor lets it reach "no new bass" in few steps
+        generated = rectified[..., :BASS_BINS] - 1 + bass_offsets
         summed = torch.logaddexp(log_power[..., :BASS_BINS] * math.log(10), generated * math.log(10)) / math.log(10)
         return torch.cat([summed, level[..., BASS_BINS:]], -1)
 

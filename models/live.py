@@ -80,7 +80,7 @@ class LiveEnhancer(nn.Module):
 
     spread: Tensor  # interpolates from the high points to the high bins, (HIGH_POINTS, F - LOW_BINS)
     pool: Tensor  # averages the high bins into points, (F - LOW_BINS, HIGH_POINTS)
-    half_turns: Tensor  # undoes the phase advance of a sinusoid at a bin's centre over one hop: 1, -1, 1 ...
+    phase_correction: Tensor  # undoes a hop's phase advance at each low bin's centre frequency: 1, -1, 1 ...
 
     def __init__(self, config: LiveEnhancerConfig) -> None:
         super().__init__()
@@ -103,7 +103,7 @@ class LiveEnhancer(nn.Module):
         pool = spread / spread.sum(1, keepdim=True)
         self.register_buffer("spread", spread, persistent=False)
         self.register_buffer("pool", pool.T.contiguous(), persistent=False)
-        self.register_buffer("half_turns", (-1.0) ** torch.arange(LOW_BINS), persistent=False)
+        self.register_buffer("phase_correction", (-1.0) ** torch.arange(LOW_BINS), persistent=False)
 
         # Each point has four inputs (two levels, in two frames) and two outputs (the offset and slope of its logit).
         band_points = POINTS // config.bands
@@ -134,16 +134,16 @@ class LiveEnhancer(nn.Module):
         point_power = torch.cat([bin_power[:, 1:, :LOW_BINS], bin_power[:, 1:, LOW_BINS:] @ self.pool], -1)
         # The floor hides the window's leakage, so an empty band looks the same as one that a low sample rate lacks.
         # Tiny constants are clamps here, since the ONNX exporter would drop their addition as one of zero.
-        loudness = (0.15 * (point_power + 1e-7 * frame_power).clamp(min=1e-30).log()).exp()
+        compressed = (0.15 * (point_power + 1e-7 * frame_power).clamp(min=1e-30).log()).exp()
 
         # Digital silence does not count towards the running mean.
         is_sound = (frame_power > 1e-14).float()
-        sums = running_sum(torch.cat([loudness * is_sound, is_sound], -1), MEAN_DECAY, state, "level_sums")
+        sums = running_sum(torch.cat([compressed * is_sound, is_sound], -1), MEAN_DECAY, state, "level_sums")
         point_mean = (sums[..., :-1] + 1e-6) / (sums[..., -1:] + 1e-4)
         overall_mean = point_mean.mean(-1, keepdim=True)
-        level = (loudness / overall_mean).clamp(max=8)
+        level = (compressed / overall_mean).clamp(max=8)
         # Dividing by each point's own mean removes the microphone's frequency response, and shows steady noise.
-        relative = ((loudness + 0.1 * overall_mean) / (point_mean + 0.1 * overall_mean)).log()
+        relative = ((compressed + 0.1 * overall_mean) / (point_mean + 0.1 * overall_mean)).log()
         levels = torch.stack([level - 1, 2 * relative.clamp(-3, 3)], -1)
 
         # The phase advance since the previous frame tells how far a harmonic lies from the bin's centre.
@@ -151,7 +151,7 @@ class LiveEnhancer(nn.Module):
         advance = complex_product(spectrum[..., 1:, :LOW_BINS], torch.stack([real, -imaginary])).sum(2)
         magnitude = bin_power[..., :LOW_BINS].sqrt()
         scale = level[..., :LOW_BINS].clamp(max=2) / (magnitude[:, 1:] * magnitude[:, :-1]).clamp(min=1e-20)
-        return levels, (advance * scale * self.half_turns).permute(1, 2, 3, 0)
+        return levels, (advance * scale * self.phase_correction).permute(1, 2, 3, 0)
 
     def filters(self, levels: Tensor, advance: Tensor, state: State) -> tuple[Tensor, Tensor]:
         """The network itself. From `features`, it predicts the mask (B, 1, T, P) and the taps of the frame before."""
@@ -180,9 +180,10 @@ class LiveEnhancer(nn.Module):
         """Filters all but the first and the last frame of a spectrum (2, B, C, 2 + T, any number of bins)."""
         low = spectrum[..., :LOW_BINS]
         present = low[..., 1:-1, :]
-        neighbourhood = [low[..., :-2, :] * self.half_turns, present, low[..., 2:, :] * self.half_turns]
+        previous = low[..., :-2, :] * self.phase_correction
+        following = low[..., 2:, :] * self.phase_correction
         filtered = present
-        for tap, frames in zip(taps, neighbourhood, strict=True):
+        for tap, frames in zip(taps, (previous, present, following), strict=True):
             filtered = filtered + complex_product(tap, frames)
         low_mask, high_points = mask.split([LOW_BINS, HIGH_POINTS], -1)
 

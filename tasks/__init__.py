@@ -14,14 +14,13 @@ Each task's folder has inference.py, which begins with the contract that a netwo
 """
 
 from collections.abc import Sequence
-from functools import reduce
 
 from common.errors import require
 from common.flags import warn_if_set
 from tasks.base import AudioModel, InferOptions, ScoreOptions, Task, Test
 from tasks.bwe.inference import bwe_job
 from tasks.bwe.scoring import bwe_test
-from tasks.chaining import at_loudness, chain
+from tasks.chaining import at_loudness, one_after_another
 from tasks.enhance.inference import enhance_job
 from tasks.enhance.scoring import enhance_test
 from tasks.job import Job
@@ -74,7 +73,7 @@ def make_chained_job(stages: Sequence[tuple[AudioModel, str]], args: InferOption
     for name in INFER_FLAGS:
         is_default = getattr(args, name) == getattr(InferOptions, name)
         require(is_default or name in allowed, f"--{name} does not apply to a model for {' or '.join(tasks)}")
-    job = reduce(chain, [find_task(task).make_job(model, args) for model, task in stages])
+    job = one_after_another([find_task(task).make_job(model, args) for model, task in stages])
     return job if args.loudness is None else at_loudness(job, args.loudness)
 
 

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import scipy.signal
-from support import assert_resumes_exactly, band, infer, load, rows, save, snr
+from support import assert_resumes_exactly, band, hiss, infer, load, rows, save, snr
 
 from benchmarks import check_calls
 from common import demo, metrics
 from common.audio import Sound, resample
 from common.data.sources import audio_files
+from common.degrade.bandwidth import find_bandwidth
 from tasks.bwe.mixed import lower_bandwidths
 
 RATE = 48000
@@ -57,6 +58,13 @@ def test_each_channel_is_extended_from_its_own_bandwidth(voice, tmp_path, name):
 def test_one_bandwidth_with_pauses_is_not_taken_for_several(voice):
     assert lower_bandwidths(Sound.of(np.pad(voice, 3 * RATE), RATE), 24000) == []
     assert lower_bandwidths(Sound.of(np.pad(through(voice, 8000), 3 * RATE), RATE), 4000) == []
+
+
+def test_a_held_vowel_whose_treble_is_26_db_down_is_not_taken_for_a_call(voice):
+    noise = hiss(3 * RATE)
+    vowel = band(noise, RATE, 0, 4000) + 0.05 * band(noise, RATE, 4000, RATE)
+    assert find_bandwidth(Sound.of(vowel, RATE)) == 4000
+    assert lower_bandwidths(Sound.of(np.concatenate([voice, vowel]), RATE), 24000) == []
 
 
 def test_restored_bass_lies_on_the_missing_fundamental(tmp_path):

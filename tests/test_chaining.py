@@ -82,6 +82,8 @@ def test_what_cannot_be_done_is_refused_before_any_output(call, tmp_path, words,
 def test_the_meter_reads_the_standards_test_tone():
     tone = np.sin(2 * np.pi * 997 * np.arange(96000) / 48000)
     assert integrated_loudness(Sound.of(tone, 48000)) == pytest.approx(-3.01, abs=0.05)
+    slow_tone = np.sin(2 * np.pi * 400 * np.arange(2000) / 1000)
+    assert integrated_loudness(Sound.of(slow_tone, 1000)) == pytest.approx(-3.7, abs=0.2)  # no weighting at 400 Hz
 
 
 @pytest.mark.parametrize(("channels", "rate", "gain"), [(1, 48000, 1), (2, 44100, 1e-4)])

@@ -199,11 +199,16 @@ def test_sources_that_cannot_be_merged_are_refused(songs, tmp_path, sources, mes
         train_separate.load_data(arguments("separate", "run", f"--dataset {tmp_path / 'songs'} --sources {sources}"))
 
 
-def test_a_song_whose_merged_stems_differ_in_length_is_skipped(songs, tmp_path, capsys):
-    save(tmp_path / "songs/one/bass.wav", hiss(2, 20000), 44100)
-    found, _ = train_separate.load_data(arguments("separate", "run", f"--dataset {tmp_path}/songs --sources vocals"))
-    assert {item.name for item in found.train} == {"two"}
-    assert "the lengths differ: bass 0.45 s, drums 0.20 s" in capsys.readouterr().out
+def test_a_sum_pads_short_stems_leaves_out_other_sums_and_follows_each_of_its_files(songs, tmp_path):
+    stems = songs["one"]
+    save(tmp_path / "songs/one/accompaniment.wav", stems["drums"] + stems["bass"], 44100)
+    for samples in (9000, 2000):
+        save(tmp_path / "songs/one/drums.wav", stems["drums"][:, :samples], 44100)
+        flags = f"--dataset {tmp_path}/songs --valid_dataset {tmp_path}/songs --sources vocals"
+        found, _ = train_separate.load_data(arguments("separate", "run", flags))
+        (song,) = [item for item in found.train if item.name == "one"]
+        expected = stems["bass"] + stems["drums"] * (np.arange(9000) < samples)
+        assert snr(expected, song.parts["no_vocals"].read()) > 70
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -11,6 +12,7 @@ import soundfile
 import torch
 from support import (
     ROOT,
+    arguments,
     assert_infers_and_scores,
     assert_resumes_exactly,
     hiss,
@@ -23,6 +25,7 @@ from support import (
 )
 
 import export
+import train_enhance
 from common import checkpoint, demo
 from common.audio import Sound, resample
 from common.errors import UserError
@@ -118,11 +121,13 @@ def test_silence_before_a_recording_or_a_dc_offset_costs_under_1_db(starter, pai
 
 
 def test_a_passage_30_db_under_its_neighbours_costs_under_1_db(starter, pair):
-    clean, noisy = (np.tile(audio, 3) for audio in pair)
-    results = [
-        denoised(starter, np.concatenate([pair[1], gain * noisy]))[0, -len(clean) :] / gain for gain in (1, 10**-1.5)
-    ]
-    assert snr(clean, results[1]) > snr(clean, results[0]) - 1
+    clean, noisy = pair
+    scores = []
+    for gain in (1, 10**-1.5):
+        _, passage, after = np.split(denoised(starter, np.concatenate([noisy, gain * noisy, noisy]))[0], 3)
+        inner = slice(1440, -1440)  # frames on the borders hold both levels
+        scores.append(np.array([snr(clean[inner], passage[inner] / gain), snr(clean, after)]))
+    assert (scores[1] > scores[0] - 1).all()
 
 
 def test_digital_silence_stays_silent(starter):
@@ -208,6 +213,11 @@ def test_it_trains_with_rooms_and_music_and_resumes_exactly(short_sets, tmp_path
     flags += f" --room_dataset {tmp_path}/rooms --music_dataset {short_sets}/songs --best_by loss"
     run = assert_resumes_exactly("enhance", tmp_path, flags, steps=4)
     assert checkpoint.read_config(str(run))["model"] == "LiveEnhancer"
+    _, chain = train_enhance.load_data_to_degrade(arguments("enhance", tmp_path / "whole", flags))
+    on_spectra = chain.effects.on_spectra
+    noises = [clip for _, source in on_spectra["noise"].sources for clip in getattr(source, "clips", [])]
+    assert [Path(clip.label).name for clip in on_spectra["room"].responses] == ["hall.wav"]
+    assert {"drums.wav", "hiss.wav"} <= {Path(clip.label).name for clip in noises}
     assert_infers_and_scores("enhance", run, short_sets, tmp_path)
 
 

@@ -6,7 +6,23 @@ import re
 
 import numpy as np
 import pytest
-from support import COMMON, LAYOUT_OF, ROOT, assert_same, band, infer, load, rows, run_main, save, score, snr, weights
+from support import (
+    COMMON,
+    LAYOUT_OF,
+    ROOT,
+    arguments,
+    assert_same,
+    band,
+    infer,
+    load,
+    rows,
+    run_main,
+    save,
+    score,
+    snr,
+    train,
+    weights,
+)
 
 import train_enhance
 from common import checkpoint, demo
@@ -39,7 +55,7 @@ def test_they_are_small_and_none_is_a_voice():
         ("enhance", "--width 128 --depth 4", "small", "enhance_0.1"),
         ("enhance", "--sample_rate 16000", "small", "enhance_0.1"),
         ("enhance", "--frame_ms 30", "small", "enhance_0.1"),
-        ("bwe", "--phase_iterations 0", "calls", "bwe"),
+        ("enhance", "--preset live --sample_rate 16000", "live", "enhance"),
         ("bwe", "", "calls", "bwe"),
     ],
 )
@@ -49,6 +65,12 @@ def test_a_command_gets_the_starter_that_it_was_written_for(tmp_path, task, flag
         task, presets, None, f"--dataset demo --output_dir {tmp_path} --init_from pretrained/{task} {flags}".split()
     )
     assert (args.preset, args.init_from) == (preset, f"pretrained/{starter}")
+
+
+def test_fine_tuning_takes_the_preset_of_a_run_that_changed_its_sizes(tmp_path):
+    for preset in ("small", "calls"):
+        run = train("bwe", tmp_path / preset, f"--preset {preset} --max_steps 1")
+        assert arguments("bwe", tmp_path / "next", f"--init_from {run}").preset == preset
 
 
 def test_a_script_copied_before_the_live_preset_still_fine_tunes_the_starter(tmp_path):

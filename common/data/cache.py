@@ -176,8 +176,8 @@ def cached_table(
 
 
 def _file_checksum(recording: Recording) -> str:
-    """The size and CRC of a recording's file, or "" if it has none that can be read."""
-    if not isinstance(recording.file, Path):
+    """The size and CRC of a recording's file, or "" if it is not just one file that can be read."""
+    if not isinstance(recording.file, Path) or not recording.size:
         return ""
     crc = 0
     try:

@@ -11,6 +11,7 @@ COMMON_BANDWIDTHS = np.array([4000, 5512.5, 6000, 8000, 11025, 12000, 16000])  #
 MIN_BANDWIDTH = 2500  # lowest bandwidth in Hz that is detected or extended
 RESOLUTION_HZ = 50  # approximate bin spacing of the average spectrum
 CLIFF_DB = 22  # smallest drop in level that counts as a low-pass filter's cut-off
+CERTAIN_CLIFF_DB = 32  # a drop that even a short excerpt, such as one held vowel, does not have by itself
 EDGE_DB = 12  # the cut-off frequency is where the level has fallen this far below the passband's
 
 # Ratios to a candidate cut-off frequency.
@@ -33,7 +34,7 @@ def average_spectrum(sound: Sound) -> np.ndarray:
     return 10 * np.log10(power)
 
 
-def find_bandwidth(sound: Sound) -> float:
+def find_bandwidth(sound: Sound, cliff_db: float = CLIFF_DB) -> float:
     """The bandwidth in Hz: the lowest cut-off in the average spectrum, or the Nyquist frequency if there is none.
 
     A cut-off that resampling from a common sample rate would explain is reported as that rate's Nyquist frequency.
@@ -42,7 +43,7 @@ def find_bandwidth(sound: Sound) -> float:
     level_db = average_spectrum(sound)
     frequencies = np.linspace(0, nyquist, len(level_db))
 
-    cutoff = _find_cutoff(level_db, frequencies, nyquist)
+    cutoff = _find_cutoff(level_db, frequencies, nyquist, cliff_db)
     if cutoff is None:
         return nyquist
 
@@ -60,15 +61,16 @@ def find_bandwidth(sound: Sound) -> float:
 
 
 def clip_bandwidth(clip: Clip) -> float:
-    """The bandwidth in Hz of a cached clip's first five seconds. It is measured once in each process."""
+    """The bandwidth in Hz of a cached clip's first half minute. It is measured once in each process."""
     key = (clip.digest, clip.rate)
     if key not in _clip_bandwidths:
-        _clip_bandwidths[key] = find_bandwidth(clip.part(0, 5 * clip.rate).sound())
+        found = find_bandwidth(clip.part(0, 30 * clip.rate).sound(), CERTAIN_CLIFF_DB)
+        _clip_bandwidths[key] = min(found, clip.native_rate / 2)
     return _clip_bandwidths[key]
 
 
-def _find_cutoff(level_db: np.ndarray, frequencies: np.ndarray, nyquist: float) -> float | None:
-    """The lowest frequency in Hz at which the level drops by `CLIFF_DB` and does not recover for half an octave."""
+def _find_cutoff(level_db: np.ndarray, frequencies: np.ndarray, nyquist: float, cliff_db: float) -> float | None:
+    """The lowest frequency in Hz at which the level drops by `cliff_db` and does not recover for half an octave."""
     # The highest level in the half octave above each bin. Looking further would be wrong, since upsampling leaves
     # faint images of the bass an octave above the cut-off.
     ceiling_db = np.array([level_db[index : int(1.45 * index) + 1].max() for index in range(len(level_db))])
@@ -76,7 +78,7 @@ def _find_cutoff(level_db: np.ndarray, frequencies: np.ndarray, nyquist: float) 
     candidates = np.flatnonzero((frequencies >= MIN_BANDWIDTH) & (frequencies * _STOPBAND_START < nyquist))
     passband_db = np.array([np.median(level_db[int(_PASSBAND_START * index) : index]) for index in candidates])
     stopband_db = ceiling_db[(_STOPBAND_START * candidates).astype(int)]
-    is_steep = passband_db - stopband_db > CLIFF_DB
+    is_steep = passband_db - stopband_db > cliff_db
     if not is_steep.any():
         return None
 

@@ -84,8 +84,11 @@ class Chain:
             length = spectra.fast_fft_size(samples * (1 + rng.uniform(-self.speed, self.speed)))
             longest = spectra.fast_fft_size(samples * (1 + self.speed))
         overhang = round(self.overhang * min(length, clip.samples))
-        spare = clip.samples - length  # negative if the clip is too short
-        start = int(rng.integers(min(spare, -overhang), max(spare + overhang, 0), endpoint=True))
+        # The crop may pass either end of the clip by `overhang`. A clip that is shorter than it lies anywhere within.
+        spare = clip.samples - length
+        earliest = min(-overhang, spare)
+        latest = max(spare + overhang, 0)
+        start = int(rng.integers(earliest, latest, endpoint=True))
         speech = {
             "speech": pad_or_trim(clip.read(start, length)[0] / clip.std, longest),
             "host_speech_length": length,

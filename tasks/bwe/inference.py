@@ -41,7 +41,7 @@ class BandwidthExtender(AudioModel, Protocol):
     def infer(self, wave: Tensor, keep: float) -> Tensor:
         """Narrow-band speech (B, 1, T), already at the output rate, to the same shape with its high band.
 
-        Below `keep` Hz the input passes unchanged.
+        Below `keep` Hz the input passes unchanged, except that missing bass may be added.
         """
 
 
@@ -91,6 +91,8 @@ def extend(model: BandwidthExtender, sound: Sound, bandwidth: float, only_where_
 def detect_bandwidths(model: BandwidthExtender, sound: Sound) -> list[float]:
     """Any lower bandwidths that only parts of the recording have, in rising order, and last the whole one's, in Hz."""
     overall = find_bandwidth(sound)
+    if model.config.input_rate:  # it can extend from only one bandwidth
+        return [overall]
     lower = [bandwidth for bandwidth in lower_bandwidths(sound, overall) if not is_full_band(model, bandwidth)]
     return [*lower, overall]
 

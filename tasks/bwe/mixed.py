@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 
 from common.audio import Sound
-from common.degrade.bandwidth import find_bandwidth
+from common.degrade.bandwidth import CERTAIN_CLIFF_DB, find_bandwidth
 from common.metrics.streams import pieces
 
 DISTINCT = 0.8  # two bandwidths count as different if their ratio is under this
@@ -20,7 +20,7 @@ MISSING_DB = 15  # treble counts as missing where it is this far under the gener
 def lower_bandwidths(sound: Sound, overall: float) -> list[float]:
     """The bandwidths in Hz, well under `overall`, that some channel has for two seconds in a row, in rising order."""
     per_second = [
-        [find_bandwidth(Sound.of(channel, sound.rate)) for channel in second]
+        [find_bandwidth(Sound.of(channel, sound.rate), CERTAIN_CLIFF_DB) for channel in second]
         for second in pieces(sound, sound.stats.samples, sound.rate)
     ]
     found = []

@@ -34,8 +34,10 @@ MUSDB_VALIDATION = {
 }
 
 
-def _set_aside_sums(item: Item, wanted: Sequence[str]) -> None:
+def set_aside_sums(item: Item, wanted: Sequence[str]) -> None:
     """Removes the files that are sums of other stems, unless they are `wanted`, in place. A mix becomes the mixture."""
+    if item.legacy:
+        return
     for name in _MIXTURE_NAMES:
         if name in item.parts and name not in wanted:
             item.parts.setdefault("mixture", item.parts.pop(name))
@@ -52,8 +54,7 @@ def require_stems(items: list[Item], wanted: Sequence[str]) -> list[str]:
     rest are dropped from the items, in place.
     """
     for item in items:
-        if not item.legacy:
-            _set_aside_sums(item, [name.lower() for name in wanted])
+        set_aside_sums(item, [name.lower() for name in wanted])
     if wanted:
         names = list(dict.fromkeys(name.lower() for name in wanted))  # in the given order, without repeats
     else:

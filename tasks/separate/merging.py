@@ -5,17 +5,17 @@ A stem that really has such a name is taken as it is.
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from common import checkpoint
 from common.audio import Blocks, Sound
 from common.data import Item
-from common.data.items import describe_unequal_lengths
 from common.data.sources import Recording, listing
-from common.errors import UserError, require
+from common.errors import require
 from common.metrics.streams import stacked
+from tasks.separate.dataset import set_aside_sums
 
 _ALL_BUT = "no_"
 
@@ -45,15 +45,12 @@ class _Sum(Recording):
 
     stems: dict[str, Recording]
 
-    def open(self) -> Sound:
-        sounds = {name: stem.open() for name, stem in self.stems.items()}
-        seconds = {name: sound.stats.samples / sound.rate for name, sound in sounds.items()}
-        if problem := describe_unequal_lengths(seconds):
-            raise UserError(problem)
-
+    def open(self, on_warning: Callable[[str], None] | None = None) -> Sound:
+        sounds = {name: stem.open(on_warning) for name, stem in self.stems.items()}
+        seconds = max(sound.stats.samples / sound.rate for sound in sounds.values())  # stems that end early are padded
         rate = max(sound.rate for sound in sounds.values())
         channels = max(sound.channels for sound in sounds.values())
-        samples = round(min(seconds.values()) * rate)
+        samples = round(seconds * rate)
         side_by_side = stacked([sound.to(rate, channels) for sound in sounds.values()], samples)
 
         def blocks() -> Blocks:
@@ -75,6 +72,7 @@ def _summed(stems: dict[str, Recording]) -> Recording:
 def merge_stems(items: list[Item[Recording]], sources: Sequence[str]) -> None:
     """In each song, replaces the stems that make up one of `sources` by their sum, in place."""
     for item in items:
+        set_aside_sums(item, sources)
         stems = set(item.parts) - {"mixture"}
         stems_by_source = {source: stems_in(source, stems) for source in sources}
         uses = Counter(name for names in stems_by_source.values() for name in names)

@@ -184,7 +184,8 @@ def _to_whole_units(model: UnitModel, chunk: np.ndarray) -> Tensor:
 def integrated_lufs(sound: Sound) -> float:
     """The integrated loudness of mono audio in LUFS, measured block by block.
 
-    It follows ITU-R BS.1770, except that only the relative gate applies, and not the absolute one.
+    It follows ITU-R BS.1770, except that only the relative gate applies, and not the absolute one. Models are
+    trained on levels that it has measured, so it cannot give way to the meter of --loudness.
     """
     sections = _k_weighting(sound.rate)
     filter_state = np.zeros((len(sections), 2))
