@@ -3,6 +3,7 @@
 Axes: B batch, S sources, C audio channels.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 import torchaudio
 from torch import Tensor
 
-from .layers import check_sizes
+from .layers import check_sizes, fp32
 
 BUNDLES = ("HDEMUCS_HIGH_MUSDB", "HDEMUCS_HIGH_MUSDB_PLUS")  # names of the pretrained weights in torchaudio.pipelines
 
@@ -52,6 +53,15 @@ class HybridDemucs(torchaudio.models.HDemucs):
             self.chunk_seconds = config.chunk_seconds
         # Pretrained weights include this norm, but the forward pass never uses it, and DDP would wait for its gradient.
         self.time_encoder[-1].norm1.requires_grad_(False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Separates (B, C, samples) into sources (B, S, C, samples). On a CPU, some sizes ignore autocast."""
+        # oneDNN's bf16 kernels for AMX give wrong results for the waveform branch's strided convolutions: outputs at
+        # 8 or 12 channels, and gradients at 16 or 24. Narrow networks have such layers, and so do those of many stems.
+        stem_channels = len(self.sources) * self.audio_channels
+        needs_fp32 = input.is_cpu and (self.config.width < 32 or stem_channels >= 16)
+        with fp32(input) if needs_fp32 else nullcontext():
+            return super().forward(input)
 
     def infer(self, wave: Tensor) -> Tensor:
         """Separates one chunk (B, C, samples), however short, into sources (B, S, C, samples)."""

@@ -94,6 +94,21 @@ def test_strided_convolutions_and_their_gradients_are_right_in_bf16(width, spect
     assert min(snr(exact, rounded) for exact, rounded in zip(*results, strict=True)) > 30
 
 
+@pytest.mark.parametrize(("width", "sources"), [(4, 4), (12, 4), (16, 4), (32, 4), (32, 8)])
+def test_hybrid_demucs_and_its_gradients_are_right_in_bf16(width, sources):
+    """With AMX, oneDNN gives unrelated values somewhere in each of these networks, except for (32, 4)."""
+    model = HybridDemucs(HybridDemucsConfig(width=width, sources=tuple("abcdefgh"[:sources])))
+    mixture = torch.randn(1, 2, 8192)
+    direction = torch.randn(1, sources, 2, 8192)
+    results = []
+    for bf16 in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            stems = model(mixture).float()
+        gradients = torch.autograd.grad(stems, [level.conv.weight for level in model.time_encoder[:4]], direction)
+        results.append([tensor.detach().numpy() for tensor in (stems, *gradients)])
+    assert min(snr(exact, rounded) for exact, rounded in zip(*results, strict=True)) > 30
+
+
 def test_the_bf16_flag_stays_near_fp32_and_needs_hardware(tmp_path, monkeypatch, capsys):
     model = HTDemucs(HTDemucsConfig(**TINY))
     checkpoint.save_model(tmp_path, checkpoint.describe("separate", HTDemucs, model.config), model.state_dict(), {})
