@@ -63,8 +63,8 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _digest(file: Path) -> str:
-    """A hash of all that a conversion depends on: the files' content, and their folder's name."""
-    digest = hashlib.sha256(bytes(Path(file.absolute().parent.name)))
+    """A hash of all that a conversion depends on: the files' content, and the factor in an mdctGAN folder's name."""
+    digest = hashlib.sha256(str(mdctgan.named_factor(file)).encode())
     for path in convert.files_read(file):
         with path.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())

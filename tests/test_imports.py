@@ -232,6 +232,12 @@ def test_mdctgans_input_rate_comes_from_its_folder(generator, hub, monkeypatch, 
     assert input_rate(str(generator)) == 16000
     assert "is taken to be for 16000 Hz" in capsys.readouterr().err
 
+    inner = generator.parent / "mine_2x/inner"
+    inner.mkdir(parents=True)
+    shutil.copy(generator, inner.parent)
+    monkeypatch.chdir(inner)
+    assert input_rate(f"../{generator.name}") == 24000
+
     folder = "vctk_fintune_G4A3L3_56ngf_6x"
     monkeypatch.setitem(hub.repos, "neoncloud/mdctGAN", {f"{folder}/latest_net_G.pth": generator.read_bytes()})
     assert input_rate(f"neoncloud/mdctGAN/{folder}") == 8000

@@ -1,5 +1,6 @@
 """mdctGAN's checkpoints: the generator in latest_net_G.pth, and the discriminators in latest_net_D.pth beside it."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,13 @@ def discriminator_file(generator_file: Path) -> Path | None:
     return file if file != generator_file and file.is_file() else None
 
 
+def named_factor(generator_file: Path) -> int | None:
+    """The upsampling factor that ends the name of a generator's folder, as in _3x. Nothing else tells it."""
+    folder = Path(os.path.abspath(generator_file)).parent  # not `resolve`: the Hub's cache links to files elsewhere
+    match = re.search(r"_([2346])x$", folder.name)
+    return int(match[1]) if match else None
+
+
 def _convert_discriminators(file: Path) -> Weights:
     """The weights of a `DiscriminatorDict` that holds the multi-scale patch discriminator as "mdct"."""
     names = {}
@@ -87,9 +95,8 @@ def convert(content: dict[Any, Any], file: Path) -> Converted:
     )
     converted = Converted("bwe", MdctGAN, config, rename(theirs, _GENERATOR), LICENCE)
 
-    # Only the folder's name tells the input rate.
-    if factor := re.search(r"_([2346])x$", file.absolute().parent.name):
-        config.input_rate = config.sample_rate // int(factor[1])
+    if factor := named_factor(file):
+        config.input_rate = config.sample_rate // factor
     else:
         converted.guesses.append(
             f"{file.name} is taken to be for {config.input_rate} Hz input. "
