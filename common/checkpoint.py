@@ -206,13 +206,18 @@ def describe(task: str, network: type, config: Any) -> dict[str, Any]:
     return described
 
 
-def save_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tensor], record: dict[str, Any]) -> None:
-    """Writes config.json and the weights. `record` (step and scores) goes into their header, so it cannot go stale."""
+def save_weights(path: Path, weights: Mapping[str, Tensor], header: dict[str, str] | None = None) -> None:
+    """Writes a .safetensors file atomically."""
     # Copies, because cuDNN keeps an RNN's weights as views of one buffer, which safetensors refuses.
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in weights.items()}
+    with atomic_write(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(copies, header))
+
+
+def save_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tensor], record: dict[str, Any]) -> None:
+    """Writes config.json and the weights. `record` (step and scores) goes into their header, so it cannot go stale."""
     write_text(folder / CONFIG, json.dumps(config, indent=2) + "\n")
-    with atomic_write(folder / WEIGHTS) as scratch:
-        scratch.write_bytes(safetensors.torch.save(copies, {"record": json.dumps(record)}))
+    save_weights(folder / WEIGHTS, weights, {"record": json.dumps(record)})
 
 
 def read_record(folder: Path) -> dict[str, Any]:

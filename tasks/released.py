@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import safetensors.torch
 import torch
 
 from common import checkpoint, hub
 from common.errors import UserError, as_user_error, first_line, require, warn
-from common.files import atomic_write, write_text
+from common.files import write_text
 from common.run.card import converted_card
 from common.run.state import part_path
 from models import convert
@@ -110,9 +109,7 @@ def _write(folder: Path, converted: Converted, origin: str) -> None:
     config[checkpoint.LICENCE] = converted.licence
     write_text(folder / checkpoint.CARD, converted_card(config, origin))
     for name, weights in converted.parts.items():
-        with atomic_write(part_path(folder, name)) as scratch:
-            copies = {key: tensor.contiguous().clone() for key, tensor in weights.items()}
-            scratch.write_bytes(safetensors.torch.save(copies))
+        checkpoint.save_weights(part_path(folder, name), weights)
     checkpoint.save_model(folder, config, model.state_dict(), record={})
 
     print(f"Converted {origin} to the model folder {folder}.\n{converted.licence}", file=sys.stderr)
