@@ -102,7 +102,7 @@ def main(args: Args) -> None:
     seconds = mixture.shape[1] / sound.rate
     print(machine(args.threads))
 
-    # This also warms both up.
+    # Compare the bare networks on one chunk, which also warms both up before they are timed.
     batch = torch.from_numpy(mixture)[None]
     chunk = batch[..., : model.config.chunk_samples]
     expected = peer(chunk).numpy()

@@ -21,7 +21,7 @@ FFT = 4096  # n_fft and window length, in samples
 HOP = FFT // 4  # STFT hop length, in samples
 BINS = FFT // 2  # the Nyquist bin is dropped
 _PADDING = 3 * HOP // 2  # on each side of the waveform, so that frame t is centred on the t-th hop
-_EMBEDDING_GAIN = 2.0  # multiplies the frequency embedding
+_EMBEDDING_GAIN = 2.0  # multiplies the frequency embedding: Demucs' freq_emb of 0.2 times its emb_scale of 10
 
 
 @dataclass
@@ -92,7 +92,7 @@ class HTDemucs(nn.Module):
 
         widths = [config.width * 2**level for level in range(LEVELS)]
         stem_channels = len(config.sources) * config.audio_channels
-        # The spectral branch has a real and an imaginary part for each channel.
+        # The spectral branch has a real and an imaginary part for each channel. A "t" marks the waveform branch.
         self.encoder = self._encoder([2 * config.audio_channels, *widths], spectral=True)
         self.decoder = self._decoder([2 * stem_channels, *widths], spectral=True)
         self.tencoder = self._encoder([config.audio_channels, *widths], spectral=False)
@@ -132,11 +132,12 @@ class HTDemucs(nn.Module):
         window = self.window / 1.5  # four overlapping squared Hann windows sum to 1.5
 
         # Overlap-add, one quarter of every frame at a time.
-        batch, channels, count, _ = frames.shape
-        hops = frames.new_zeros(batch, channels, count + 3, HOP)
-        for index in range(FFT // HOP):
+        batch, channels, num_frames, _ = frames.shape
+        quarters = FFT // HOP
+        hops = frames.new_zeros(batch, channels, num_frames + quarters - 1, HOP)
+        for index in range(quarters):
             quarter = slice(index * HOP, (index + 1) * HOP)
-            hops[:, :, index : index + count].addcmul_(frames[..., quarter], window[quarter])
+            hops[:, :, index : index + num_frames].addcmul_(frames[..., quarter], window[quarter])
         return hops.flatten(2)[..., _PADDING : _PADDING + samples]
 
     def _bottleneck(self, spectral: Tensor, temporal: Tensor) -> tuple[Tensor, Tensor]:

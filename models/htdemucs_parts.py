@@ -1,7 +1,8 @@
 """The layers of Hybrid Transformer Demucs: the levels of its two U-Nets, and the cross-domain transformer.
 
 Axes: B batch, F frequency bins, T frames, C feature channels, N tokens. Features are (B, F, T, C), with F = 1 in the
-waveform branch. The weights have the shapes of the authors' checkpoints, so the functions here apply them.
+waveform branch. Convolution modules only hold weights, in the shapes of the authors' checkpoints. They expect the
+channels first, so they are never called: `pointwise` and `_convolve` apply their weights instead.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ LEVELS = 4  # number of levels in each U-Net
 HEADS = 8  # number of attention heads
 STRIDE = 4  # downsampling by each level, over frequency in the spectral branch and over time in the other
 _KERNEL = 2 * STRIDE  # kernel size of the strided convolutions
-_CACHE_VALUES = 2**20  # size of the pieces that stay in a CPU's cache through a chain of element-wise steps
+_CACHE_VALUES = 2**20  # tensor elements that stay in a CPU's cache through a chain of element-wise steps
 _MIN_ONEDNN_VALUES = 20_480  # PyTorch uses oneDNN only for a convolution's input of more values than this
 
 
@@ -42,11 +43,11 @@ def _convolve(layer: Any, x: Tensor) -> Tensor:
     """Applies a convolution, transposed or not, to (B, F, T, C). A 1-D one runs along time, in each bin by itself."""
     function: Any = F.conv_transpose2d if layer.transposed else F.conv2d
     image = x.permute(0, 3, 1, 2)  # (B, C, F, T)
-    if layer.weight.ndim == 4:
+    if layer.weight.ndim == 4:  # a 2-D convolution
         output = function(image, layer.weight, layer.bias, stride=layer.stride, padding=layer.padding)
     elif layer.stride[0] > 1 and x.is_cpu and torch.is_autocast_enabled("cpu"):
         # With a stride along the last axis, oneDNN's bf16 kernels for AMX give wrong results at some channel counts,
-        # such as 8 and 12. Along the other axis they are slower, but right.
+        # such as 8 and 12. So time and frequency swap places here, which is slower, but right.
         options = {"stride": (*layer.stride, 1), "padding": (*layer.padding, 0)}
         output = function(x.permute(0, 3, 2, 1), layer.weight[..., None], layer.bias, **options).mT
     else:
@@ -56,11 +57,14 @@ def _convolve(layer: Any, x: Tensor) -> Tensor:
 
 
 def _in_pieces(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Applies a function that treats each index of axis 1 by itself. Inference on a CPU takes a few at a time."""
-    at_once = max(_CACHE_VALUES // x[:, 0].numel(), 1)
-    if not x.is_cpu or torch.is_grad_enabled() or at_once >= x.shape[1]:
+    """Applies a function that treats each bin of (B, F, T, C) by itself.
+
+    Inference on a CPU gives it a few bins at a time, so that its intermediate results stay in the cache.
+    """
+    bins_per_piece = max(_CACHE_VALUES // x[:, 0].numel(), 1)
+    if not x.is_cpu or torch.is_grad_enabled() or bins_per_piece >= x.shape[1]:
         return function(x)
-    return torch.cat([function(piece) for piece in x.split(at_once, 1)], 1)
+    return torch.cat([function(piece) for piece in x.split(bins_per_piece, 1)], 1)
 
 
 class GroupNorm(nn.Module):
@@ -97,9 +101,10 @@ def _fold_norm(x: Tensor, layer: Any, norm: GroupNorm) -> tuple[Tensor, Tensor]:
     with fp32(x):
         inputs = F.pad(x.float(), (0, 1), value=1)  # the bias becomes the weight of a constant channel
         weight = torch.cat([layer.weight.flatten(1), layer.bias[:, None]], 1)
-        count = x.shape[2] * len(weight)  # of the values that are normalised together
+        count = x.shape[2] * len(weight)  # number of output values that are normalised together
         mean = inputs.mean(2, keepdim=True) @ weight.mean(0)[:, None]  # (B, F, 1, 1)
-        mean_square = ((inputs.mT @ inputs) * (weight.T @ weight)).sum((2, 3), keepdim=True) / count
+        gram = inputs.mT @ inputs  # (B, F, C + 1, C + 1)
+        mean_square = (gram * (weight.T @ weight)).sum((2, 3), keepdim=True) / count
         variance = (mean_square - mean.square()).clamp(min=0)
 
         # One more channel holds the mean, which a weight of -1 subtracts.
@@ -128,7 +133,7 @@ class ResidualUnit(nn.Sequential):
         compress, first_norm, gelu, expand, second_norm, _, layer_scale = layers
         hidden = gelu(first_norm(_convolve(compress, x)))
 
-        # The last four layers are merged into one product for each half of the GLU.
+        # `expand`, `second_norm` and `layer_scale` are folded into one matmul for each half of the GLU.
         inputs, weight = _fold_norm(hidden, expand, second_norm)
         value_weight, gate_weight = weight.chunk(2)
         value_bias, gate_bias = second_norm.bias.chunk(2)
@@ -232,8 +237,8 @@ class TransformerLayer(nn.Module):
             self.self_attn = Attention(width, dropout)
         self.linear1 = nn.Linear(width, 4 * width)
         self.linear2 = nn.Linear(4 * width, width)
-        self.gamma_1 = LayerScale(width, 1e-4)
-        self.gamma_2 = LayerScale(width, 1e-4)
+        self.gamma_1 = LayerScale(width, 1e-4)  # adds the attention's output to the residual stream
+        self.gamma_2 = LayerScale(width, 1e-4)  # adds the feed-forward network's output
         self.norm_out = GroupNorm(width)
         self.drop = nn.Dropout(dropout)
 
@@ -290,5 +295,6 @@ class CrossTransformer(nn.Module):
         spectral = spectral.flatten(1, 2)  # (B, N, C)
         temporal = temporal.flatten(1, 2)
         for spectral_layer, temporal_layer in zip(self.layers, self.layers_t, strict=True):
+            # Each branch attends to the other as it was before this layer.
             spectral, temporal = spectral_layer(spectral, temporal), temporal_layer(temporal, spectral)
         return spectral.unflatten(1, (bins, frames)), temporal[:, None]

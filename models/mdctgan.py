@@ -39,8 +39,8 @@ class MdctGANConfig:
     head_width: int = 128  # size of each of the six attention heads
     # Samples in a training example, and so in an inference chunk: instance norm needs the length that it trained at.
     chunk_samples: int = field(default=127 * BINS, metadata={"cmd": False})
-    # How the input is upsampled. soxr is clean. torchaudio's short filter, which the released weights need, leaves a
-    # mirror image above the input's band; it needs an --input_rate, whose whole band then passes unchanged.
+    # How the input is upsampled. soxr leaves nothing above the input's band. torchaudio leaves a mirror image there,
+    # as the released weights expect. It needs an --input_rate, and all of the input's band then passes unchanged.
     resampler: Literal["soxr", "torchaudio"] = field(default="soxr", kw_only=True)
 
 
@@ -215,7 +215,8 @@ class MdctGAN(nn.Module):
         )
         if config.resampler == "torchaudio":
             check_sizes(config, input_rate=(1, config.sample_rate - 1))
-            if math.gcd(config.input_rate, config.sample_rate) < 25:  # its filter bank would take gigabytes
+            # Its filter has about input_rate * sample_rate / gcd**2 values, so an unusual rate would take gigabytes.
+            if math.gcd(config.input_rate, config.sample_rate) < 25:
                 raise ValueError("--resampler torchaudio needs a common --input_rate, such as 8000, 11025 or 16000")
         self.config = config
         self.mdct = Mdct()

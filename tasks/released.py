@@ -24,7 +24,7 @@ VERSION = 1  # part of each cached folder's name; raise it when a converter's re
 def resolve_checkpoint(name: str) -> str:
     """The model folder for a released name or file. Any other checkpoint is returned as it is.
 
-    A file or folder here goes before a name, and only a name is ever downloaded.
+    A local file or folder takes precedence over a released name, and only a name is ever downloaded.
     """
     path = Path(name).expanduser()
     if path.exists():
@@ -32,7 +32,7 @@ def resolve_checkpoint(name: str) -> str:
         has_own_model = any((path / folder / checkpoint.WEIGHTS).exists() for folder in (".", "best", "last"))
         if file is None or has_own_model:
             return name
-        with _explained(name):
+        with _reporting_bad_file(name):
             digest = _digest(file)
         return _cached(f"{file.stem}-{digest}", file.name, partial(_convert_file, file, name))
 
@@ -49,8 +49,8 @@ def resolve_checkpoint(name: str) -> str:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
-    """Reports what a converter raises for a file that is not as it expects."""
+def _reporting_bad_file(name: str) -> Iterator[None]:
+    """Turns what a converter raises for an unexpected file into a `UserError` about the checkpoint `name`."""
     try:
         yield
     except KeyError as error:
@@ -58,7 +58,7 @@ def _explained(name: str) -> Iterator[None]:
     except ValueError as error:
         raise UserError(f"no model at {name}: {first_line(error)}") from None
     except (TypeError, AttributeError, IndexError, ArithmeticError, RuntimeError) as error:
-        raise UserError(f"no model at {name}: it is not laid out as its authors' are ({first_line(error)})") from None
+        raise UserError(f"no model at {name}: it is not laid out as a released file ({first_line(error)})") from None
 
 
 def _digest(file: Path) -> str:
@@ -71,7 +71,7 @@ def _digest(file: Path) -> str:
 
 
 def _convert_file(file: Path, name: str) -> Converted:
-    with _explained(name):
+    with _reporting_bad_file(name):
         return convert.convert(file)
 
 
@@ -96,10 +96,10 @@ def _fetch_bundle(name: str) -> Converted:
 
 def _cached(key: str, origin: str, fetch: Callable[[], Converted]) -> str:
     """The cached model folder for `key`. `fetch` is called only if there is none yet, and `origin` names its source."""
-    return checkpoint.cached_model(f"{key}-v{VERSION}", lambda folder: _write(folder, fetch(), origin))
+    return checkpoint.cached_model(f"{key}-v{VERSION}", lambda folder: _save_converted(folder, fetch(), origin))
 
 
-def _write(folder: Path, converted: Converted, origin: str) -> None:
+def _save_converted(folder: Path, converted: Converted, origin: str) -> None:
     """Checks that the weights fit their network, saves them as a model folder, and tells the user of their licence."""
     with torch.random.fork_rng(devices=[]):  # whether the cache was filled must not change any later random draw
         model = checkpoint.build(converted.network, converted.config)

@@ -30,7 +30,7 @@ class Converted:
 class Placeholder:
     """Stands for a class or function that a pickle names. It takes any arguments, and does nothing."""
 
-    dotted_name = ""
+    dotted_name = ""  # what the pickle named, such as demucs.htdemucs.HTDemucs
 
     def __init__(self, *_: object) -> None:
         pass
@@ -40,13 +40,14 @@ class Placeholder:
 
 
 def read_pickle(file: Path) -> dict[Any, Any]:
-    """Reads a dictionary that `torch.save` wrote. Nothing that it names is imported or called."""
+    """Reads a dictionary that `torch.save` wrote. No class or function that it names is imported."""
     try:
         # torch can list the names only in its zip format. In the older one, it refuses any that it does not know.
         names = torch.serialization.get_unsafe_globals_in_checkpoint(file) if zipfile.is_zipfile(file) else []
-        allowed: list[Any] = [Fraction]
+        allowed: list[Any] = [Fraction]  # Demucs stores its segment length as one
         for name in set(names) - {"fractions.Fraction"}:
-            allowed.append((type("Placeholder", (Placeholder,), {"dotted_name": name}), name))
+            placeholder = type("Placeholder", (Placeholder,), {"dotted_name": name})
+            allowed.append((placeholder, name))  # torch then uses the placeholder wherever the pickle has this name
         with torch.serialization.safe_globals(allowed):
             content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception:  # a damaged pickle can raise anything, and torch's own message advises running it

@@ -22,11 +22,12 @@ HUB_IDS = {
     "htdemucs_ft": "adefossez/HTDemucs-ft",
     "hdemucs_mmi": "adefossez/Demucs-hdemucs_mmi",
 }
-HYBRID_CHUNK_SECONDS = 44.0  # as in the authors' command
+HDEMUCS_CHUNK_SECONDS = 44.0  # as in the authors' command
 
-# The arguments of the authors' classes that have only one value here. Most would change the result and no shape.
+# Arguments of the authors' classes for which only one value is supported. They are checked by name, because most
+# change the output without changing a tensor's shape, so a strict load would not notice.
 _FIXED = {"cac": True, "nfft": 4096, "stride": 4, "freq_emb": 0.2, "emb_scale": 10}
-_FIXED_HYBRID = _FIXED | {
+_FIXED_HDEMUCS = _FIXED | {
     "depth": 6,
     "dconv_mode": 1,
     "hybrid": True,
@@ -34,7 +35,7 @@ _FIXED_HYBRID = _FIXED | {
     "norm_starts": 4,
     "norm_groups": 4,
 }
-_FIXED_TRANSFORMER = _FIXED | {
+_FIXED_HTDEMUCS = _FIXED | {
     "depth": 4,
     "dconv_mode": 3,
     "use_train_segment": True,
@@ -50,7 +51,7 @@ _FIXED_TRANSFORMER = _FIXED | {
     "t_sparse_self_attn": False,
     "t_sparse_cross_attn": False,
 }
-_HYBRID_NAMES = {
+_HDEMUCS_NAMES = {
     "encoder": "freq_encoder",
     "decoder": "freq_decoder",
     "tencoder": "time_encoder",
@@ -77,10 +78,10 @@ def _shared_settings(kwargs: dict[str, Any], weights: Weights) -> dict[str, Any]
     }
 
 
-def _convert_hybrid(kwargs: dict[str, Any], theirs: Weights) -> Converted:
-    _require_fixed(kwargs, _FIXED_HYBRID)
-    config = HybridDemucsConfig(**_shared_settings(kwargs, theirs), chunk_seconds=HYBRID_CHUNK_SECONDS)
-    weights = rename(theirs, _HYBRID_NAMES)
+def _convert_hdemucs(kwargs: dict[str, Any], theirs: Weights) -> Converted:
+    _require_fixed(kwargs, _FIXED_HDEMUCS)
+    config = HybridDemucsConfig(**_shared_settings(kwargs, theirs), chunk_seconds=HDEMUCS_CHUNK_SECONDS)
+    weights = rename(theirs, _HDEMUCS_NAMES)
     # torchaudio's class has one more norm, which nothing reads.
     channels = len(weights["time_encoder.4.conv.weight"])
     weights["time_encoder.4.norm1.weight"] = torch.ones(channels)
@@ -88,10 +89,10 @@ def _convert_hybrid(kwargs: dict[str, Any], theirs: Weights) -> Converted:
     return Converted("separate", HybridDemucs, config, weights, LICENCE)
 
 
-def _convert_transformer(kwargs: dict[str, Any], weights: Weights) -> Converted:
-    _require_fixed(kwargs, _FIXED_TRANSFORMER)
+def _convert_htdemucs(kwargs: dict[str, Any], weights: Weights) -> Converted:
+    _require_fixed(kwargs, _FIXED_HTDEMUCS)
     config = HTDemucsConfig(**_shared_settings(kwargs, weights))
-    config.transformer_width = len(weights.get("channel_upsampler.weight", ()))
+    config.transformer_width = len(weights.get("channel_upsampler.weight", ()))  # 0 without the projections
     config.depth = int(kwargs.get("t_layers", config.depth))
     config.dropout = float(kwargs.get("t_dropout", config.dropout))
     config.chunk_samples = round(kwargs["segment"] * config.sample_rate)
@@ -103,9 +104,9 @@ def _convert_network(class_name: str, args: list[Any], kwargs: dict[str, Any], w
     if args:
         kwargs = kwargs | {"sources": args[0]}
     if class_name == "demucs.hdemucs.HDemucs":
-        return _convert_hybrid(kwargs, weights)
+        return _convert_hdemucs(kwargs, weights)
     if class_name == "demucs.htdemucs.HTDemucs":
-        return _convert_transformer(kwargs, weights)
+        return _convert_htdemucs(kwargs, weights)
     raise ValueError(f"it holds a {class_name}, and of Demucs' networks only HDemucs and HTDemucs are built here")
 
 
@@ -165,6 +166,7 @@ def listed_files(file: Path) -> list[Path]:
 
 
 def _ensemble(members: list[Converted], listing: dict[str, Any]) -> Converted:
+    """Joins the networks of a .yaml file, whose `weights` give each one's weight in each source's average."""
     config = members[0].config
     if any(member.network is not HTDemucs or member.config != config for member in members):
         raise ValueError("it lists an ensemble, which is supported only for HTDemucs networks with the same settings")

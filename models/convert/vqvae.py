@@ -51,6 +51,7 @@ def _pop_codebook(theirs: Weights) -> Weights:
     embedding = theirs.pop("encoder.codebook.embedding")
     counts = theirs.pop("encoder.codebook.ema_count")
     del theirs["encoder.codebook.ema_weight"]
+    # `vectors` divides the sums by these Laplace-smoothed counts.
     smoothed_counts = (counts + 1e-5) * counts.sum() / (counts.sum() + 1e-5 * len(counts))
     return {
         "codebook.sums": embedding * smoothed_counts[:, None],

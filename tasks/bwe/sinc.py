@@ -1,6 +1,6 @@
 """torchaudio's short windowed-sinc resampler, for models whose `resampler` is "torchaudio".
 
-It leaves a mirror image above the input's band. The released mdctGAN has never been given an input without one.
+It leaves a mirror image above the input's band. The released mdctGAN was trained only on such inputs, and needs it.
 """
 
 import itertools
@@ -34,13 +34,15 @@ def upsample(sound: Sound, rate: int) -> Sound:
 
     def blocks() -> Blocks:
         buffer = np.zeros((sound.channels, margin), np.float32)
-        ending = np.zeros((sound.channels, margin + period), np.float32)
+        ending = np.zeros((sound.channels, margin + period), np.float32)  # silence that flushes the buffer
         for block in itertools.chain(sound.blocks(), [ending]):
             buffer = np.concatenate([buffer, block], axis=1)
             ready = (buffer.shape[1] - 2 * margin) // period * period  # samples that have their margin on both sides
             if ready > 0:
                 upsampled = resample(torch.from_numpy(buffer), sound.rate, rate).numpy()
-                yield upsampled[:, margin * rate // sound.rate : (margin + ready) * rate // sound.rate]
+                start = margin * rate // sound.rate
+                stop = (margin + ready) * rate // sound.rate
+                yield upsampled[:, start:stop]
                 buffer = buffer[:, ready:]
 
     return Sound(rate, sound.channels, blocks)

@@ -21,7 +21,7 @@ _ALL_BUT = "no_"
 
 
 def with_complement(sources: Sequence[str]) -> list[str]:
-    """The names in lower case. A single one is joined by its complement, as vocals is by no_vocals."""
+    """The names in lower case, without repeats. A single one gains its complement: vocals gains no_vocals."""
     names = list(dict.fromkeys(name.lower() for name in sources))
     if len(names) != 1:
         return names
@@ -61,6 +61,7 @@ class _Sum(Recording):
 
 
 def _summed(stems: dict[str, Recording]) -> Recording:
+    """The sum of the stems. Its version joins theirs, so that the cache notices a change in any of them."""
     first, *others = stems.values()
     if not others:
         return first
