@@ -22,6 +22,7 @@ from models.convert import mdctgan
 from models.htdemucs import HTDemucs, HTDemucsConfig
 from models.mdctgan import MdctGAN, MdctGANConfig
 from models.vqvae import HOP, SILENCE, VQVAE, WARM_UP, VQVAEConfig, mu_law
+from package.api import Model
 from tasks.bwe import sinc
 from tasks.bwe.inference import extend
 from tasks.loading import load_checkpoint
@@ -69,6 +70,12 @@ def test_a_name_is_fetched_and_converted_once_and_tells_its_licence(htdemucs, hu
     monkeypatch.setattr(hub_client, "download", None)  # any further download would fail
     assert resolve_checkpoint("adefossez/HTDemucs") == resolve_checkpoint("htdemucs")
     assert capsys.readouterr().err == ""
+
+
+def test_the_python_interface_takes_a_name(htdemucs):
+    model = Model("htdemucs", "cpu")
+    assert model.task == "separate"
+    assert_same(model.network.state_dict(), htdemucs.state_dict())
 
 
 def test_a_converted_folder_can_be_pushed_and_used_from_the_hub(htdemucs):
