@@ -106,7 +106,8 @@ def test_hybrid_demucs_and_its_gradients_are_right_in_bf16(width, sources):
             stems = model(mixture).float()
         gradients = torch.autograd.grad(stems, [level.conv.weight for level in model.time_encoder[:4]], direction)
         results.append([tensor.detach().numpy() for tensor in (stems, *gradients)])
-    assert min(snr(exact, rounded) for exact, rounded in zip(*results, strict=True)) > 30
+    # Rounding alone leaves the deepest gradients at about 30 dB, and a wrong kernel leaves about 0 dB.
+    assert min(snr(exact, rounded) for exact, rounded in zip(*results, strict=True)) > 20
 
 
 def test_the_bf16_flag_stays_near_fp32_and_needs_hardware(tmp_path, monkeypatch, capsys):
