@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
+from .layers import fp32
+
 HEADS = 2  # number of attention heads
 REACH = 4  # relative position embeddings cover this many frames on each side
 STRIDES = (8, 8, 4, 2)  # the decoder's upsampling factors, whose product is the hop length
@@ -256,6 +258,7 @@ class Decoder(nn.Module):
 
     def __init__(self, inputs: int, width: int, conditions: int) -> None:
         super().__init__()
+        self.is_narrow = width < 128 or conditions < 32
         self.downs = nn.ModuleList()  # these take the DSP signals from the sample rate down to the frame rate
         for stride in reversed(STRIDES):
             downsample = weight_norm(nn.Conv1d(conditions, conditions, 2 * stride, stride=stride, padding=stride // 2))
@@ -272,6 +275,13 @@ class Decoder(nn.Module):
 
     def forward(self, z: Tensor, condition: Tensor, singer: Tensor) -> Tensor:
         """Maps z (B, inputs, T) and the DSP signals (B, conditions, 512 * T) to a waveform (B, 512 * T)."""
+        # oneDNN's bf16 kernels for AMX give wrong results for strided convolutions of a few channels.
+        if self.is_narrow and z.is_cpu:
+            with fp32(z):
+                return self._decode(z.float(), condition.float(), singer.float())
+        return self._decode(z, condition, singer)
+
+    def _decode(self, z: Tensor, condition: Tensor, singer: Tensor) -> Tensor:
         pyramid = [condition]  # from the highest resolution to the lowest, and popped in the opposite order
         for down in self.downs:
             pyramid.append(down(pyramid[-1]))

@@ -11,6 +11,7 @@ from common import gan
 from common.flags import parse
 from models.dbaiat import DBAIAT, DBAIATConfig
 from models.hdemucs import HybridDemucs, HybridDemucsConfig
+from models.sovits_parts import Decoder
 from tasks.separate.svd import svd_penalty
 
 
@@ -62,3 +63,15 @@ def test_gan_scripts_log_both_discriminator_losses_and_let_cudnn_benchmark(task,
     assert row["loss_critic_real"] + row["loss_critic_fake"] == pytest.approx(row["loss_critic"])
     assert row["loss_critic_real"] > row["loss_critic_fake"] > 0  # new discriminators answer about 0 to everything
     assert torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize(("width", "conditions"), [(64, 66), (128, 10)])
+def test_a_narrow_singing_decoder_has_the_gradients_of_fp32_under_bf16(width, conditions):
+    decoder = Decoder(8, width, conditions)
+    inputs = torch.randn(2, 8, 4), torch.randn(2, conditions, 4 * 512), torch.randn(2, 8, 1)
+    gradients = []
+    for bf16 in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            loss = decoder(*inputs).square().sum()
+        gradients.append(torch.cat([part.flatten() for part in torch.autograd.grad(loss, decoder.parameters())]))
+    assert (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
