@@ -3,7 +3,9 @@
 import io
 import os
 import signal
+import struct
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 import soundfile
 from support import hiss, load, save, snr
 
-from common.audio import Sound, open_sound, write
+from common.audio import Sound, decoding, open_sound, write, writing
 from common.errors import UserError
 
 RATE = 16000
@@ -195,6 +197,23 @@ def test_plain_pcm_has_the_very_samples_that_ffmpeg_gives(tmp_path, container_fo
     np.testing.assert_array_equal(open_sound(tmp_path / "a.wav").read(), expected)
 
 
+@pytest.mark.parametrize(
+    ("bits", "frame_bytes", "start"), [(24, 8, b""), (16, 4, b"\xff\x1f\x00\xe8")], ids=["padded samples", "DTS"]
+)
+def test_a_wav_file_that_only_claims_plain_pcm_is_left_to_ffmpeg(monkeypatch, bits, frame_bytes, start):
+    samples = start + sweep(1).tobytes()
+    format_chunk = struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, 2, RATE, RATE * frame_bytes, frame_bytes, bits)
+    content = b"WAVE" + format_chunk + b"data" + struct.pack("<I", len(samples)) + samples
+    monkeypatch.setattr(decoding, "_open_pcm", None)
+    assert open_sound(b"RIFF" + struct.pack("<I", len(content)) + content).rate == RATE
+
+
+@pytest.mark.parametrize("name", ["a.raw", "a.mp3", "caf\udce9.wav"], ids=ascii)
+def test_a_wav_file_is_read_under_any_name(tmp_path, name):
+    path = save(tmp_path / "a.wav", sweep(1)).rename(tmp_path / name)
+    np.testing.assert_array_equal(decoded(path)[0], sweep(1))
+
+
 @pytest.mark.parametrize(("right", "cancels"), [(-sweep(1), True), (hiss(RATE), False), (np.zeros(RATE), False)])
 def test_channels_that_cancel_are_named_when_they_are_mixed(tmp_path, capsys, right, cancels):
     sound = open_sound(save(tmp_path / "a.wav", [sweep(1), right]))
@@ -253,3 +272,38 @@ def test_a_refused_last_write_leaves_no_file(tmp_path, kind):
     with pytest.raises(OSError, match="too large"), file_size_limit((tmp_path / "whole").stat().st_size - 1):
         write([tmp_path / "cut"], sound, kind)
     assert os.listdir(tmp_path) == ["whole"]
+
+
+@pytest.fixture
+def press_ctrl_c():
+    """Sends this process SIGINT, with Python's own handler, which a job in the background would lack."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "ogg"])
+def test_ctrl_c_within_a_write_stops_it_and_leaves_no_file(tmp_path, monkeypatch, press_ctrl_c, kind):
+    class Interrupted(writing._CheckedFile):
+        def write(self, content):
+            if self.tell() > 5000:
+                press_ctrl_c()
+            return super().write(content)
+
+    monkeypatch.setattr(writing, "_CheckedFile", Interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        write([tmp_path / "a"], Sound.of(hiss(5 * RATE), RATE), kind)
+    assert not os.listdir(tmp_path)
+
+
+def test_ctrl_c_within_a_read_stops_it(tmp_path, monkeypatch, press_ctrl_c):
+    class Interrupted(io.BytesIO):
+        def readinto(self, buffer):
+            if len(buffer) > 1000:
+                press_ctrl_c()
+            return super().readinto(buffer)
+
+    sound = open_sound(save(tmp_path / "a.wav", hiss(RATE)).read_bytes())
+    monkeypatch.setattr(decoding, "io", SimpleNamespace(BytesIO=Interrupted))
+    with pytest.raises(KeyboardInterrupt):
+        sound.read()

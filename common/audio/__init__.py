@@ -2,8 +2,9 @@
 
 sound.py      `Sound`, a stream of blocks, with resampling and remixing
 decoding.py   `open_sound`, which reads any file that FFmpeg can
-wav.py        checking a WAV file's header against its size, and reading plain PCM
+wav.py        checking a WAV file's header against its size
 writing.py    `write`, and the output formats
+interrupts.py keeping Ctrl-C from being lost within libsndfile
 """
 
 from .decoding import MAX_CHANNELS, MAX_RATE, MIN_RATE, open_sound, promised_seconds

@@ -1,26 +1,33 @@
-"""Decoding with FFmpeg. The result keeps the file's timeline, at the sample rate and channel count of its start."""
+"""Decoding with FFmpeg. The result keeps the file's timeline, at the sample rate and channel count of its start.
+
+Plain PCM WAV is read with soundfile, to the same samples: FFmpeg is slow to open each file of a corpus of short clips.
+"""
 
 import io
 import re
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
 import av
 import numpy as np
+import soundfile
 from av.container import InputContainer
 from av.stream import Disposition
 
 from ..errors import UserError, require, warn
+from .interrupts import defer_ctrl_c, open_soundfile
 from .sound import BLOCK, Blocks, Sound
-from .wav import WavHeader, pcm_blocks, read_wav_header
+from .wav import check_wav
 
 MIN_RATE, MAX_RATE = 1000, 768_000  # sample rates that a file may have, in Hz
 MAX_CHANNELS = 64
 _JITTER_SECONDS = 0.1  # timestamps and stated durations may be off by this much in a sound file
 _MAX_GAP_SECONDS = 600  # a longer jump in the timestamps is taken for a reset of the clock, and is not filled
+_PCM_SUBTYPES = ("PCM_16", "PCM_24", "FLOAT")  # the encodings of WAV that soundfile reads
 _RAW_FORMATS = ("mp3", "aac", "ac3", "eac3")  # frames one after another, with no timestamps
 _TAG = re.compile(b"TAG|APETAGEX|LYRICSBEGIN|ID3")  # how a tag begins, at a file's end or between two joined files
 _ID3V2_HEADER = re.compile(b"ID3[\x02-\x04]\x00.([\x00-\x7f]{4})", re.DOTALL)  # ends with the tag's size
@@ -30,7 +37,7 @@ _ID3V2_HEADER = re.compile(b"ID3[\x02-\x04]\x00.([\x00-\x7f]{4})", re.DOTALL)  #
 def _as_decoding_error() -> Iterator[None]:
     try:
         yield
-    except (av.FFmpegError, OSError, ValueError) as error:
+    except (av.FFmpegError, soundfile.LibsndfileError, OSError, ValueError) as error:
         raise UserError(f"it cannot be decoded as audio ({getattr(error, 'strerror', error)})") from None
 
 
@@ -246,16 +253,50 @@ def finite_blocks(blocks: Blocks) -> Blocks:
             yield block
 
 
-def _first_format(file: Path | bytes, header: WavHeader, track: int | None) -> tuple[int, int]:
-    """The sample rate and channel count of the first frame that can be decoded."""
-    if header.pcm:
-        return header.pcm.rate, header.pcm.channels
-    with open_container(file, header.understates_size) as container:
+def _open_pcm(file: Path | bytes) -> Sound | None:
+    """Opens a WAV file with soundfile, or returns None if its encoding is not plain PCM."""
+
+    def source() -> io.BytesIO | str | bytes:
+        if isinstance(file, bytes):
+            return io.BytesIO(file)
+        return str(file) if sys.platform == "win32" else bytes(file)  # bytes, for a name that is not UTF-8
+
+    def blocks() -> Blocks:
+        with open_soundfile(source()) as wav:
+            for start in range(0, wav.frames, BLOCK):
+                with defer_ctrl_c():
+                    block = wav.read(BLOCK, "float32", always_2d=True).T
+                require(block.shape[1] == min(BLOCK, wav.frames - start), "it could not be read to its end")
+                yield block
+
+    # soundfile raises `TypeError` for any file whose name ends in .raw.
+    with suppress(soundfile.LibsndfileError, TypeError), open_soundfile(source()) as wav:
+        if wav.subtype in _PCM_SUBTYPES and wav.frames:
+            return Sound(wav.samplerate, wav.channels, blocks)
+    return None
+
+
+def _open_with_ffmpeg(
+    file: Path | bytes, track: int | None, ignore_length: bool, on_warning: Callable[[str], None]
+) -> Sound:
+    """Opens any file, in the format of the first frame that can be decoded."""
+    with open_container(file, ignore_length) as container:
         decoder = _Decoder(container, track)
         frame = next(decoder.frames(), None)
     if frame is None:
         raise UserError("it cannot be decoded as audio" if decoder.bad_packets else "it holds no samples")
-    return frame.sample_rate, frame.layout.nb_channels
+    rate = frame.sample_rate
+    channels = frame.layout.nb_channels
+
+    def blocks() -> Blocks:
+        with open_container(file, ignore_length) as container:
+            decoder = _Decoder(container, track)
+            yield from map(frame_samples, decoder.float_frames())
+            silent_samples = round(decoder.finish(on_warning) * rate)
+        for start in range(0, silent_samples, BLOCK):
+            yield np.zeros((channels, min(BLOCK, silent_samples - start)), np.float32)
+
+    return Sound(rate, channels, blocks)
 
 
 def stated_seconds(file: Path | bytes) -> float | None:
@@ -273,23 +314,12 @@ def open_sound(file: Path | bytes, track: int | None = None, on_warning: Callabl
     label = "" if isinstance(file, bytes) else f"{file}: "
     warn_once = cache(on_warning or (lambda message: warn(label + message)))
     with _as_decoding_error():
-        header = read_wav_header(file)
-    rate, channels = _first_format(file, header, track)
-    check_format(rate, channels)
-    if header.understates_size:
+        wav = check_wav(file)
+        pcm = _open_pcm(file) if wav.is_as_stated and not track else None
+    sound = pcm or _open_with_ffmpeg(file, track, wav.understates_size, warn_once)
+    check_format(sound.rate, sound.channels)
+    if wav.understates_size:
         warn_once("its header states too small a size, so it is read to the end of the file")
-    if header.has_second_file:
+    if wav.has_second_file:
         warn_once("a second WAV file is appended to it, which is left out: join them with an audio editor")
-
-    def decoded_blocks() -> Blocks:
-        with open_container(file, header.understates_size) as container:
-            decoder = _Decoder(container, track)
-            yield from map(frame_samples, decoder.float_frames())
-            silent_samples = round(decoder.finish(warn_once) * rate)
-        for start in range(0, silent_samples, BLOCK):
-            yield np.zeros((channels, min(BLOCK, silent_samples - start)), np.float32)
-
-    def blocks() -> Blocks:
-        return finite_blocks(pcm_blocks(file, header.pcm) if header.pcm else decoded_blocks())
-
-    return Sound(rate, channels, blocks, on_warning=warn_once)
+    return Sound(sound.rate, sound.channels, lambda: finite_blocks(sound.blocks()), on_warning=warn_once)

@@ -10,6 +10,7 @@ import soundfile
 
 from ..errors import UserError, require
 from ..files import atomic_write
+from .interrupts import defer_ctrl_c, open_soundfile
 from .sound import Sound
 
 FORMATS = {  # for each value of --format: the file extension, and libsndfile's container and encoding
@@ -84,12 +85,13 @@ def _write_with_gain(paths: list[Path], sound: Sound, gain: float, options: dict
     peak = 0.0
     with ExitStack() as stack:
         files = [stack.enter_context(_CheckedFile(path, "w+")) for path in paths]
-        encoders = [stack.enter_context(soundfile.SoundFile(f, "w", sound.rate, channels, **options)) for f in files]
+        encoders = [stack.enter_context(open_soundfile(file, "w", sound.rate, channels, **options)) for file in files]
         for block in sound.blocks():
             require(np.isfinite(block).all(), "the model gave NaN or infinite samples")
             peak = max(peak, float(np.abs(block).max(initial=0)))
             for file, encoder, part in zip(files, encoders, np.split(block * gain, len(files)), strict=True):
-                encoder.write((part[order] if order else part).T)
+                with defer_ctrl_c():
+                    encoder.write((part[order] if order else part).T)
                 file.raise_if_refused()
     for file in files:
         file.raise_if_refused()
