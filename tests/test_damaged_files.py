@@ -78,6 +78,19 @@ def test_damaged_frames_keep_their_time(container_format, codec, filler, frames)
     assert "filled with silence" in warnings[0]
 
 
+def test_a_flac_frame_with_a_wrong_checksum_becomes_silence():
+    file = io.BytesIO()
+    soundfile.write(file, hiss(3 * RATE), RATE, format="FLAC")
+    content = bytearray(file.getvalue())
+    expected, _, _ = decoded(bytes(content))
+    content[packet_starts(bytes(content))[5] - 1] ^= 0xFF  # the checksum ends the frame
+    audio, _, warnings = decoded(bytes(content))
+    assert len(audio) == len(expected)
+    assert np.flatnonzero(audio != expected).size > 0
+    assert not audio[audio != expected].any()
+    assert "filled with silence" in warnings[0]
+
+
 def test_a_lost_ogg_page_keeps_its_time():
     content = bytearray(encoded(sweep(4, 48000), "ogg", "libopus", 48000))
     expected, _, _ = decoded(bytes(content))

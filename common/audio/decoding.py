@@ -90,7 +90,10 @@ def _tag_bytes(content: bytes) -> int:
     header = _ID3V2_HEADER.search(content)
     if not header:
         return len(content)
-    return header.end() + sum(byte << shift for byte, shift in zip(header[1], (21, 14, 7, 0), strict=True))
+    size = 0
+    for byte in header[1]:  # ID3v2 uses seven bits of each byte
+        size = size * 128 + byte
+    return header.end() + size
 
 
 class _Decoder:
@@ -101,6 +104,8 @@ class _Decoder:
         self.stream = _choose_stream(container, track)
         require(self.stream.codec_context, "FFmpeg has no decoder for its codec")
         self.stream.codec_context.thread_count = 1  # a decoder's threads can hang a process that is forked later
+        if self.stream.codec_context.name == "flac":  # by default, a frame with a wrong checksum is decoded to noise
+            self.stream.codec_context.options = {"err_detect": "crccheck+explode"}
         self.promised_seconds = promised_seconds(container, track)
         self.video_start = _video_start(container)
         self.is_raw = container.format.name in _RAW_FORMATS
@@ -167,7 +172,8 @@ class _Decoder:
             time = None if self.is_raw else frame.time
             if time is not None and expected_time is not None:
                 jump = time - expected_time
-                tolerance = 0.001 if is_first or self.container.format.name == "flac" else _JITTER_SECONDS
+                is_exact = is_first or self.container.format.name == "flac"  # FLAC's frames count their samples
+                tolerance = 0.001 if is_exact else _JITTER_SECONDS
                 if tolerance < jump < _MAX_GAP_SECONDS:
                     gap = jump
                 elif self.video_start is not None and not is_first and abs(jump) <= tolerance:
