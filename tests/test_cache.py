@@ -13,7 +13,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from support import hiss, load, save
+from support import arguments, hiss, load, save
 
 from common import data
 from common.data import cache, store
@@ -224,6 +224,17 @@ def test_the_size_is_told_first_and_a_full_disk_is_refused(tmp_path, decoded, mo
     assert not decoded
     data.cache_items(items, "Data", 16000)
     assert "takes about 3.2 MB" in capsys.readouterr().out
+
+
+def test_sources_that_fit_only_one_by_one_are_refused_before_any_is_decoded(tmp_path, folder, decoded, monkeypatch):
+    other = shutil.copytree(folder, tmp_path / "other")
+    args = arguments("vqvae", tmp_path / "run", f"--dataset {folder} --valid_dataset {other}")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=9 * CLIP_BYTES))
+    with pytest.raises(UserError, match=r"all 2 sources takes about 0\.4 MB"):
+        data.load(args, "speech", 16000)
+    assert not decoded
+    cached(folder)  # what is already cached needs no more room
+    assert len(data.load(args, "speech", 16000).train) == 6
 
 
 def test_a_warning_is_repeated_from_the_cache(tmp_path, capsys):

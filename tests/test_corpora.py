@@ -128,6 +128,22 @@ def test_wrapper_folders_are_passed_and_a_speakers_own_are_not(tmp_path, files, 
     assert speakers(touch(tmp_path, *files)) == expected
 
 
+@pytest.mark.parametrize(
+    ("flags", "known", "found"),
+    [
+        ("", [], "one (1), two (1). These are folders within ann. If that is one speaker, give --speaker_pattern"),
+        ("--speaker_pattern /(ann)/", [], "ann (2).\n"),
+        ("", ["ann"], "ann (2).\n"),
+        ("--valid_dataset valid", [], "ann (2).\n"),
+    ],
+)
+def test_a_wrapper_may_be_one_speakers_folder_of_albums(tmp_path, monkeypatch, capsys, flags, known, found):
+    monkeypatch.chdir(touch(tmp_path, "set/ann/one/1.wav", "set/ann/two/1.wav", "valid/ann/1.wav"))
+    with pytest.raises(SystemExit, match="0"):
+        data.load(arguments("vqvae", "run", f"--dataset set --dry_run {flags}"), "speech", 16000, known_speakers=known)
+    assert f"in set: {found}" in capsys.readouterr().out
+
+
 def test_a_pattern_that_is_wrong_is_named(tmp_path):
     touch(tmp_path, "a/1.wav")
     for pattern, message in (("(p", "not a regular expression"), ("(p9)_", "matches no path .* such as .*/a/1.wav")):
@@ -169,7 +185,7 @@ def test_a_run_folder_within_the_data_is_not_data(tmp_path, run):
     ("name", "content"),
     [
         ("metadata.csv", "file_name,speaker\ndata/1.wav,Zoë\ndata/2.wav,19\ndata/4.wav,x\n".encode()),
-        ("metadata.csv", "speaker;file_name\r\nZoë;data\\1.wav\r\n19;./data/2.wav\r\n".encode("cp1252")),
+        ("metadata.csv", "speaker;file_name\r\nZoë;data\\1.wav\r\n19;./data/2.wav\r\n".encode()),
         ("metadata.csv", "file_name\tspeaker_id\ndata/1.wav\tZoë\ndata/2.wav\t19\n".encode("utf-8-sig")),
         (
             "data/metadata.jsonl",
@@ -184,6 +200,20 @@ def test_a_metadata_file_names_the_speakers(tmp_path, capsys, name, content):
     said = capsys.readouterr().err
     assert "its metadata omits them: data/3.wav" in said
     assert ("lacks 1 files" in said) == (b"4.wav" in content)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_metadata_file_in_another_encoding_is_named(tmp_path, capsys, encoding):
+    (touch(tmp_path, "data/1.wav") / "metadata.csv").write_text("file_name,speaker\ndata/1.wav,Zoë\n", encoding)
+    assert speakers(tmp_path) == {"data": 1}
+    assert "metadata.csv is ignored, because it is not in UTF-8" in capsys.readouterr().err
+
+
+def test_a_metadata_file_may_have_absolute_paths_and_several_test_splits(tmp_path):
+    touch(tmp_path, "1.wav", "2.wav")
+    rows = ["file_name,speaker,split", f"{tmp_path / '1.wav'},ann,train", "2.wav,bob,test_unseen"]
+    (tmp_path / "metadata.csv").write_text("\n".join(rows))
+    assert speakers(tmp_path) == {"ann": 1}
 
 
 def test_a_metadata_file_gives_pairs_and_splits(tmp_path):

@@ -20,7 +20,7 @@ from ..audio.decoding import stated_seconds
 from ..chunks import windows
 from ..errors import UserError, require
 from .recordings import Origin, Recording
-from .store import Entry, Recipe, cache_root, fetch, short_hash
+from .store import Entry, Recipe, cache_root, fetch, require_space, short_hash, stored_origins
 
 if TYPE_CHECKING:
     import datasets
@@ -222,9 +222,8 @@ def _rows_at(rate: int, channels: int, recording: Recording) -> Iterator[dict[st
     return decoded_rows(recording, rate, channels)
 
 
-def cache_recordings(recordings: list[Recording], rate: int, channels: int, source: str = "") -> list[Clip | str]:
-    """Caches recordings of one source. Returns for each one its clip, or the reason why it is unusable."""
-    recipe: Recipe[Recording] = Recipe(
+def _decoding_recipe(recordings: list[Recording], rate: int, channels: int) -> Recipe[Recording]:
+    return Recipe(
         title="Decoding",
         settings=[VERSION, rate, channels, any(recording.legacy for recording in recordings)],
         columns=FEATURES,
@@ -233,6 +232,22 @@ def cache_recordings(recordings: list[Recording], rate: int, channels: int, sour
         checksum=_file_checksum,
         parallel=True,
     )
+
+
+def require_cache_space(by_source: dict[str, list[Recording]], rate: int, channels: int) -> None:
+    """Refuses sources whose new recordings do not fit on the disk. A changed one takes its old version's place."""
+    needed_bytes = 0.0
+    for source, recordings in by_source.items():
+        stored = stored_origins(_decoding_recipe(recordings, rate, channels), source)
+        new = [recording for recording in recordings if recording.origin not in stored]
+        needed_bytes += sum(_estimate_bytes(new, rate, channels))
+    if needed_bytes:
+        require_space(f"Decoding all {len(by_source)} sources", needed_bytes)
+
+
+def cache_recordings(recordings: list[Recording], rate: int, channels: int, source: str = "") -> list[Clip | str]:
+    """Caches recordings of one source. Returns for each one its clip, or the reason why it is unusable."""
+    recipe = _decoding_recipe(recordings, rate, channels)
     entries = [Entry(recording, recording.origin, recording.version) for recording in recordings]
 
     results: list[Clip | str] = []

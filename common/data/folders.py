@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -93,7 +93,7 @@ def _apply_metadata(folder: Folder, files: list[_File], rows: list[Row]) -> list
         for file in row_files.values():
             file.speaker = row.speaker
             if row.split:
-                file.split = named_split(row.split)
+                file.split = "test" if row.split.lower().startswith("test") else named_split(row.split)
                 file.split_name = row.split
     return matched
 
@@ -138,12 +138,22 @@ def _items_from_paths(folder: Folder, files: list[_File], layout: Layout, legacy
         _, item = items.setdefault((key, file.split), (file.split_name, Item(name, group, {}, file.split)))
         if layout == "pairs" and file.speaker:
             item.group = file.speaker
+        if layout == "speech" and wrappers and not file.speaker:
+            item.wrapper = path.parts[0]
         for role, track in tracks.items():
             recording = from_file(folder.root / file.path, track)
             if role in item.parts:
                 raise UserError(f"{recording} and {item.parts[role]} are both {role} of {name}: remove one")
             item.parts[role] = recording
     return list(items.values())
+
+
+def _matching_split(wanted: str, names: Collection[str]) -> str | None:
+    """The split that is called `wanted`, or else by another plain word for it, as dev is for validation."""
+    if wanted in names:
+        return wanted
+    split = named_split(wanted) if wanted.isalpha() else None  # train-clean-100 has no other name
+    return next((name for name in names if split and name.isalpha() and named_split(name) == split), None)
 
 
 def _select_requested(items: list[tuple[str, Item]], request: Request) -> list[Item]:
@@ -159,13 +169,11 @@ def _select_requested(items: list[tuple[str, Item]], request: Request) -> list[I
 
     selected = []
     for term in request.slices:
-        # "validation" also asks for a folder called val or dev.
-        synonyms = [name for name in by_name if name.isalpha() and named_split(name) == (named_split(term.name) or "")]
-        names = [term.name] if term.name in by_name or not term.name.isalpha() else synonyms
-        if not names or names[0] not in by_name:
+        name = _matching_split(term.name, by_name)
+        if name is None:
             warn_in_main_process(f"{request.location} has no split {term.name}, so --dataset_split is ignored for it")
             return [item for _, item in items]
-        selected += [by_name[names[0]][row] for row in term.rows(len(by_name[names[0]]))]
+        selected += [by_name[name][row] for row in term.rows(len(by_name[name]))]
     require(selected, f"{request.location} has nothing in the part of its split that was asked for")
     for item in selected:
         item.split = None
@@ -216,5 +224,6 @@ def apply_speaker_pattern(items: list[Item], pattern: str, folder_name: str) -> 
     for item in items:
         if match := re.search(typed_form(pattern), typed_form(f"{folder_name}/{item.name}")):
             item.group = "_".join(filter(None, match.groups())) or match[0]
+            item.wrapper = None
             matched.append(item)
     return matched

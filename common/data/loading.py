@@ -1,7 +1,9 @@
 """From sources to cached training and validation items."""
 
 import hashlib
-from collections import Counter
+import re
+import shlex
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,7 +14,7 @@ from accelerate import PartialState
 
 from ..errors import require, warn_in_main_process
 from ..flags import TrainArgs
-from .cache import VERSION, Clip, cache_recordings
+from .cache import VERSION, Clip, cache_recordings, require_cache_space
 from .items import Check, clips, length, pad_stems, reject_silence
 from .overlap import repeated_in_training
 from .recordings import Item, Layout, Recording, Split, listing, respell_groups
@@ -210,12 +212,18 @@ def _describe_found(items: list[Item[Recording]], source: str, most_names: int) 
         return f"Found {len(items)} songs in {source}, with the sources {', '.join(stems)}."
     counts = Counter(item.group for item in items)
     speakers = listing([f"{name} ({count})" for name, count in sorted(counts.items())], most_names)
-    return f"Found {len(counts)} speakers in {source}: {speakers}."
+    description = f"Found {len(counts)} speakers in {source}: {speakers}."
+    if wrapper := items[0].wrapper:
+        remedy = f"--speaker_pattern {shlex.quote(f'/({re.escape(wrapper)})/')}"
+        description += f" These are folders within {wrapper}. If that is one speaker, give {remedy}."
+    return description
 
 
 def _keep_to_known_speakers(found: dict[Split, list[Item[Recording]]], known: Sequence[str]) -> None:
     """Leaves out a declared validation split of new speakers, such as LibriSpeech's. Refuses such a --valid_dataset."""
-    respell_groups(found["train"] + found["valid"], known)
+    items = found["train"] + found["valid"]
+    unwrapped_speakers = {item.group for item in items if not item.wrapper}
+    respell_groups(items, [*unwrapped_speakers, *known])  # the last spelling of a name wins
     speakers = {*known, *(item.group for item in found["train"] if item.split != "valid")}
     unseen = sorted({item.group for item in found["valid"]} - speakers)
     require(not unseen, f"the model knows only training voices, so it cannot validate on {listing(unseen)}")
@@ -226,6 +234,15 @@ def _keep_to_known_speakers(found: dict[Split, list[Item[Recording]]], known: Se
     if left_out:
         warn_in_main_process(f"the validation split's new speakers are left out: {listing(left_out)}")
         found["train"] = kept
+
+
+def _require_space_for_all(items: list[Item[Recording]], rate: int, channels: int) -> None:
+    """Refuses sources that would fill the disk together. The cache checks each by itself only when its turn comes."""
+    by_source = defaultdict(list)
+    for item in items:
+        by_source[item.source] += item.parts.values()
+    if len(by_source) > 1:
+        require_cache_space(by_source, rate, channels)
 
 
 def _warn_of_overlap(valid: list[Item[Clip]], train: list[Item[Clip]]) -> None:
@@ -283,6 +300,7 @@ def load(
             PartialState().print(_describe_found(source_items, source, len(source_items) if args.dry_run else 20))
     if args.dry_run:
         raise SystemExit(0)
+    _require_space_for_all(found["train"] + found["valid"], rate, channels)
 
     def cache_and_cut(split: Split, title: str) -> list[Item[Clip]]:
         cached = cache_items(found[split], title, rate, channels, check)

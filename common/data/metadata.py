@@ -1,6 +1,5 @@
 """The metadata.csv and metadata.jsonl files that describe the audio beside them, as in a `datasets` AudioFolder."""
 
-import codecs
 import csv
 import io
 import json
@@ -25,12 +24,8 @@ class Row:
 
 
 def _read_records(path: Path) -> list[dict]:
-    """The rows as dictionaries. A spreadsheet may have saved them in its own encoding, or with semicolons or tabs."""
-    content = path.read_bytes()
-    try:
-        text = content.decode("utf-16" if content.startswith(codecs.BOM_UTF16_LE) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    """The rows as dictionaries. A spreadsheet may have saved them with semicolons or tabs."""
+    text = path.read_text("utf-8-sig")
     if path.suffix == ".jsonl":
         return [dict(json.loads(line)) for line in text.split("\n") if line.strip()]
     delimiter = max(",;\t|", key=text.partition("\n")[0].count)
@@ -49,6 +44,9 @@ def read_metadata(root: Path, table: PurePosixPath, columns: dict[str, str]) -> 
     """
     try:
         records = _read_records(root / table)
+    except UnicodeDecodeError:
+        warn_in_main_process(f"{root / table} is ignored, because it is not in UTF-8: save it in that encoding")
+        return []
     except (OSError, ValueError, TypeError, csv.Error) as error:
         warn_in_main_process(f"{root / table} is ignored, because it cannot be read ({first_line(error)})")
         return []
@@ -75,6 +73,8 @@ def read_metadata(root: Path, table: PurePosixPath, columns: dict[str, str]) -> 
         for role, column in file_columns.items():
             if name := _text(record, column):
                 path = posixpath.join(table.parent, name.replace("\\", "/"))
+                if Path(name).is_absolute() and Path(name).is_relative_to(root.absolute()):
+                    path = Path(name).relative_to(root.absolute()).as_posix()
                 files[role] = typed_form(posixpath.normpath(path))
         if files:
             rows.append(Row(files, _text(record, speaker_column), _text(record, "split")))

@@ -1,5 +1,6 @@
 """Audio that has been found but not decoded, and the items into which it is grouped."""
 
+import math
 import os
 import unicodedata
 from collections import defaultdict
@@ -12,7 +13,7 @@ import numpy as np
 
 from ..audio import Sound, open_sound
 from ..audio.decoding import check_format
-from ..errors import require
+from ..errors import UserError, require
 from .legacy import open_legacy_sound
 
 if TYPE_CHECKING:
@@ -75,7 +76,8 @@ def _read_cell(table: "datasets.Dataset", column: str, row: int) -> Path | bytes
 
 def _array_sound(values: list, rate: int | str | None) -> Sound:
     """Samples (samples,), or with two axes, of which the shorter is the channels. Integers are 16-bit PCM."""
-    require(isinstance(rate, int | float), "the cell holds samples without their rate: add a sampling_rate column")
+    if not isinstance(rate, int | float) or not math.isfinite(rate):
+        raise UserError("the cell holds samples without their rate: add a sampling_rate column")
     is_ragged = len({len(row) for row in values if isinstance(row, list)}) > 1
     require(not is_ragged, "its channels differ in length")
     samples = np.atleast_2d(values)
@@ -86,8 +88,8 @@ def _array_sound(values: list, rate: int | str | None) -> Sound:
         samples = samples / 2**15
     if samples.shape[0] > samples.shape[1] > 0:
         samples = samples.T
-    check_format(int(rate or 0), len(samples))
-    return Sound.of(samples, int(rate or 0))
+    check_format(int(rate), len(samples))
+    return Sound.of(samples, int(rate))
 
 
 def from_file(path: Path, track: int | None = None) -> Recording:
@@ -119,6 +121,7 @@ class Item(Generic[_Part]):
     source: str = ""  # the folder, file or Hub id that it came from, as the user gave it
     _: KW_ONLY
     row: int | None = None  # its row, if it is one row of a table
+    wrapper: str | None = None  # the top folder of its path, if that was passed over in naming its speaker
     legacy: bool = False  # it was found by the rules of release 0.1.0, for a run that began with them
 
     @property
@@ -144,10 +147,17 @@ def respell(name: str, known: Iterable[str]) -> str:
 
 
 def respell_groups(items: Iterable[Item], known: Iterable[str]) -> None:
-    """Gives each item's speaker the spelling that it has among `known`, in place."""
+    """Gives each item's speaker the name that it has among `known`, in place.
+
+    Accents may be stored differently there. And a wrapper that bears a known name is that speaker's own folder.
+    """
     spellings = {typed_form(name): name for name in known}
     for item in items:
-        item.group = spellings.get(typed_form(item.group), item.group)
+        if typed_form(item.group) in spellings:
+            item.group = spellings[typed_form(item.group)]
+        elif item.wrapper and typed_form(item.wrapper) in spellings:
+            item.group = spellings[typed_form(item.wrapper)]
+            item.wrapper = None
 
 
 def require_roles(items: list[Item], roles: list[str], remedy: str) -> None:

@@ -49,6 +49,16 @@ def _describe_bytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
+def require_space(task: str, needed_bytes: float) -> None:
+    """Prints the space that a task will take in the cache, or refuses the task if that much is not free."""
+    root = cache_root()
+    free = shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free
+    need = f"{task} takes about {_describe_bytes(needed_bytes)}"
+    remedy = "make room, or set HF_DATASETS_CACHE to a folder on another disk"
+    require(needed_bytes <= free, f"{need}, but {root} has only {_describe_bytes(free)} free: {remedy}")
+    print(f"{need} in {root}, which has {_describe_bytes(free)} free.", flush=True)
+
+
 def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -150,8 +160,10 @@ class _Store:
         origins = {origin for origin, checksum in by_content if checksum}
         renewed = {}
         for entry in missing:
-            if entry.origin in origins and (found := by_content.get((entry.origin, self.recipe.checksum(entry.input)))):
-                renewed[found.version] = entry.version
+            if entry.origin not in origins:  # a new file, which need not be read for its checksum
+                continue
+            if same_content := by_content.get((entry.origin, self.recipe.checksum(entry.input))):
+                renewed[same_content.version] = entry.version
         self.renewed |= renewed
         return bool(renewed)
 
@@ -164,12 +176,14 @@ class _Store:
         def is_current(location: Location) -> bool:
             if id(location) in wanted:
                 return True
-            path, _ = location.origin  # other runs may want it, as they may another split
+            # A file that this run does not ask for, such as one of another split, stays for as long as it exists.
+            path, _ = location.origin
             return location.origin not in origins and (not path or os.path.exists(path))
 
         for shard, locations in list(self.shards.items()):
             current = list(filter(is_current, locations))
-            if shard.name in in_use or 0 < len(current) == len(locations):
+            is_all_current = locations and len(current) == len(locations)  # a damaged shard has no entries, and goes
+            if is_all_current or shard.name in in_use:
                 continue
             with suppress(OSError):  # on a full disk, the old shard will do
                 if current:
@@ -185,25 +199,19 @@ class _Store:
         for record in self.folder.parent.glob("*/source.json"):
             with suppress(OSError):  # such as a lock that is held
                 source = Path(json.loads(record.read_bytes()))
-                if source.is_absolute() and not source.exists() and any(source.parent.iterdir()):
+                is_gone = source.is_absolute() and not source.exists()
+                if is_gone and any(source.parent.iterdir()):  # an empty parent may be a disk that is not mounted
                     with filelock.FileLock(record.with_name("lock"), blocking=False):
                         shards = list(record.parent.glob("*.arrow"))
                         if shards_in_use(self.leases).isdisjoint(shard.name for shard in shards):
                             for file in [*shards, record]:
                                 file.unlink()
 
-    def _require_space(self, count: int, needed: float) -> None:
-        free = shutil.disk_usage(self.folder).free
-        task = f"{self.recipe.title} {self.source} ({count} not yet cached) takes about {_describe_bytes(needed)}"
-        remedy = "make room, or set HF_DATASETS_CACHE to a folder on another disk"
-        require(needed <= free, f"{task}, but {cache_root()} has only {_describe_bytes(free)} free: {remedy}")
-        print(f"{task} in {cache_root()}, which has {_describe_bytes(free)} free.", flush=True)
-
     def build(self, entries: list[Entry]) -> None:
         sizes = [0.0] * len(entries)
         if self.recipe.estimate_bytes:
             sizes = self.recipe.estimate_bytes([entry.input for entry in entries])
-            self._require_space(len(entries), sum(sizes))
+            require_space(f"{self.recipe.title} {self.source} ({len(entries)} not yet cached)", sum(sizes))
         write_text(self.folder / "source.json", json.dumps(self.source))
 
         cores = _usable_cores() if self.recipe.parallel else 1
@@ -220,6 +228,13 @@ class _Store:
                 bar.update(len(self.shards[shard]))
 
 
+def stored_origins(recipe: Recipe, source: str) -> set[Origin]:
+    """The origins of which the cache holds a version, whether or not it is the current one."""
+    store = _Store(recipe, source)
+    store.read()
+    return {location.origin for location in store.locations()}
+
+
 def fetch(
     recipe: Recipe[_Input], source: str, entries: Sequence[Entry[_Input]]
 ) -> list[tuple["datasets.Dataset", range]]:
@@ -228,26 +243,27 @@ def fetch(
     with ExitStack() as stack:
         try:
             store.folder.mkdir(parents=True, exist_ok=True)
-            take_lease(store.leases, [])
+            take_lease(store.leases, [])  # finds out whether the cache can be written
             stack.enter_context(filelock.FileLock(store.folder / "lock"))
-            refusal = None
+            write_error = None
         except OSError as error:  # a read-only cache will do if it is complete
-            refusal = error
+            write_error = error
 
         store.read()
-        if store.renew(entries) and not refusal:
-            write_text(store.folder / "renewed.json", json.dumps(store.renewed))
-        if not refusal:
+        has_renewed = store.renew(entries)
+        if not write_error:
+            if has_renewed:
+                write_text(store.folder / "renewed.json", json.dumps(store.renewed))
             store.remove_superseded(entries, shards_in_use(store.leases))
         if missing := store.missing(entries):
             problem = f"the cache in {cache_root()} lacks {len(missing)} recordings of {source}, and cannot be written"
-            require(not refusal, f"{problem} ({refusal}): set HF_DATASETS_CACHE to a folder that can")
+            require(not write_error, f"{problem} ({write_error}): set HF_DATASETS_CACHE to a folder that can")
             store.remove_abandoned_stores()
             store.build(missing)
 
         stored = store.by_version()
         locations = [stored[entry.version] for entry in entries]
         tables = {shard: open_shard(shard) for shard in {location.shard for location in locations}}
-        if not refusal:
+        if not write_error:
             take_lease(store.leases, tables)
     return [(tables[location.shard], location.rows) for location in locations]

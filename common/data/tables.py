@@ -96,13 +96,13 @@ def _has_content(table: "datasets.Dataset", column: str) -> list[bool]:
 
 
 def _recordings(table: Table, column: str, request: Request, folder: Path) -> list[Recording]:
-    """A recording for each cell of a column. A relative path starts from `folder`, unless only the other exists."""
+    """A recording for each cell of a column. A relative path starts from `folder`, or else from the working one."""
     recordings = []
     cells = zip(table.places, audio_paths(table.rows, column), _has_content(table.rows, column), strict=True)
     for row, (place, path, has_content) in enumerate(cells):
         if path and not has_content:
-            is_from_here = Path(path).exists() and (request.legacy or not (folder / path).exists())
-            recordings.append(from_file(Path(path) if is_from_here else folder / path))
+            from_working_folder = Path(path).exists() and (request.legacy or not (folder / path).exists())
+            recordings.append(from_file(Path(path) if from_working_folder else folder / path))
         else:
             label = f"{request.location} row {row}, {column}"
             cell = f"{place} {column}"
