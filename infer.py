@@ -134,10 +134,8 @@ def main(args: Args) -> None:
     inputs = {file.resolve() for file in outputs if isinstance(file, Path)}
     for path in itertools.chain(*outputs.values()):
         require(path.resolve() not in inputs, f"{path} is an input and would be replaced: choose another --output_dir")
-        if job.to_units:
-            require(
-                not is_other_text(path), f"{path} holds other text and would be replaced: choose another --output_dir"
-            )
+        if job.to_units and is_other_text(path):
+            raise UserError(f"{path} holds other text and would be replaced: choose another --output_dir")
 
     failed = 0
     for file, paths in progress(outputs.items(), unit="file", disable=len(outputs) == 1):

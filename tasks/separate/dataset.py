@@ -11,7 +11,7 @@ from common.data.sources import require_roles
 from common.errors import require, warn_in_main_process
 
 CHECKED_SECONDS = 10  # length of the excerpt, from the middle of a song, on which its mixture is checked
-_MAX_RESIDUAL = 0.03  # the share of a mixture's energy (-15 dB) by which lossy coding may part it from the stems' sum
+_MAX_RESIDUAL = 0.03  # the share of a mixture's energy (-15 dB) that lossy coding may add to the stems' sum
 _MIXTURE_NAMES = ("mix", "full_mix", "linear_mixture")  # other names of a mixture
 _ACCOMPANIMENT_NAMES = {"accompaniment", "instrumental", "no_vocals"}  # the sum of all stems but the vocals
 
