@@ -238,7 +238,7 @@ def _keep_to_known_speakers(found: dict[Split, list[Item[Recording]]], known: Se
 
 def _require_space_for_all(items: list[Item[Recording]], rate: int, channels: int) -> None:
     """Refuses sources that would fill the disk together. The cache checks each by itself only when its turn comes."""
-    by_source = defaultdict(list)
+    by_source: dict[str, list[Recording]] = defaultdict(list)
     for item in items:
         by_source[item.source] += item.parts.values()
     if len(by_source) > 1:
