@@ -31,6 +31,7 @@ from common.gan import DiscriminatorOutputs
 from common.metrics import Scores
 from common.optim import make_optimizer
 from common.run import Run, state
+from models.call_extender import CallExtender
 from models.discriminators import (
     DiscriminatorDict,
     MultiPeriodDiscriminator,
@@ -257,7 +258,7 @@ PRESETS = {
         mdct_critic=1.0,
     ),
 }
-PRESETS["calls"] = replace(PRESETS["small"], model=ExtenderConfig(bass=True), call_share=0.6, magnitude_weight=15)
+PRESETS["calls"] = replace(PRESETS["small"], network=CallExtender, call_share=0.6, magnitude_weight=15)
 
 
 def needed_outputs(args: Args) -> set[str]:

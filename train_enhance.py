@@ -191,8 +191,9 @@ def full_band_spectrum(wave: Tensor, rate: int) -> tuple[Tensor, Tensor, Tensor]
 
 def full_band_loss(model: nn.Module, raw_model: LiveEnhancer, batch: Batch) -> Tensor:
     """The loss of `live`: that of `small` up to 8 kHz, and above that only the error of the spectral envelope."""
-    clean = batch["clean"]  # (B, T)
-    enhanced = model(batch["noisy"][:, None])[:, 0, 0]
+    level = batch.get("level", 1.0)  # dividing by it makes a passage that was turned down count in full
+    clean = batch["clean"] / level  # (B, T)
+    enhanced = model(batch["noisy"][:, None])[:, 0, 0] / level
     magnitude, spectrum, treble = full_band_spectrum(enhanced, raw_model.config.sample_rate)
     clean_magnitude, clean_spectrum, clean_treble = full_band_spectrum(clean, raw_model.config.sample_rate)
 
@@ -230,20 +231,6 @@ PRESETS = {
         weight_decay=0.1,
         balance=0.7,
     ),
-    "live": Args(
-        network=LiveEnhancer,
-        model=LiveEnhancerConfig(),
-        objective=full_band_loss,
-        max_steps=50_000,
-        segment_seconds=2.4,
-        learning_rate=3e-3,
-        weight_decay=0.1,
-        degrade=True,
-        snr=(-3.0, 25.0),
-        speed=0.15,
-        babble_share=0.13,
-        coloured_share=0.14,
-    ),
     "paper": Args(
         network=DBAIAT,
         model=DBAIATConfig(chunk_seconds=10.0),  # as in the authors' demo
@@ -263,6 +250,20 @@ PRESETS = {
         max_eval_files=1000,
         halve_after=3,
         stop_after=5,
+    ),
+    "live": Args(
+        network=LiveEnhancer,
+        model=LiveEnhancerConfig(),
+        objective=full_band_loss,
+        max_steps=50_000,
+        segment_seconds=2.4,
+        learning_rate=3e-3,
+        weight_decay=0.1,
+        degrade=True,
+        snr=(-3.0, 25.0),
+        speed=0.15,
+        babble_share=0.13,
+        coloured_share=0.14,
     ),
 }
 

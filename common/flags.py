@@ -20,8 +20,6 @@ from .audio import open_sound
 from .checkpoint import ROOT, config_from, locate, read_config
 from .errors import UserError, as_user_error, first_line, require, warn_in_main_process
 
-_EARLIER_SUFFIX = "_0.1"  # ends the folder name of a starter model of release 0.1
-
 
 def without_flag() -> Any:
     """A dataclass field that each preset sets, and the command line cannot."""
@@ -241,7 +239,7 @@ def peek_flag(words: list[str], name: str) -> str | None:
 
 
 def _preset_defaults(task: str, presets: dict[str, Args], name: str | None, init_from: str | None) -> Args:
-    """A copy of the preset `name`, or else of the one most like --init_from, with that model's own config."""
+    """A copy of the preset `name`, or else of the first that fits --init_from, with that model's own config."""
     require(name is None or name in presets, f"--preset must be one of {', '.join(presets)}, not {name!r}")
     if not init_from:
         name = name or next(iter(presets))
@@ -252,14 +250,9 @@ def _preset_defaults(task: str, presets: dict[str, Args], name: str | None, init
     problem = f"--init_from {init_from} holds a {stored['model']}, for which"
     if not fitting:
         raise UserError(f"{problem} this script does not train")
-    model = config_from(presets[fitting[0]].network, stored["settings"])
-
-    def shared_settings(key: str) -> int:
-        return sum(value == getattr(model, setting) for setting, value in own_flags(presets[key].model).items())
-
-    name = name or max(fitting, key=shared_settings)
+    name = name or fitting[0]
     require(name in fitting, f"{problem} use --preset {fitting[0]}")
-    return replace(presets[name], preset=name, model=model)
+    return replace(presets[name], preset=name, model=config_from(presets[name].network, stored["settings"]))
 
 
 def _settings_kept_on_resume(args: Any, words: list[str]) -> dict[str, Any]:
@@ -289,28 +282,26 @@ def _recorded_flags(words: list[str]) -> dict[str, Any]:
 def _needs_earlier_starter(
     current: dict[str, Any], earlier: dict[str, Any], presets: dict[str, Args], words: list[str]
 ) -> bool:
-    """Whether a command was written for release 0.1's version of a starter model. The dictionaries are config.json."""
-    if recorded := _recorded_flags(words):
-        # A run records every setting of its network, so one that lacks any began before today's starter existed.
-        lacks_a_setting = any(name not in recorded for name in current["settings"])
-        return lacks_a_setting or str(recorded.get("init_from")).endswith(_EARLIER_SUFFIX)
-    if current["model"] == earlier["model"]:
-        return False
+    """Whether a command was written for release 0.1's starter model, which is another network than today's.
 
-    # The starter has changed its network.
+    `current` and `earlier` are the two models' config.json.
+    """
     networks = {name: preset.network.__name__ for name, preset in presets.items()}
-    if preset := peek_flag(words, "preset"):
+    if preset := peek_flag(words, "preset") or _recorded_flags(words).get("preset"):
         return networks.get(preset) == earlier["model"]
-    if current["model"] not in networks.values():  # a script that was copied before the change
+    if current["model"] not in networks.values():  # a script that was copied before today's network existed
         return True
-    given = {name: peek_flag(words, name) for name in earlier["settings"]}
-    return any(value not in (None, str(current["settings"].get(name))) for name, value in given.items())
+    for name in earlier["settings"]:
+        value = peek_flag(words, name)
+        if value is not None and value != str(current["settings"].get(name)):
+            return True
+    return False
 
 
 def _starter_meant(init_from: str, presets: dict[str, Args], words: list[str]) -> str:
     """--init_from, or its release 0.1 version if it is a starter model and the command was written for that one."""
     folder = locate(init_from).resolve()
-    earlier = f"pretrained/{folder.name}{_EARLIER_SUFFIX}"
+    earlier = f"pretrained/{folder.name}_0.1"
     has_earlier_version = folder.parent == ROOT.resolve() / "pretrained" and (ROOT / earlier).is_dir()
     if has_earlier_version and _needs_earlier_starter(read_config(init_from), read_config(earlier), presets, words):
         warn_in_main_process(f"this command or its run fits the earlier version of {init_from}, so {earlier} is used")

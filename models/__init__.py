@@ -3,7 +3,7 @@
 Task                        Preset `small`   Preset `paper`
 speech enhancement          BandSplit        DBAIAT, and LiveEnhancer in the preset `live`
 music source separation     BandSplit        HybridDemucs, and HTDemucs in the preset `htdemucs`
-bandwidth extension         Extender         MdctGAN
+bandwidth extension         Extender         MdctGAN, and CallExtender in the preset `calls`
 discrete speech units       FsqUnits         VQVAE
 singing voice conversion    SourceFilter     SoVits
 
@@ -16,6 +16,7 @@ convert/ turns the checkpoints that the papers' authors released into weights fo
 from torch import nn
 
 from .bandsplit import BandSplit
+from .call_extender import CallExtender
 from .dbaiat import DBAIAT
 from .extender import Extender
 from .fsq import FsqUnits

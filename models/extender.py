@@ -1,14 +1,12 @@
 """A small bandwidth extender: ConvNeXt blocks on STFT frames predict the spectral envelope of the missing band.
 
 The phase of that band is copied up from lower frequencies, as in spectral band replication, and refined by Griffin-Lim.
-Missing bass is shaped from the rectified input, in which the harmonics' beating brings back the fundamental.
 
 Axes: B batch, T frames, F bins. `narrow` is band-limited audio that is already at the output sample rate.
 `keep` (B,) is the cut-off frequency in Hz, below which the input passes unchanged.
 """
 
-import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +18,6 @@ FFT = 2048  # n_fft and window length, in samples
 HOP = 512  # STFT hop length, in samples
 POINTS = 96  # number of frequency points in the input features, and in the predicted envelope
 CHIRP = 200  # difference in group delay between the lowest and the highest bin, in samples
-BASS_BINS = 20  # number of lowest bins in which bass can be restored: up to 470 Hz at 48 kHz
 FLOOR = 1e-8  # smallest STFT power, the same as in the log-spectral distance (LSD) metric
 
 
@@ -33,7 +30,6 @@ class ExtenderConfig:
     width: int = 128  # number of channels in the ConvNeXt blocks
     depth: int = 4  # number of ConvNeXt blocks
     phase_iterations: int = 6  # Griffin-Lim iterations that refine the phase of the new band at inference
-    bass: bool = field(default=False, kw_only=True)  # also restore bass that a high-pass filter has removed
 
 
 def triangles(places: Tensor, points: int) -> Tensor:
@@ -73,9 +69,6 @@ class Extender(nn.Module):
         blocks = [ConvNeXt(config.width, spacing=2 ** (i % 3)) for i in range(config.depth)]
         self.blocks = nn.Sequential(*blocks)
         self.head = nn.Sequential(nn.LayerNorm(config.width), nn.Linear(config.width, POINTS))
-        if config.bass:
-            self.read_bass = nn.Linear(4 * BASS_BINS, config.width)
-            self.bass_head = nn.Sequential(nn.LayerNorm(config.width), nn.Linear(config.width, BASS_BINS))
 
     def log_power(self, spectrum: Tensor) -> Tensor:
         """Returns log10 of a complex spectrum's power, floored at `FLOOR`."""
@@ -84,11 +77,19 @@ class Extender(nn.Module):
     def forward(self, narrow: Tensor, keep: Tensor) -> Tensor:
         """Maps (B, samples) to log10 power (B, T, F), which is the input's below the cut-off and predicted above it.
 
-        The envelope is read only below the cut-off, so it does not matter how the input was band-limited above that.
-        With `config.bass`, the lowest bins may come out with more power than the input's.
+        No bin above the cut-off is read, so the roll-off of the filter that band-limited the input does not matter.
         """
         with fp32(narrow):
             log_power = self.log_power(stft(narrow, self.window, HOP))
+        level, _ = self.predict(log_power, keep)
+        return level
+
+    def predict(self, log_power: Tensor, keep: Tensor, extra_input: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`forward` from the input's log10 power. It also returns the last block's output, (B, T, width).
+
+        `extra_input`, of that shape too, is added to the first block's input.
+        """
+        with fp32(log_power):
             low_band = (self.hertz < keep[:, None])[:, None].float()  # (B, 1, F)
 
             # The input and the prediction are both relative to the mean level just below the cut-off.
@@ -99,33 +100,14 @@ class Extender(nn.Module):
             features = torch.cat([envelope / 2, coverage, edge_level / 2 + 1], -1)
 
         x = self.read(features)
-        if self.config.bass:
-            # Single bins resolve the harmonics, and so show which of them the input lacks.
-            rectified = self.log_power(stft(narrow.abs(), self.window, HOP)[..., : 2 * BASS_BINS])
-            low_bins = torch.cat([log_power[..., : 2 * BASS_BINS], rectified], -1)
-            x = x + self.read_bass((low_bins - rectified.mean(-1, keepdim=True)) / 2)
-        x = self.blocks(x)
+        x = self.blocks(x if extra_input is None else x + extra_input)
         offsets = self.head(x)  # (B, T, POINTS)
-        with fp32(narrow):
+        with fp32(log_power):
             predicted = edge_level - 1 + offsets.float() @ self.spread
-            level = torch.where(low_band > 0, log_power, predicted)
-        if not self.config.bass:
-            return level
+            return torch.where(low_band > 0, log_power, predicted), x
 
-        # The new bass starts 10 dB under the rectified input, and its power adds to the input's.
-        bass_offsets = 2 * self.bass_head(x).float()  # the factor lets it reach "no new bass" in few steps
-        generated = rectified[..., :BASS_BINS] - 1 + bass_offsets
-        summed = torch.logaddexp(log_power[..., :BASS_BINS] * math.log(10), generated * math.log(10)) / math.log(10)
-        return torch.cat([summed, level[..., BASS_BINS:]], -1)
-
-    def render(self, narrow: Tensor, keep: Tensor, level: Tensor, iterations: int = 0) -> Tensor:
-        """Synthesises the waveform (B, samples) for the log10 power `level` (B, T, F) that `forward` returned.
-
-        The new band takes its phase, and so its timing, from the bins below the cut-off. Then `iterations` of
-        Griffin-Lim refine it.
-        """
-        samples = narrow.shape[-1]
-        spectrum = stft(narrow, self.window, HOP)
+    def new_bins(self, narrow: Tensor, spectrum: Tensor, keep: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
+        """Which bins of the input's `spectrum` (B, T, F) `render` replaces, and a spectrum with phases for them."""
         bins = torch.arange(len(self.hertz), device=narrow.device)
         high_band = (self.hertz >= keep[:, None])[:, None]  # (B, 1, F)
 
@@ -136,17 +118,19 @@ class Extender(nn.Module):
         source_bins = cutoff_bin - patch_bins + (bins - cutoff_bin) % patch_bins
         copied = spectrum.gather(-1, source_bins.expand(spectrum.shape))
         # Without a gentle chirp, the peaks of the copies would coincide in time and crackle.
-        copied = copied * torch.exp(-2j * torch.pi * CHIRP * (bins / FFT - 0.3) ** 2)
+        return high_band, copied * torch.exp(-2j * torch.pi * CHIRP * (bins / FFT - 0.3) ** 2)
 
-        is_new = high_band
-        if self.config.bass:
-            # A bass bin is replaced only where it is to gain 6 dB or more, so intact bass passes unchanged.
-            lacks_bass = (bins < BASS_BINS) & (level > self.log_power(spectrum) + 0.6)
-            copied = torch.where(lacks_bass, stft(narrow.abs(), self.window, HOP), copied)
-            is_new = high_band | lacks_bass
+    def render(self, narrow: Tensor, keep: Tensor, level: Tensor, iterations: int = 0) -> Tensor:
+        """Synthesises the waveform (B, samples) for the log10 power `level` (B, T, F) that `forward` returned.
 
+        The new band takes its phase, and so its timing, from the bins below the cut-off. Then `iterations` of
+        Griffin-Lim refine it.
+        """
+        samples = narrow.shape[-1]
+        spectrum = stft(narrow, self.window, HOP)
+        is_new, phases = self.new_bins(narrow, spectrum, keep, level)
         magnitude = 10 ** (level / 2)
-        extended = torch.where(is_new, magnitude * torch.sgn(copied), spectrum)  # sgn(0) is 0, so silence is kept
+        extended = torch.where(is_new, magnitude * torch.sgn(phases), spectrum)  # sgn(0) is 0, so silence is kept
         if not iterations:
             return istft(extended, self.window, HOP, samples)
 

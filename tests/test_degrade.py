@@ -124,6 +124,17 @@ def test_speech_that_ends_at_16_khz_does_not_teach_that_all_above_is_noise(ends_
     assert band(noise, RATE, 16500, RATE).std() < 1e-4 * band(noise, RATE, 8000, 15000).std()
 
 
+def test_dividing_by_the_level_undoes_a_level_change_but_never_overshoots(ends_at_16_khz):
+    flags = f"--preset live --dataset {ends_at_16_khz} --noise_dataset demo --clean_share 1"
+    speech, chain = train_enhance.load_data_to_degrade(arguments("enhance", "run", flags))
+    chain.overhang = 0
+    pairs = [degraded_example(speech.train[0], np.random.default_rng(seed), 24000, chain) for seed in range(30)]
+    clean, level = (np.stack([pair[key] for pair in pairs]).reshape(30, 10, -1) for key in ("clean", "level"))
+    assert clean.std(-1).min() < 0.1
+    restored = (clean / level).std(-1)
+    assert np.median(restored, 1) == pytest.approx(1, abs=0.25) and restored.max() < 1.2
+
+
 def finished_pairs(folder, flags, count):
     args = arguments("bwe", "run", f"--dataset {folder} --speed 0 --eq_db 0 {flags}")
     item = data.load(args, "speech", RATE).train[0]

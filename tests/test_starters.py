@@ -10,7 +10,6 @@ from support import (
     COMMON,
     LAYOUT_OF,
     ROOT,
-    arguments,
     assert_same,
     band,
     infer,
@@ -20,7 +19,6 @@ from support import (
     save,
     score,
     snr,
-    train,
     weights,
 )
 
@@ -57,6 +55,8 @@ def test_they_are_small_and_none_is_a_voice():
         ("enhance", "--frame_ms 30", "small", "enhance_0.1"),
         ("enhance", "--preset live --sample_rate 16000", "live", "enhance"),
         ("bwe", "", "calls", "bwe"),
+        ("bwe", "--preset calls --phase_iterations 0", "calls", "bwe"),
+        ("bwe", "--preset small", "small", "bwe_0.1"),
     ],
 )
 def test_a_command_gets_the_starter_that_it_was_written_for(tmp_path, task, flags, preset, starter):
@@ -67,12 +67,6 @@ def test_a_command_gets_the_starter_that_it_was_written_for(tmp_path, task, flag
     assert (args.preset, args.init_from) == (preset, f"pretrained/{starter}")
 
 
-def test_fine_tuning_takes_the_preset_of_a_run_that_changed_its_sizes(tmp_path):
-    for preset in ("small", "calls"):
-        run = train("bwe", tmp_path / preset, f"--preset {preset} --max_steps 1")
-        assert arguments("bwe", tmp_path / "next", f"--init_from {run}").preset == preset
-
-
 def test_a_script_copied_before_the_live_preset_still_fine_tunes_the_starter(tmp_path):
     presets = {name: train_enhance.PRESETS[name] for name in ("small", "paper")}
     args = parse(
@@ -81,8 +75,8 @@ def test_a_script_copied_before_the_live_preset_still_fine_tunes_the_starter(tmp
     assert args.init_from == "pretrained/enhance_0.1"
 
 
-@pytest.mark.parametrize(("task", "later_setting"), [("enhance", None), ("bwe", "bass")])
-def test_a_run_that_began_from_an_earlier_starter_resumes(short_sets, tmp_path, task, later_setting):
+@pytest.mark.parametrize("task", ["enhance", "bwe"])
+def test_a_run_that_began_from_an_earlier_starter_resumes(short_sets, tmp_path, task):
     def fine_tune(folder, starter, steps):
         flags = f"{COMMON} --dataset {short_sets / LAYOUT_OF[task]} --segment_seconds 0.2 --init_from {starter}"
         words = f"{flags} --decay_share 0 --max_steps {steps} --output_dir {tmp_path / folder}".split()
@@ -91,7 +85,6 @@ def test_a_run_that_began_from_an_earlier_starter_resumes(short_sets, tmp_path, 
     run = fine_tune("resumed", f"pretrained/{task}_0.1", 1)
     about = json.loads((run / "run.json").read_text())  # made to read as release 0.1.0 wrote it
     about["flags"]["init_from"] = f"pretrained/{task}"
-    about["flags"].pop(later_setting, None)
     (run / "run.json").write_text(json.dumps(about))
     for steps in (2, 3):
         fine_tune("resumed", f"pretrained/{task}", steps)

@@ -393,7 +393,7 @@ def test_bad_flags_are_named(singer, tmp_path, flags, message):
 def test_paper_logs_all_its_terms_audio_and_pictures(paper):
     terms = {"mel", "dsp_mel", "dsp_stft", "fool", "features", "kl", "predicted_mel", "predicted_f0"}
     row = rows(paper, "loss")[0]
-    assert {name[5:] for name in row if name.startswith("loss_")} == terms | {"critic"}
+    assert {name[5:] for name in row if name.startswith("loss_")} == terms | {"critic", "critic_real", "critic_fake"}
     assert row["loss"] == pytest.approx(sum(row[f"loss_{name}"] for name in terms))
     tags = EventAccumulator(str(paper / "tensorboard")).Reload().Tags()
     assert set(tags["audio"]) == {

@@ -47,6 +47,10 @@ class Effects:
         degraded, target = _run(self.on_spectra, speech.clone(), speech.clone(), batch, segment)
         degraded = spectra.to_waveform(degraded * in_band, segment.samples)
         target = spectra.to_waveform(target * in_band, segment.samples)
+        return self.apply_to_waves(degraded, target, batch, segment)
+
+    def apply_to_waves(self, degraded: Tensor, target: Tensor, batch: Params, segment: Segment) -> Pair:
+        """Applies only the effects on waveforms, in place."""
         return _run(self.on_waves, degraded, target, batch, segment)
 
 

@@ -7,13 +7,28 @@ from functools import partial
 from typing import Protocol
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
 from common import data
 from common.data import Batch, Example, Item
 from common.degrade import apply_to_one
 from common.degrade.chain import Chain, Effects
-from common.degrade.effects import Clipping, HighPass, LevelChange, LowPass, Noise, Room, Silence, TransformCodec
+from common.degrade.effects import (
+    Clipping,
+    HighPass,
+    LevelChange,
+    LowPass,
+    Noise,
+    Room,
+    Segment,
+    Silence,
+    TransformCodec,
+)
 from common.degrade.noises import Clicks, Hiss, Hum, NoiseSource, Notes, Recordings
+
+# This effect comes last and by itself, because the loss needs to know its gain.
+LEVEL_CHANGES = Effects(on_spectra={}, on_waves={"level_change": LevelChange(0.2, max_db=40)})
 
 
 class DegradationFlags(Protocol):
@@ -59,7 +74,6 @@ def make_chain(
         on_waves={
             "clipping": Clipping(0.04),
             "codec": TransformCodec(0.08),
-            "level_change": LevelChange(0.12),
             "silence": Silence(0.1),
         },
     )
@@ -67,15 +81,25 @@ def make_chain(
 
 
 def degrade_batch(params: Batch, samples: int, rate: int, chain: Chain) -> Batch:
-    """Makes noisy and clean speech, each (B, T), from a collated batch of `degraded_example(finish=False)`."""
+    """Makes noisy and clean speech, each (B, T), from a collated batch of `degraded_example(finish=False)`.
+
+    `level`, (B, T), is the gain of any level change. A loss that divides by it weights a quiet passage as a loud one.
+    """
     noisy, clean = chain.apply(params, samples, rate)
-    return {"noisy": noisy, "clean": clean, "samples": params["samples"]}
+    ones = torch.ones_like(noisy)
+    gain, _ = LEVEL_CHANGES.apply_to_waves(ones, ones.clone(), params, Segment(samples, rate))
+    # A frame that reaches into the louder side has errors of that size, so the louder gain holds for 30 ms more.
+    reach = round(0.03 * rate)
+    padded = F.pad(gain, (reach, reach), mode="replicate")
+    level = torch.maximum(padded[:, :samples], padded[:, -samples:])
+    return {"noisy": noisy * gain, "clean": clean * gain, "level": level, "samples": params["samples"]}
 
 
 def degraded_example(item: Item, rng: np.random.Generator, samples: int, chain: Chain, finish: bool = True) -> Example:
     """A noisy and clean pair from clean speech. With `finish=False` it is only the crops and random parameters."""
     clip = item.parts["audio"]
-    params = chain.draw(clip, samples, rng) | {"samples": samples}
+    params = chain.draw(clip, samples, rng) | LEVEL_CHANGES.draw(Segment(samples, clip.rate), rng)
+    params["samples"] = samples
     if not finish:
         return params
     return apply_to_one(partial(degrade_batch, samples=samples, rate=clip.rate, chain=chain), params)
