@@ -15,7 +15,7 @@ from common.degrade import apply_to_one, effects, noises
 from common.degrade.chain import Effects
 from common.degrade.effects import Segment
 from common.flags import DataArgs
-from tasks.enhance.degradations import degraded_example
+from tasks.enhance.degradations import LEVEL_CHANGES, degraded_example
 
 RATE = 48000
 SEGMENT = Segment(RATE, RATE)
@@ -115,10 +115,11 @@ def ends_at_16_khz(tmp_path):
     return save(tmp_path / "speech/a.wav", resample(hiss(64_000), 32000, RATE), RATE, "PCM_16").parent
 
 
-def test_speech_that_ends_at_16_khz_does_not_teach_that_all_above_is_noise(ends_at_16_khz):
+def test_speech_that_ends_at_16_khz_does_not_teach_that_all_above_is_noise(ends_at_16_khz, monkeypatch):
     flags = f"--preset live --dataset {ends_at_16_khz} --noise_dataset demo --speed 0"
     speech, chain = train_enhance.load_data_to_degrade(arguments("enhance", "run", flags))
-    chain.effects.on_waves.clear()  # clipping does make treble that should go
+    chain.effects.on_waves.clear()  # clipping and sudden changes of level do make treble
+    monkeypatch.setattr(LEVEL_CHANGES, "on_waves", {})
     pairs = [degraded_example(speech.train[0], np.random.default_rng(seed), 9600, chain) for seed in range(12)]
     noise = np.stack([pair["noisy"] - pair["clean"] for pair in pairs])
     assert band(noise, RATE, 16500, RATE).std() < 1e-4 * band(noise, RATE, 8000, 15000).std()
