@@ -258,7 +258,7 @@ PRESETS = {
         mdct_critic=1.0,
     ),
 }
-PRESETS["calls"] = replace(PRESETS["small"], network=CallExtender, call_share=0.6, magnitude_weight=15)
+PRESETS["calls"] = replace(PRESETS["small"], network=CallExtender, call_share=0.6, magnitude_weight=40)
 
 
 def needed_outputs(args: Args) -> set[str]:

@@ -301,7 +301,7 @@ def _needs_earlier_starter(
 def _starter_meant(init_from: str, presets: dict[str, Args], words: list[str]) -> str:
     """--init_from, or its release 0.1 version if it is a starter model and the command was written for that one."""
     folder = locate(init_from).resolve()
-    earlier = f"pretrained/{folder.name}_0.1"
+    earlier = f"pretrained/{folder.name}_v1"
     has_earlier_version = folder.parent == ROOT.resolve() / "pretrained" and (ROOT / earlier).is_dir()
     if has_earlier_version and _needs_earlier_starter(read_config(init_from), read_config(earlier), presets, words):
         warn_in_main_process(f"this command or its run fits the earlier version of {init_from}, so {earlier} is used")

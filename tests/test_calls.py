@@ -46,7 +46,7 @@ def test_each_passage_is_extended_from_its_own_bandwidth_and_the_host_is_left_al
     assert snr(band(voice, RATE, 4000, 7000)[edge:], band(guest, RATE, 4000, 7000)[edge:]) > 30
 
 
-@pytest.mark.parametrize("name", ["pretrained/bwe", "pretrained/bwe_0.1"])
+@pytest.mark.parametrize("name", ["pretrained/bwe", "pretrained/bwe_v1"])
 def test_each_channel_is_extended_from_its_own_bandwidth(voice, tmp_path, name):
     narrow = through(voice, 8000)
     host, caller = extended(np.stack([voice, narrow]), tmp_path, name)

@@ -146,7 +146,7 @@ def test_stereo_keeps_its_image_even_out_of_phase(starter, pair):
     assert snr(apart.sum(0), rotated[0]) > 60
 
 
-@pytest.mark.parametrize("name", ["pretrained/enhance", "pretrained/enhance_0.1"])
+@pytest.mark.parametrize("name", ["pretrained/enhance", "pretrained/enhance_v1"])
 def test_strength_mixes_the_result_with_the_input(pair, tmp_path, name):
     noisy = pair[1][:30_000]
     source = save(tmp_path / "a.wav", noisy, 48000)
@@ -196,7 +196,7 @@ def test_the_manuals_program_gives_the_result_of_infer_from_the_exported_file(pa
 @pytest.mark.parametrize(
     ("name", "output", "message"),
     [
-        ("pretrained/enhance_0.1", "a.onnx", "needs a causal enhancer.* is BandSplit"),
+        ("pretrained/enhance_v1", "a.onnx", "needs a causal enhancer.* is BandSplit"),
         ("pretrained/bwe", "a.onnx", "needs a causal enhancer.* is Extender"),
         ("pretrained/enhance", "a.safetensors", "must name a .onnx file"),
     ],

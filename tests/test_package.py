@@ -94,7 +94,7 @@ def test_a_wheel_and_a_git_url_install_the_same_and_only_fivefold(home, tmp_path
         assert {path.name.split("-")[0] for path in packages.iterdir()} == {"borrowed.pth", "fivefold"}
     found = files_in(from_git)
     assert found == {name: content for name, content in files_in(from_wheel).items() if "__pycache__" not in name}
-    patterns = ["*.py", "common/**/*.py", "models/*.py", "tasks/**/*.py", "pretrained/*/*"]
+    patterns = ["*.py", "common/**/*.py", "models/**/*.py", "tasks/**/*.py", "pretrained/*/*"]
     wanted = [path for pattern in patterns for path in ROOT.glob(pattern)]
     entry_points = {"fivefold/__init__.py", "fivefold/__main__.py", "fivefold/api.py"}
     assert found.keys() == {f"fivefold/{path.relative_to(ROOT)}" for path in wanted} | entry_points

@@ -43,7 +43,7 @@ def test_fine_tuning_is_validated_at_step_0_which_never_becomes_the_best_model(t
     losses = {row["step"]: row["valid/loss"] for row in rows(tuned, "valid/loss")}
     assert list(losses) == [0, 1, 2, 3, 4, 5] and min(losses, key=losses.get) == 0
     assert checkpoint.read_record(tuned / "best")["step"] > 0
-    assert_same(weights(tuned / "snapshots", "step_000000000"), checkpoint.read_weights("pretrained/enhance_0.1"))
+    assert_same(weights(tuned / "snapshots", "step_000000000"), checkpoint.read_weights("pretrained/enhance_v1"))
     page = (tuned / "report.html").read_text()
     assert "<th>Before fine-tuning</th>" in page and f"<td>{losses[0]:.4g}</td>" in page
 

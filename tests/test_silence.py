@@ -17,7 +17,7 @@ RATE = 16000
 
 @pytest.fixture(scope="module")
 def starter():
-    return load_model(str(ROOT / "pretrained/enhance_0.1"), models.networks(), "cpu")[0]
+    return load_model(str(ROOT / "pretrained/enhance_v1"), models.networks(), "cpu")[0]
 
 
 @pytest.mark.parametrize(

@@ -49,14 +49,14 @@ def test_they_are_small_and_none_is_a_voice():
     [
         ("enhance", "", "live", "enhance"),
         ("enhance", "--learning_rate 1e-3 --babble_share 0.5 --coloured_share 0.5", "live", "enhance"),
-        ("enhance", "--preset small", "small", "enhance_0.1"),
-        ("enhance", "--width 128 --depth 4", "small", "enhance_0.1"),
-        ("enhance", "--sample_rate 16000", "small", "enhance_0.1"),
-        ("enhance", "--frame_ms 30", "small", "enhance_0.1"),
+        ("enhance", "--preset small", "small", "enhance_v1"),
+        ("enhance", "--width 128 --depth 4", "small", "enhance_v1"),
+        ("enhance", "--sample_rate 16000", "small", "enhance_v1"),
+        ("enhance", "--frame_ms 30", "small", "enhance_v1"),
         ("enhance", "--preset live --sample_rate 16000", "live", "enhance"),
         ("bwe", "", "calls", "bwe"),
         ("bwe", "--preset calls --phase_iterations 0", "calls", "bwe"),
-        ("bwe", "--preset small", "small", "bwe_0.1"),
+        ("bwe", "--preset small", "small", "bwe_v1"),
     ],
 )
 def test_a_command_gets_the_starter_that_it_was_written_for(tmp_path, task, flags, preset, starter):
@@ -72,7 +72,7 @@ def test_a_script_copied_before_the_live_preset_still_fine_tunes_the_starter(tmp
     args = parse(
         "enhance", presets, None, f"--dataset demo --output_dir {tmp_path} --init_from pretrained/enhance".split()
     )
-    assert args.init_from == "pretrained/enhance_0.1"
+    assert args.init_from == "pretrained/enhance_v1"
 
 
 @pytest.mark.parametrize("task", ["enhance", "bwe"])
@@ -82,13 +82,13 @@ def test_a_run_that_began_from_an_earlier_starter_resumes(short_sets, tmp_path, 
         words = f"{flags} --decay_share 0 --max_steps {steps} --output_dir {tmp_path / folder}".split()
         return run_main(task, parse(task, importlib.import_module(f"train_{task}").PRESETS, None, words))
 
-    run = fine_tune("resumed", f"pretrained/{task}_0.1", 1)
+    run = fine_tune("resumed", f"pretrained/{task}_v1", 1)
     about = json.loads((run / "run.json").read_text())  # made to read as release 0.1.0 wrote it
     about["flags"]["init_from"] = f"pretrained/{task}"
     (run / "run.json").write_text(json.dumps(about))
     for steps in (2, 3):
         fine_tune("resumed", f"pretrained/{task}", steps)
-    assert_same(weights(run), weights(fine_tune("whole", f"pretrained/{task}_0.1", 3)))
+    assert_same(weights(run), weights(fine_tune("whole", f"pretrained/{task}_v1", 3)))
 
 
 def test_their_names_work_anywhere_but_give_way_to_the_users_own(tmp_path, monkeypatch):
