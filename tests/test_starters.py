@@ -115,8 +115,11 @@ def test_the_extender_scores_what_its_card_says(real, tmp_path):
     assert found["model"]["lsd"] <= 0.78 and not any(file["trained_on"] for file in found["files"])
 
 
-@pytest.mark.parametrize(("source", "gain_db", "shortfall_db"), [("real", 9.5, 9.3), ("demo", 5.1, 12.6)])
-def test_denoising_and_then_extending(request, tmp_path, source, gain_db, shortfall_db):
+@pytest.mark.parametrize(
+    ("version", "source", "gain_db", "shortfall_db"),
+    [("", "real", 9.1, 12.5), ("_v1", "real", 9.5, 9.3), ("_v1", "demo", 5.1, 12.6)],
+)
+def test_denoising_and_then_extending(request, tmp_path, version, source, gain_db, shortfall_db):
     """The gain in SNR and the shortfall of the treble are as measured. Plain resampling is 100 dB short."""
     if source == "real":
         wide = load(request.getfixturevalue("real") / "speech48k/test/p232/p232_400.flac")[0][0]
@@ -124,8 +127,8 @@ def test_denoising_and_then_extending(request, tmp_path, source, gain_db, shortf
         wide = demo.voice(np.random.default_rng(0), "alto", 2.5).astype(np.float32)
     narrow = resample(wide, 48000, 16000)
     noisy = narrow + np.random.default_rng(0).standard_normal(len(narrow)) * narrow.std() / 2
-    infer("pretrained/enhance", save(tmp_path / "call.wav", noisy), "--output_dir", tmp_path / "clean")
-    infer("pretrained/bwe", tmp_path / "clean", "--output_dir", tmp_path / "wide")
+    infer(f"pretrained/enhance{version}", save(tmp_path / "call.wav", noisy), "--output_dir", tmp_path / "clean")
+    infer(f"pretrained/bwe{version}", tmp_path / "clean", "--output_dir", tmp_path / "wide")
     (result,), rate = load(tmp_path / "wide/call.wav")
     assert rate == 48000 and snr(narrow, resample(result, 48000, 16000)) > snr(narrow, noisy) + gain_db - 0.5
     treble = [ratio_db(band(x, 48000, 9000, 16000), x) for x in (result, wide)]
