@@ -208,7 +208,7 @@ def test_the_manuals_program_gives_the_result_of_infer_from_the_exported_file(pa
     ("name", "output", "message"),
     [
         ("pretrained/enhance_v1", "a.onnx", "needs a causal enhancer.* is BandSplit"),
-        ("pretrained/bwe", "a.onnx", "needs a causal enhancer.* is Extender"),
+        ("pretrained/bwe", "a.onnx", "needs a causal enhancer.* is CallExtender"),
         ("pretrained/enhance", "a.safetensors", "must name a .onnx file"),
     ],
 )
