@@ -136,17 +136,18 @@ def test_denoising_and_then_extending(request, tmp_path, version, source, gain_d
 
 
 @pytest.mark.slow
-def test_the_denoiser_fine_tunes_on_pairs(tmp_path):
+@pytest.mark.parametrize(("starter", "steps"), [("pretrained/enhance", 80), ("pretrained/enhance_v1", 20)])
+def test_the_denoiser_fine_tunes_on_pairs(tmp_path, starter, steps):
     def tuned(name, flags):
-        words = f"--dataset demo --init_from pretrained/enhance --max_eval_files 3 --num_threads 1 {flags}".split()
+        words = f"--dataset demo --init_from {starter} --max_eval_files 3 --num_threads 1 {flags}".split()
         args = parse(
             "enhance", train_enhance.PRESETS, None, [*words, "--report", "false", "--output_dir", str(tmp_path / name)]
         )
         return run_main("enhance", args)
 
     still = tuned("still", "--max_steps 1 --learning_rate 1e-12")
-    moved = tuned("moved", "--max_steps 20 --learning_rate 1e-3 --warmup_steps 2 --batch_size 4")
-    for name, tensor in checkpoint.read_weights("pretrained/enhance").items():
+    moved = tuned("moved", f"--max_steps {steps} --learning_rate 1e-3 --warmup_steps 2 --batch_size 4")
+    for name, tensor in checkpoint.read_weights(starter).items():
         np.testing.assert_allclose(checkpoint.read_weights(str(still))[name], tensor, atol=1e-6)
     assert rows(moved, "valid/loss")[-1]["valid/loss"] < 0.8 * rows(still, "valid/loss")[-1]["valid/loss"]
-    assert checkpoint.trained_on(str(moved)) > checkpoint.trained_on("pretrained/enhance")
+    assert checkpoint.trained_on(str(moved)) > checkpoint.trained_on(starter)
