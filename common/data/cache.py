@@ -31,7 +31,7 @@ FEATURES = {  # the table's columns
     "scale": "float32",  # multiplies the row's int16 samples to restore their level
     "summary": "string",  # a file's statistics or error as JSON, in a row of its own after the file's audio
 }
-_MEASURED_FILES = 9  # of each extension, from which the duration of all is estimated
+_MEASURED_FILES = 9  # files measured for each extension, to estimate the duration of all
 
 
 @dataclass

@@ -36,7 +36,7 @@ class Recording:
     file: Path | tuple["datasets.Dataset", str, int]  # a path, or a table with a column and a row
     _: KW_ONLY
     origin: Origin = ("", "")  # by this the cache tells which of its entries a new version supersedes
-    size: int = 0  # of the file in bytes, if it is one
+    size: int = 0  # the file's size in bytes, or 0 if it is not one file
     track: int | None = None  # index of the audio track, in place of the file's default one
     legacy: bool = False  # decode it as release 0.1.0 did
 

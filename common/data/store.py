@@ -191,7 +191,7 @@ class _Store:
                     self.shards[copy] = list_entries(copy)
                 del self.shards[shard]
                 shard.unlink()
-        for leftover in self.folder.glob(".*.part"):  # of a build that was killed
+        for leftover in self.folder.glob(".*.part"):  # a build that was killed leaves these
             leftover.unlink(missing_ok=True)
 
     def remove_abandoned_stores(self) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from . import dbaiat, demucs, mdctgan, sovits, vqvae
 from .base import Converted, read_pickle
 
-SUFFIXES = {".th", ".pt", ".pth", ".tar", ".ckpt", ".safetensors", ".yaml"}  # of the files that `convert` may know
+SUFFIXES = {".th", ".pt", ".pth", ".tar", ".ckpt", ".safetensors", ".yaml"}  # extensions that `convert` accepts
 
 
 def main_file(path: Path) -> Path | None:
