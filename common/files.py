@@ -22,6 +22,12 @@ def atomic_write(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def remove_unfinished(folder: Path) -> None:
+    """Deletes what `atomic_write` left in a folder when its process was killed. Nothing may be writing there."""
+    for leftover in folder.glob(".*.part"):
+        leftover.unlink(missing_ok=True)
+
+
 def write_text(path: Path, text: str) -> None:
     """Writes a UTF-8 file atomically. What cannot be encoded, as in some file names, is escaped."""
     with atomic_write(path) as temporary:

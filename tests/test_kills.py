@@ -64,6 +64,18 @@ def test_random_kills_lose_nothing(task, tmp_path):
         assert_alike(train(task, folder, f"{FLAGS} --report true"), whole)
 
 
+def test_a_kill_between_the_best_weights_and_their_card_is_mended(tmp_path):
+    flags = "--max_steps 4 --save_every 2 --eval_every 4"
+    run = train_linear(tmp_path, flags)
+    card = (run / "best/README.md").read_text()
+    state.checkpoint_path(run, 4).unlink()
+    (run / "best/README.md").rename(run / "best/.killed.part")
+
+    train_linear(run, flags)  # step 4 scores the same again, so best/ is not saved anew
+    assert {path.name for path in (run / "best").iterdir()} == set(checkpoint.FILES)
+    assert (run / "best/README.md").read_text() == card
+
+
 def has_logged(run):
     log = run / "metrics.jsonl"
     return log.exists() and log.stat().st_size > 0

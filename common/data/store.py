@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..errors import UserError, progress, require
-from ..files import write_text
+from ..files import remove_unfinished, write_text
 from .leases import shards_in_use, take_lease
 from .recordings import Origin
 from .request import split_source
@@ -191,8 +191,7 @@ class _Store:
                     self.shards[copy] = list_entries(copy)
                 del self.shards[shard]
                 shard.unlink()
-        for leftover in self.folder.glob(".*.part"):  # a build that was killed leaves these
-            leftover.unlink(missing_ok=True)
+        remove_unfinished(self.folder)
 
     def remove_abandoned_stores(self) -> None:
         """Empties the stores of sources that have been deleted or renamed, but not those on a disk that is absent."""

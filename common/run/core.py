@@ -21,7 +21,7 @@ from .. import checkpoint, hub
 from ..audio import Sound
 from ..data import Batch, Data, Examples, clips, sampler
 from ..errors import UserError, progress, require, warn
-from ..files import write_text
+from ..files import remove_unfinished, write_text
 from ..flags import TrainArgs
 from ..metrics import Scores
 from . import report, state
@@ -153,8 +153,16 @@ class Run:
             state.set_aside_after(self.folder, self.step)
             set_aside_snapshots_from(self.folder, self.step + 1 if saved else 0)
             self.journal = RunLogger(self.args, self.step)
+            self._tidy_after_kill()
             if saved:
                 print(f"Resuming {self.folder} at step {self.step}.", *self.journal.history(), sep="\n  ")
+
+    def _tidy_after_kill(self) -> None:
+        """Deletes half-written files, and rewrites the card of a best/ that was saved after the last checkpoint."""
+        for name in ("best", "last", "checkpoints"):
+            remove_unfinished(self.folder / name)
+        if self.best.get("step", 0) > self.step:
+            write_text(self.folder / "best" / checkpoint.CARD, model_card(self.about(self.best)))
 
     def require_same(self, saved: state.State) -> None:
         """Refuses a checkpoint of another model, optimiser or data set."""
