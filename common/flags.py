@@ -251,6 +251,8 @@ def _preset_defaults(task: str, presets: dict[str, Args], name: str | None, init
     if not fitting:
         raise UserError(f"{problem} this script does not train")
     name = name or fitting[0]
+    if name not in fitting and f"{name}_v1" in fitting:  # the preset had that network in release 0.1
+        name = f"{name}_v1"
     require(name in fitting, f"{problem} use --preset {fitting[0]}")
     return replace(presets[name], preset=name, model=config_from(presets[name].network, stored["settings"]))
 
@@ -266,7 +268,12 @@ def _settings_kept_on_resume(args: Any, words: list[str]) -> dict[str, Any]:
 
 
 def _recorded_flags(words: list[str]) -> dict[str, Any]:
-    """The flags in run.json of the run that this command resumes. Empty for a new run."""
+    """The flags of the run that this command resumes. Empty for a new run."""
+    return dict(_recorded_run(words).get("flags", {}))
+
+
+def _recorded_run(words: list[str]) -> dict[str, Any]:
+    """The run.json of the run that this command resumes. Empty for a new run."""
     output_dir = peek_flag(words, "output_dir")
     resume_from = peek_flag(words, "resume_from")
     folders = [Path(resume_from).parent.parent] if resume_from else []
@@ -275,8 +282,23 @@ def _recorded_flags(words: list[str]) -> dict[str, Any]:
         path = folder.expanduser() / "run.json"
         if path.is_file():
             with as_user_error(f"{path} is damaged"):
-                return dict(json.loads(path.read_bytes())["flags"])
+                recorded = json.loads(path.read_bytes())
+                return recorded | {"flags": dict(recorded["flags"])}
     return {}
+
+
+def _preset_meant(presets: dict[str, Args], words: list[str]) -> str | None:
+    """--preset, or else None. For a run that began with release 0.1's network, it is that preset's NAME_v1."""
+    name = peek_flag(words, "preset")
+    earlier = f"{name or next(iter(presets))}_v1"
+    recorded = _recorded_run(words)
+    if recorded and earlier in presets:
+        earlier_network = presets[earlier].network.__name__
+        # Release 0.1 recorded only the preset.
+        began_with_it = "network" not in recorded and f"{recorded['flags']['preset']}_v1" == earlier
+        if began_with_it or recorded.get("network") == earlier_network:
+            return earlier
+    return name
 
 
 def _needs_earlier_starter(
@@ -327,7 +349,7 @@ def parse(
     init_from = peek_flag(words, "init_from")
     init_from = _starter_meant(import_model(init_from), presets, words) if init_from else None
 
-    defaults = _preset_defaults(task, presets, peek_flag(words, "preset"), init_from)
+    defaults = _preset_defaults(task, presets, _preset_meant(presets, words), init_from)
     defaults = replace(defaults, **_settings_kept_on_resume(defaults, words))
     defaults.model = replace(defaults.model, **_settings_kept_on_resume(defaults.model, words))
     if peek_flag(words, "max_minutes"):

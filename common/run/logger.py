@@ -50,7 +50,13 @@ def _write_run_json(args: TrainArgs) -> None:
     versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
     if is_installed():
         versions["fivefold"] = version("fivefold")
-    about = {"command": command(), "flags": as_flags(args), "versions": versions, "git_commit": git_commit()}
+    about = {
+        "command": command(),
+        "network": args.network.__name__,
+        "flags": as_flags(args),
+        "versions": versions,
+        "git_commit": git_commit(),
+    }
     write_text(args.output_dir / "run.json", json.dumps(about, indent=2, default=str) + "\n")
 
 
