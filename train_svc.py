@@ -33,8 +33,9 @@ from common.optim import make_optimizer
 from common.run import Run, state
 from models.discriminators import MultiPeriodDiscriminator
 from models.layers import power, slice_segments, stft
-from models.source_filter import SourceFilter, SourceFilterConfig, triangles
+from models.source_filter import SourceFilter, SourceFilterConfig
 from models.sovits import SoVits, SoVitsConfig
+from models.synthesiser import triangles
 from models.voices import HOP, Voices
 from tasks.base import check_contract
 from tasks.released import resolve_checkpoint

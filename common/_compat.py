@@ -260,6 +260,11 @@ MOVED: dict[str, dict[str, str]] = {
         "inference": "common.inference:MODULE",
         "singing": "common.singing:MODULE",
     },
+    "models.source_filter": {
+        "triangles": "models.synthesiser",
+        "minimum_phase": "models.synthesiser",
+        "pulses": "models.synthesiser",
+    },
     "score": {
         "JUDGE_FILES": "common.metrics.voice:MAX_REFERENCE_FILES",
         "Test": "tasks._legacy",

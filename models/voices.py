@@ -119,15 +119,15 @@ class Voices(nn.Module):
         return content.lerp(matched, shares[:, None, None])
 
 
-def oscillator(f0: Tensor, phase: Tensor, rate: int) -> tuple[Tensor, Tensor]:
-    """Upsamples F0 in Hz and phase in cycles from frames (B, T) to samples (B, T * HOP), and returns both.
+def oscillator(f0: Tensor, phase: Tensor, rate: int, hop: int = HOP) -> tuple[Tensor, Tensor]:
+    """Upsamples F0 in Hz and phase in cycles from frames (B, T) to samples (B, T * hop), and returns both.
 
     F0 is interpolated linearly, and the phase is its integral, wrapped to between -0.5 and 0.5. Each frame starts from
     its own wrapped phase, so float32 is as precise after an hour as at the start.
     """
-    offsets = torch.arange(HOP, device=f0.device)  # samples since the start of the frame
-    slope = f0.diff(append=f0[:, -1:])[..., None] / HOP  # Hz per sample
-    sample_f0 = f0[..., None] + slope * offsets  # (B, T, HOP)
+    offsets = torch.arange(hop, device=f0.device)  # samples since the start of the frame
+    slope = f0.diff(append=f0[:, -1:])[..., None] / hop  # Hz per sample
+    sample_f0 = f0[..., None] + slope * offsets  # (B, T, hop)
     mean_f0_so_far = f0[..., None] + slope * offsets / 2
     cycles = phase[..., None] + mean_f0_so_far * offsets / rate
     return sample_f0.flatten(1), (cycles - cycles.round()).flatten(1)

@@ -39,9 +39,9 @@ from common.audio import Sound, resample
 from common.data.sources import folder_items
 from common.errors import UserError
 from models import features
-from models.source_filter import pulses
 from models.sovits import SoVits, SoVitsConfig, window_of
 from models.sovits_parts import Attention
+from models.synthesiser import pulses
 from models.voices import HOP, VoiceConfig, Voices, oscillator
 from tasks.svc.dataset import split_on_silence
 from tasks.svc.features import (
