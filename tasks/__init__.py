@@ -27,7 +27,7 @@ from tasks.job import Job
 from tasks.quality_scoring import quality_test
 from tasks.separate.inference import separate_job
 from tasks.separate.scoring import separate_test
-from tasks.svc.inference import svc_job
+from tasks.svc.job import svc_job
 from tasks.svc.scoring import svc_test
 from tasks.systems import OutputFolder
 from tasks.vqvae.inference import vqvae_job

@@ -1,6 +1,7 @@
 """Singing voice conversion: resynthesising a vocal in another singer's voice.
 
 inference.py   the `VoiceConverter` contract, and converting a vocal of any length
+job.py         infer.py's flags for this task, and what it does with each input
 features.py    extracting F0, loudness and content features, for training and inference alike
 dataset.py     cutting recordings into phrases, and caching their features
 training.py    storing the singers in a model, and making its validation audio

@@ -32,7 +32,8 @@ from tasks.svc.features import (
     track_f0_and_loudness,
     with_gain,
 )
-from tasks.svc.inference import AnalysedVocal, VoiceConverter, parse_conversion_flags
+from tasks.svc.inference import AnalysedVocal, VoiceConverter
+from tasks.svc.job import parse_conversion_flags
 from tasks.systems import OutputFolder, Scorer, Sounds, match_spellings, networks_among, scoring_device
 
 if TYPE_CHECKING:
