@@ -190,19 +190,17 @@ def full_band_spectrum(wave: Tensor, rate: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 def full_band_loss(model: nn.Module, raw_model: LiveEnhancer, batch: Batch) -> Tensor:
-    """The loss of `live`: that of `small` up to 8 kHz, and above that only the error of the spectral envelope."""
+    """The loss of `live`: errors of the compressed spectrum up to 8 kHz, of its envelope above, and of the waveform."""
     level = batch.get("level", 1.0)  # dividing by it makes a passage that was turned down count in full
     clean = batch["clean"] / level  # (B, T)
     enhanced = model(batch["noisy"][:, None])[:, 0, 0] / level
     magnitude, spectrum, treble = full_band_spectrum(enhanced, raw_model.config.sample_rate)
     clean_magnitude, clean_spectrum, clean_treble = full_band_spectrum(clean, raw_model.config.sample_rate)
 
-    excess = magnitude - clean_magnitude
-    spectral_loss = 0.8 * excess.square().mean() + 0.4 * F.mse_loss(spectrum, clean_spectrum)
-    residual_noise_loss = excess.relu().square().mean()
+    spectral_loss = 0.8 * F.mse_loss(magnitude, clean_magnitude) + 0.4 * F.mse_loss(spectrum, clean_spectrum)
     treble_loss = F.mse_loss(treble, clean_treble)
     waveform_loss = ((enhanced - clean).square().mean(-1) / 1e-3 + 1).log10().mean()
-    return spectral_loss + 0.5 * residual_noise_loss + 0.3 * treble_loss + 0.01 * waveform_loss
+    return spectral_loss + 0.3 * treble_loss + 0.01 * waveform_loss
 
 
 def complex_and_magnitude_loss(model: nn.Module, raw_model: DBAIAT, batch: Batch) -> Tensor:
@@ -264,6 +262,7 @@ PRESETS = {
         speed=0.15,
         babble_share=0.13,
         coloured_share=0.14,
+        clean_share=0.1,
     ),
 }
 

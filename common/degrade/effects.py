@@ -108,6 +108,7 @@ class Noise:
     snr: tuple[float, float]  # range of the signal-to-noise ratio in dB, for speech of unit RMS
     tilt: tuple[float, float] = (-5, 2.5)  # range of the equaliser's slope, in dB per octave
     speed: tuple[float, float] = (0.7, 1.3)  # range of the playback speed
+    undo: bool = True  # whether the target is free of this noise
 
     def draw(self, segment: Segment, rng: np.random.Generator) -> Drawn:
         weights = np.array([weight for weight, _ in self.sources])
@@ -128,7 +129,8 @@ class Noise:
     def apply(self, degraded: Tensor, target: Tensor, params: Params, segment: Segment) -> Pair:
         noise = spectra.speed_perturb(segment.samples, params["noise"], params["host_length"])
         noise = noise * spectra.eq_response(params["eq"], *segment)
-        return degraded + spectra.normalise_rms(noise, params["level"][:, None]), target
+        noise = spectra.normalise_rms(noise, params["level"][:, None])
+        return degraded + noise, target if self.undo else target + noise
 
 
 @dataclass

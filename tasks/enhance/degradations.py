@@ -66,7 +66,9 @@ def make_chain(
             "noise": Noise(0.97, sources, args.snr),
             "second_noise": Noise(0.4, sources, (lowest_snr + 8, highest_snr + 10)),
             # Rooms and vehicles add low-frequency rumble, which noise corpora mostly filter out.
-            "rumble": Noise(0.25, [(1, Hiss())], (lowest_snr, highest_snr + 5), tilt=(-13, -4), speed=(1, 1)),
+            "rumble": Noise(0.25, [(1, Hiss())], (lowest_snr, 15), tilt=(-13, -4), speed=(1, 1)),
+            # Even a studio has a faint rumble. The target keeps it, so that clean speech keeps its pauses.
+            "room_tone": Noise(0.5, [(1, Hiss())], (18, 40), tilt=(-18, -8), speed=(1, 1), undo=False),
             # The target loses the same bands. Restoring them is bandwidth extension's job.
             "low_pass": LowPass(0.12, bandwidths=(3400, 16000)),
             "high_pass": HighPass(0.12),
