@@ -4,17 +4,16 @@
     accelerate launch train_svc.py --dataset SINGERS --max_minutes 10 --output_dir runs/small
     accelerate launch train_svc.py --preset paper --dataset SINGERS --output_dir runs/paper
 
-Both presets learn to resynthesise a phrase from its content features, F0, loudness and singer id.
-`small` is a source-filter synthesiser and `paper` is so-vits-svc 4.0-v2.
+All presets learn to resynthesise a phrase from its content features, F0, loudness and singer id.
+`small` is a source-filter synthesiser that starts from a base model of many voices, and `paper` is so-vits-svc 4.0-v2.
 See docs/svc.md for the task, and docs/code.md for what each `run.*` call does.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from pathlib import Path
-from typing import Any, TypedDict, cast
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 import numpy as np
 import torch
@@ -32,22 +31,24 @@ from common.metrics import Scores
 from common.optim import make_optimizer
 from common.run import Run, state
 from models.discriminators import MultiPeriodDiscriminator
-from models.layers import power, slice_segments, stft
+from models.layers import slice_segments
+from models.singer import Singer, SingerConfig
 from models.source_filter import SourceFilter, SourceFilterConfig
 from models.sovits import SoVits, SoVitsConfig
-from models.synthesiser import triangles
-from models.voices import HOP, Voices
+from models.synthesiser import voiced_share
+from models.voices import HOP, Frames, Voices
 from tasks.base import check_contract
 from tasks.released import resolve_checkpoint
+from tasks.svc.base_model import choose_base, is_base, load_shared_and_known
 from tasks.svc.dataset import CachedFeatures, cache_features, feature_key, read_normalised, split_on_silence
 from tasks.svc.features import FeatureExtractors, frame_phases
 from tasks.svc.inference import VoiceConverter
+from tasks.svc.losses import FLOOR, audibility, filterbank, log_bands, spectrum_error, weighted_l1
 from tasks.svc.scoring import mel_distance, pitch_scores, validation_figures
-from tasks.svc.training import convert_to_voices, resynthesise, store_singers
+from tasks.svc.training import convert_to_voices, load_extractors, resynthesise, store_singers, stranger_distance
 
 TASK = "svc"
 # In flags and logs, "critic" is an LSGAN discriminator, and "fool" the generator's adversarial loss.
-FLOOR = 1e-7  # added to a power before its log; 50 dB under the power of the audio, which is normalised to RMS 0.1
 
 
 class SingingBatch(TypedDict):
@@ -66,6 +67,8 @@ class SingingBatch(TypedDict):
     judged_from: Tensor  # (B,) first frame of the short segment that the discriminator sees
     donor: Tensor  # (B,) id of the singer towards whom `perturb_content` moves the content
     swap: Tensor  # (B,) how far it does so, from 0 to 1
+    envelope: NotRequired[Tensor]  # (B, N, points) the target's spectral envelope, as a log magnitude
+    aperiodicity: NotRequired[Tensor]  # (B, N, points) the share of noise in it
 
 
 # (model, raw_model, batch, args) to the named losses, and the generated segment that the discriminator sees.
@@ -86,6 +89,14 @@ class Args(TrainArgs):
     spectral_norm: bool = False  # use spectral norm instead of weight norm in the discriminator
     judged_frames: int = 20  # frames in the segment that the discriminator sees; paper synthesises only this segment
     epoch_decay: float = 1.0  # multiply the learning rate by this after each epoch
+
+    _: KW_ONLY
+    # resyntheses of each phrase, with another melody, tempo and formants, whose content features it also learns from
+    strangers: int = 0
+    # validation score that chooses the best model: the mel distance from a stranger's content, or from the phrase's own
+    best_by: Literal["stranger_distance", "mel_distance"] = "mel_distance"
+    from_scratch: bool = False  # start from random weights, even where the base model pretrained/svc would fit
+    base_rate: float = 0.15  # multiplies the learning rate of a run that starts from a base model
 
     @property
     def frames(self) -> int:
@@ -112,11 +123,11 @@ def make_example(item: Item, rng: np.random.Generator, cached: dict[str, CachedF
     first = int(rng.integers(phrase_frames - unpadded_frames + 1))
     index = first + np.arange(args.frames).clip(max=unpadded_frames - 1)  # the padding repeats the last frame
     mask = (np.arange(args.frames) < unpadded_frames).astype(np.float32)
-    speed_index = rng.integers(len(features.content))  # content as recorded, or at one of --speeds
+    view = rng.integers(len(features.content))  # content as recorded, at one of --speeds, or by one of --strangers
     phase = frame_phases(tracks["f0"][index], rng.random(), HOP / args.model.sample_rate)
     example = {
         "wave": read_normalised(item.parts["audio"], first * HOP, args.frames * HOP),
-        "content": features.content[speed_index, index],
+        "content": features.content[view, index],
         "f0": tracks["f0"][index],
         "voicing": tracks["voicing"][index] * mask,
         "loudness": tracks["loudness"][index] * mask,
@@ -131,6 +142,8 @@ def make_example(item: Item, rng: np.random.Generator, cached: dict[str, CachedF
     }
     if rng.random() >= args.swap_share:
         example["swap"] = np.float32(0)
+    if isinstance(args.model, SingerConfig):
+        example["envelope"], example["aperiodicity"] = features.spectra[:, index].astype(np.float32)
     return example
 
 
@@ -144,32 +157,32 @@ def perturb_content(voices: Voices, batch: SingingBatch) -> Tensor:
     return voices.blend_each(content, batch["donor"], batch["swap"])
 
 
-@cache
-def filterbank(bands: int, n_fft: int, rate: int, device: torch.device) -> Tensor:
-    """A (bins, bands) mel-like filterbank, in which each band is a weighted mean."""
-    return F.normalize(triangles(bands, n_fft, rate), p=1).T.to(device)
+def envelope_losses(
+    model: nn.Module, raw_model: Singer, batch: SingingBatch, args: Args
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The losses of `small`: the errors of the spectral envelope, and of how it divides into harmonics and noise."""
+    envelope, log_aperiodicity = model(batch)  # (B, N, points) each
+    weights = audibility(batch["loudness"])
+    true_log_aperiodicity = batch["aperiodicity"].clamp(min=1e-4).log()
+    envelope_error = weighted_l1(envelope, batch["envelope"], weights)
+    noise_error = weighted_l1(log_aperiodicity, true_log_aperiodicity, weights * voiced_share(batch["voicing"]))
+    losses = {"loss_envelope": args.envelope_weight * envelope_error, "loss_aperiodicity": 2 * noise_error}
+    if not (args.mel_weight or args.wave_critic):  # synthesis would take most of a step's time
+        return losses, torch.empty(0)
 
-
-def log_bands(wave: Tensor, n_fft: int, bands: int, rate: int) -> Tensor:
-    """(B, T) to log magnitudes (B, frames, bands), which are 0 for white noise of unit power."""
-    window = torch.hann_window(n_fft, device=wave.device) / (0.375 * n_fft) ** 0.5  # unit energy
-    spectrum = stft(wave, window, min(n_fft // 2, HOP))
-    band_power = power(spectrum) @ filterbank(bands, n_fft, rate, wave.device)
-    return 0.5 * (band_power + FLOOR).log()
+    fake = raw_model.sing(envelope, log_aperiodicity.exp(), cast(Frames, batch)).sum(1)
+    losses["loss_spectrum"] = args.mel_weight * spectrum_error(fake, batch["wave"], args.model.sample_rate)
+    return losses, slice_segments(fake, batch["judged_from"] * HOP, args.judged_frames * HOP)
 
 
 def spectrum_and_envelope_losses(
     model: nn.Module, raw_model: SourceFilter, batch: SingingBatch, args: Args
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """The losses of `small`: a multi-resolution spectral loss on the waveform, and one on the predicted envelopes."""
+    """The losses of `small_v1`: a multi-resolution spectral loss on the waveform, and one on the envelopes."""
     rate = args.model.sample_rate
     envelopes, harmonic_and_noise = model(batch)  # log magnitudes (B, N, 2, points), waveforms (B, 2, T)
     fake = harmonic_and_noise.sum(1)
-
-    errors = []
-    for n_fft, bands in ((512, 32), (2048, 200)):  # one resolves time, the other tells harmonics from noise
-        errors.append(F.l1_loss(log_bands(fake, n_fft, bands, rate), log_bands(batch["wave"], n_fft, bands, rate)))
-    losses = {"loss_spectrum": args.mel_weight * torch.stack(errors).mean()}
+    losses = {"loss_spectrum": args.mel_weight * spectrum_error(fake, batch["wave"], rate)}
 
     # The waveform tests an envelope only at this note's harmonics. Other pitches need what lies between them too.
     bin_power = (2 * envelopes @ raw_model.spread).exp().sum(2)  # `spread` interpolates from points to bins
@@ -220,6 +233,25 @@ def adversarial_losses(
 
 PRESETS = {
     "small": Args(
+        network=Singer,
+        model=SingerConfig(),
+        objective=envelope_losses,
+        max_steps=3000,
+        batch_size=16,
+        segment_seconds=96 * HOP / 44100,
+        learning_rate=2e-3,
+        weight_decay=0.1,
+        decay_share=0.7,
+        balance=0.5,
+        valid_share=0.08,
+        eval_every=250,
+        strangers=4,
+        best_by="stranger_distance",
+        swap_share=0.5,
+        envelope_weight=15,
+        mel_weight=0,
+    ),
+    "small_v1": Args(
         network=SourceFilter,
         model=SourceFilterConfig(),
         objective=spectrum_and_envelope_losses,
@@ -287,23 +319,17 @@ def load_model_and_data(
     )
     if args.dry_run:
         load()  # prints the singers and exits, before the encoder is fetched
-
-    encoder = args.model.content_model
-    if Path(encoder).expanduser().is_dir():  # stored as an absolute path, so that the model loads from any folder
-        encoder = str(Path(encoder).expanduser().resolve())
-    if args.init_from:
-        layer = checkpoint.read_config(args.init_from)["settings"]["content_layer"]
-        require(layer == args.model.content_layer, f"{args.init_from} has learned from --content_layer {layer}")
-    extractors = FeatureExtractors.load(encoder, args.model.content_layer, accelerator.device)
-
+    extractors, args.model = load_extractors(args.model, args.init_from, accelerator)
     phrases = load()
-    singers = data.speaker_names(phrases, known_singers, "singers")
-    args.model = replace(args.model, singers=singers, content_model=encoder, content_width=extractors.content.width)
+    args.model = replace(args.model, singers=data.speaker_names(phrases, known_singers, "singers"))
     raw_model = checkpoint.build(args.network, args.model)
-    if args.init_from:
-        accelerator.print(checkpoint.transfer(raw_model, args.init_from, "singers", raw_model.singer_axes()))
 
-    cached = cache_features(phrases.train, extractors, args.model, HOP, args.speeds)
+    if args.network is Singer and not args.init_from and not args.from_scratch:
+        args.init_from = choose_base(args.model, accelerator.print)
+    if args.init_from:
+        accelerator.print(load_shared_and_known(raw_model, args.init_from))
+
+    cached = cache_features(phrases.train, extractors, args.model, HOP, args.speeds, args.strangers)
     store_singers(raw_model, phrases.train, cached)
     if not args.init_from:
         raw_model.voices.fit_scale()  # the mean and deviation by which content features are normalised
@@ -317,6 +343,9 @@ def main(args: Args) -> None:
     check_contract(args, VoiceConverter)
     raw_model, extractors, phrases, cached = load_model_and_data(args, accelerator)
     examples = Examples(phrases.train, partial(make_example, cached=cached, args=args), args)
+    if args.best_by == "stranger_distance":
+        valid_features = cache_features(phrases.valid, extractors, args.model, HOP, speeds=(), strangers=1)
+    rate_factor = args.base_rate if args.init_from and is_base(args.init_from) else 1  # or it would forget the others
 
     # One optimiser serves both networks. "plain" makes Muon use AdamW for that group.
     groups: list[dict[str, Any]] = [{"params": raw_model.parameters()}]
@@ -337,9 +366,11 @@ def main(args: Args) -> None:
     def validate_and_keep_best() -> None:
         raw_model.eval()
         scores, samples, figures = validate(raw_model, extractors, phrases.valid)
+        if args.best_by == "stranger_distance":
+            scores |= metrics.score_all(phrases.valid, partial(stranger_distance, raw_model, valid_features))
         raw_model.train()
         samples |= run.previews(partial(convert_to_voices, raw_model, extractors))
-        run.keep_best(scores, samples, by="mel_distance", lowest=True)
+        run.keep_best(scores, samples, by=args.best_by, lowest=True)
         run.show(figures)
 
     if run.starts_fine_tuning:  # --init_from: record the scores before any fine-tuning
@@ -367,7 +398,7 @@ def main(args: Args) -> None:
             continue
 
         epoch = (run.progress.samples - 1) // examples.per_epoch  # `samples` counts the examples drawn so far
-        run.set_rate(optimizer, args.epoch_decay**epoch)  # the learning-rate schedule, times this factor
+        run.set_rate(optimizer, rate_factor * args.epoch_decay**epoch)  # the learning-rate schedule, times this factor
         # Accelerate's clipping also undoes fp16's loss scale for the whole optimiser, so it may be called only once.
         max_norm = args.clip_norm or math.inf
         grad_norm = accelerator.clip_grad_norm_(model.parameters(), max_norm)

@@ -24,6 +24,7 @@ from .hdemucs import HybridDemucs
 from .htdemucs import HTDemucs, HTDemucsEnsemble
 from .live import LiveEnhancer
 from .mdctgan import MdctGAN
+from .singer import Singer
 from .source_filter import SourceFilter
 from .sovits import SoVits
 from .vqvae import VQVAE

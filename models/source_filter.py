@@ -1,4 +1,4 @@
-"""A small source-filter model for singing voice conversion, in the style of DDSP.
+"""A small source-filter model for singing voice conversion, in the style of DDSP. It was release 0.1's `small`.
 
 ConvNeXt blocks predict two spectral envelopes. One filters a pulse train at F0, and the other filters white noise.
 The network itself never gets F0, so it cannot infer the singer from the pitch. voices.py describes the `Frames` input.
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .layers import ConvNeXt, check_sizes
-from .synthesiser import Synthesiser
+from .synthesiser import Synthesiser, gate_by_voicing
 from .voices import HOP, Frames, VoiceConfig, Voices
 
 FFT = 2 * HOP  # n_fft of the STFT in which the filters are applied
@@ -91,6 +91,7 @@ class SourceFilter(Synthesiser):
 
     def infer(self, frames: Frames) -> Tensor:
         """Returns three waveforms as (B, 3, T * HOP): the voice, its harmonic part and its noise part."""
-        _, parts = self(frames)
+        envelopes = gate_by_voicing(self.envelopes(frames), frames["voicing"])
+        parts = self.synthesise(envelopes, frames["f0"], frames["phase"], frames["noise"])
         voice = parts.sum(1, keepdim=True)
         return torch.cat([voice, parts], 1)

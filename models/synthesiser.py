@@ -25,6 +25,11 @@ def triangles(count: int, size: int, rate: int) -> Tensor:
     return triangular_weights(warped / warped[-1] * (count - 1), count)
 
 
+def point_frequencies(count: int, rate: int) -> Tensor:
+    """The frequencies in Hz (count,) of the points of `triangles`."""
+    return 1000 * torch.linspace(0, math.log1p(rate / 2 / 1000), count).expm1()
+
+
 def minimum_phase(log_magnitude: Tensor) -> Tensor:
     """Returns the phase (..., bins) of the minimum-phase filter that has this log magnitude (..., bins).
 
@@ -51,13 +56,18 @@ def pulses(f0: Tensor, cycles: Tensor, rate: int) -> Tensor:
     return (full_harmonics + fading_harmonic) * (4 * f0 / rate).sqrt()
 
 
+def voiced_share(voicing: Tensor) -> Tensor:
+    """How far each frame counts as voiced, from 0 to 1, given the F0 tracker's confidence."""
+    unvoiced, voiced = VOICING_RANGE
+    return ((voicing - unvoiced) / (voiced - unvoiced)).clamp(0, 1)
+
+
 def gate_by_voicing(envelopes: Tensor, voicing: Tensor) -> Tensor:
     """Moves the harmonic envelope's power into the noise envelope (B, T, 2, P), where `voicing` (B, T) is low.
 
     Otherwise "s" and breath would be sung on a pitch, as a buzz.
     """
-    unvoiced, voiced = VOICING_RANGE
-    kept_share = ((voicing - unvoiced) / (voiced - unvoiced)).clamp(0, 1)[..., None]
+    kept_share = voiced_share(voicing)[..., None]
     harmonic, noise = (2 * envelopes).unbind(2)  # log power
     moved = harmonic + (1 - kept_share).clamp(min=1e-12).log()
     kept = harmonic + kept_share.clamp(min=1e-12).log()

@@ -14,6 +14,8 @@ import scipy
 from common import data
 from common.data import Clip, Item
 from common.data.store import Entry, Recipe, fetch
+from models.analysis import analyse
+from models.singer import SingerConfig
 from models.voices import VoiceConfig
 from tasks.svc.features import (
     FeatureExtractors,
@@ -24,6 +26,7 @@ from tasks.svc.features import (
     normalising_gain,
     with_gain,
 )
+from tasks.svc.strangers import stranger_content
 
 if TYPE_CHECKING:
     import datasets
@@ -36,6 +39,7 @@ SILENCE_SHARE = 0.01  # a frame is silent below this fraction of the RMS of the 
 
 VERSION = 1  # part of the cache's key: raise it when the extraction of features changes
 TRACKS = ("f0", "voicing", "loudness")  # the rows of the cache's "tracks" column, in order
+SPECTRA = {"spectra": "large_binary"}  # a further column, for models that learn envelopes or from strangers
 FEATURES = {"tracks": "large_binary", "content": "large_binary"}  # the cache's columns and their Arrow types
 _MAX_CONTENT = 6e4  # content features are clipped to this, just inside the range of float16
 
@@ -90,7 +94,7 @@ class CachedFeatures:
 
     table: "datasets.Dataset"  # the shard of the cache that holds it
     row: int  # this phrase's row in it
-    views: int  # number of versions of the content features: the original, and one for each perturbed speed
+    views: int  # number of versions of the content features: the original, each perturbed speed and each stranger
 
     def cell(self, name: str, kind: type) -> np.ndarray:
         """This phrase's bytes in the column `name`, as a flat, read-only array of dtype `kind`."""
@@ -104,9 +108,15 @@ class CachedFeatures:
 
     @property
     def content(self) -> np.ndarray:
-        """Content features (views, N, width) in float16: first at the original speed, then at each perturbed one."""
+        """Content features (views, N, width) in float16: as recorded, then at other speeds, then by strangers."""
         frames = len(self.tracks["f0"])
         return self.cell("content", np.float16).reshape(self.views, frames, -1)
+
+    @property
+    def spectra(self) -> np.ndarray:
+        """The spectral envelope and its aperiodicity, (2, N, points) in float16."""
+        frames = len(self.tracks["f0"])
+        return self.cell("spectra", np.float16).reshape(2, frames, -1)
 
 
 def feature_key(item: Item) -> str:
@@ -116,24 +126,35 @@ def feature_key(item: Item) -> str:
 
 
 def cache_features(
-    items: list[Item], extractors: FeatureExtractors, config: VoiceConfig, hop: int, speeds: tuple[float, ...]
+    items: list[Item],
+    extractors: FeatureExtractors,
+    config: VoiceConfig,
+    hop: int,
+    speeds: tuple[float, ...],
+    strangers: int = 0,
 ) -> dict[str, CachedFeatures]:
-    """Returns each phrase's features by its `feature_key`, with content at the original speed and at all `speeds`.
+    """Each phrase's features by its `feature_key`, with content as recorded, at all `speeds` and by `strangers`.
 
     A phrase is extracted once, and again only if its audio, the encoder or a setting changes.
     """
+    views = 1 + len(speeds) + strangers
+    points = config.points if isinstance(config, SingerConfig) else SingerConfig.points
+    has_spectra = isinstance(config, SingerConfig) or strangers > 0
 
     def estimate_bytes(clips: list[Clip]) -> list[float]:
-        frame_bytes = 2 * (1 + len(speeds)) * extractors.content.width + 4 * len(TRACKS)
+        frame_bytes = 2 * views * extractors.content.width + 4 * len(TRACKS) + 4 * points * has_spectra
         return [clip.samples / hop * frame_bytes for clip in clips]
 
     # An encoder in a local folder can change under the same name. For a Hub id, this list is empty.
     encoder_files = [(path.name, path.stat().st_mtime_ns) for path in sorted(Path(config.content_model).glob("*"))]
+    settings = [VERSION, config.sample_rate, hop, config.content_model, encoder_files, config.content_layer, speeds]
+    if has_spectra:
+        settings += [points, strangers, extractors.content.digest, str(extractors.content.dtype)]
     recipe: Recipe[Clip] = Recipe(
         title="Analysing",
-        settings=[VERSION, config.sample_rate, hop, config.content_model, encoder_files, config.content_layer, speeds],
-        columns=FEATURES,
-        make_rows=lambda clip: [_extract_row(clip, extractors, hop, speeds)],
+        settings=settings,
+        columns=FEATURES | SPECTRA if has_spectra else FEATURES,
+        make_rows=lambda clip: [_extract_row(clip, extractors, hop, speeds, strangers, points * has_spectra)],
         estimate_bytes=estimate_bytes,
     )
     cached = {}
@@ -141,19 +162,26 @@ def cache_features(
         phrases = [item for item in items if item.source == source]
         entries = [Entry(item.parts["audio"], item.parts["audio"].origin, feature_key(item)) for item in phrases]
         for entry, (table, rows) in zip(entries, fetch(recipe, source, entries), strict=True):
-            cached[entry.version] = CachedFeatures(table, rows[0], views=1 + len(speeds))
+            cached[entry.version] = CachedFeatures(table, rows[0], views)
     return cached
 
 
-def _extract_row(clip: Clip, extractors: FeatureExtractors, hop: int, speeds: tuple[float, ...]) -> dict[str, bytes]:
-    """Extracts one phrase's features, as the bytes that `CachedFeatures` reads."""
+def _extract_row(
+    clip: Clip, extractors: FeatureExtractors, hop: int, speeds: tuple[float, ...], strangers: int, points: int
+) -> dict[str, bytes]:
+    """Extracts one phrase's features, as the bytes that `CachedFeatures` reads. With 0 `points` it has no spectra."""
     normalised = with_gain(clip.sound(), normalising_gain(clip.std, clip.peak))
     tracks = extract_f0_and_loudness(normalised, hop, extractors)
-    stacked_tracks = np.stack([tracks[name] for name in TRACKS])  # (3, N)
-
-    views = [extract_content(read_normalised(clip), clip.rate, hop, extractors, speed) for speed in (1, *speeds)]
-    content = np.stack(views).clip(-_MAX_CONTENT, _MAX_CONTENT).astype(np.float16)  # (views, N, width)
-    return {"tracks": stacked_tracks.tobytes(), "content": content.tobytes()}
+    row = {"tracks": np.stack([tracks[name] for name in TRACKS])}  # (3, N)
+    wave = read_normalised(clip)
+    views = [extract_content(wave, clip.rate, hop, extractors, speed) for speed in (1, *speeds)]
+    if points:
+        spectra = np.stack(analyse(wave, tracks["f0"], tracks["voicing"], clip.rate, hop, points))
+        row["spectra"] = spectra.astype(np.float16)
+        rng = np.random.default_rng([*clip.digest.encode(), clip.offset])  # a phrase always gets the same strangers
+        views += [stranger_content(tracks, spectra, clip.rate, hop, extractors, rng) for _ in range(strangers)]
+    row["content"] = np.stack(views).clip(-_MAX_CONTENT, _MAX_CONTENT).astype(np.float16)  # (views, N, width)
+    return {name: array.tobytes() for name, array in row.items()}
 
 
 def sample_content_frames(cached: list[CachedFeatures], count: int) -> np.ndarray:

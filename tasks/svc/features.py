@@ -14,7 +14,10 @@ import torch
 from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, resample
 from common.chunks import windows
 from common.errors import as_user_error, require
+from common.launch import has_bf16
 from models import features
+from models.singer import SingerConfig
+from models.voices import VoiceConfig
 from tasks.arrays import device_of
 
 if TYPE_CHECKING:
@@ -34,19 +37,27 @@ class FeatureExtractors:
     content: features.ContentEncoder  # gives content features (N, width)
 
     @classmethod
-    def load(cls, name: str, layer: int, device: torch.device) -> "FeatureExtractors":
+    def load(cls, name: str, layer: int, device: torch.device, bf16: bool = False) -> "FeatureExtractors":
         """Loads the F0 tracker, and the speech encoder `name` (a Hub id or a folder) up to `layer`."""
         with as_user_error(f"the content model {name} could not be loaded: check --content_model"):
-            return cls(features.pitch, features.ContentEncoder(name, layer, device))
+            return cls(features.pitch, features.ContentEncoder(name, layer, device, bf16))
 
     @classmethod
     def of(cls, model: "VoiceConverter", name: str | None = None) -> "FeatureExtractors":
         """Loads the extractors that the model was trained with. `name` is its encoder's new place, if it has moved."""
         config = model.config
-        extractors = cls.load(name or config.content_model, config.content_layer, device_of(model))
-        has_same_width = extractors.content.width == config.content_width
-        require(has_same_width, f"--content_model must be like {config.content_model}")
+        device = device_of(model)
+        bf16 = isinstance(config, SingerConfig) and has_bf16(device)  # the other models have only heard fp32
+        extractors = cls.load(name or config.content_model, config.content_layer, device, bf16)
+        extractors.require_same_encoder(config)
         return extractors
+
+    def require_same_encoder(self, config: VoiceConfig) -> None:
+        """Refuses an encoder that a model has not learned from. Only a `Singer` records more of it than its width."""
+        is_same = self.content.width == config.content_width
+        if isinstance(config, SingerConfig):
+            is_same = self.content.digest == config.content_digest
+        require(is_same, f"--content_model must be like {config.content_model}, with the same weights")
 
 
 def normalising_gain(std: float, peak: float) -> float:

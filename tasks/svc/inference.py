@@ -11,6 +11,8 @@ from torch import Tensor
 from common.audio import Blocks, Sound
 from common.chunks import overlap_add
 from common.errors import require
+from models.analysis import analyse
+from models.singer import SingerConfig
 from models.voices import Frames, VoiceConfig, Voices
 from tasks.arrays import device_of
 from tasks.base import AudioModel
@@ -148,6 +150,11 @@ class AnalysedVocal:
         frames = {name: self._as_batch(track[span]) for name, track in self.tracks.items()}
         frames["content"] = self.model.voices.blend(self._as_batch(content), singer, blend_weight)
         frames["noise"] = self._as_batch(noise_at(span.start, len(content), hop))
+        if isinstance(config := self.model.config, SingerConfig):
+            f0, voicing = self.tracks["f0"][span], self.tracks["voicing"][span]
+            envelope, aperiodicity = analyse(audio, f0, voicing, self.sound.rate, hop, config.points)
+            frames["envelope"] = self._as_batch(envelope.numpy())
+            frames["aperiodicity"] = self._as_batch(aperiodicity.numpy())
         frames["singer"] = torch.tensor([singer], device=device_of(self.model))
         return frames
 

@@ -1,14 +1,48 @@
-"""What train_svc.py does with a model outside its loop: storing the singers in it, and making validation audio."""
+"""What train_svc.py does with a model outside its loop: loading its encoder, storing singers, and validating."""
+
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
+from accelerate import Accelerator
+from torch import Tensor
 
+from common import checkpoint
 from common.audio import Sound
 from common.data import Item
+from common.errors import require
+from common.metrics import Scores
 from common.run import MAX_SAMPLE_VOICES
-from tasks.svc.dataset import CachedFeatures, feature_key, sample_content_frames
-from tasks.svc.features import FeatureExtractors, Tracks, median_f0
-from tasks.svc.inference import AnalysedVocal, VoiceConverter
+from models.singer import Singer, SingerConfig, log_level
+from models.voices import VoiceConfig
+from tasks.arrays import device_of
+from tasks.svc.dataset import CachedFeatures, feature_key, read_normalised, sample_content_frames
+from tasks.svc.features import FeatureExtractors, Tracks, frame_phases, median_f0
+from tasks.svc.inference import AnalysedVocal, VoiceConverter, match_loudness, noise_at
+from tasks.svc.losses import audibility
+from tasks.svc.scoring import mel_distance
+
+
+def load_extractors(
+    config: VoiceConfig, init_from: str | None, accelerator: Accelerator
+) -> tuple[FeatureExtractors, VoiceConfig]:
+    """Loads the F0 tracker and the content encoder, and returns them with a config that describes the encoder."""
+    encoder = config.content_model
+    if Path(encoder).expanduser().is_dir():  # stored as an absolute path, so that the model loads from any folder
+        encoder = str(Path(encoder).expanduser().resolve())
+    if init_from:
+        stored = checkpoint.read_config(init_from)["settings"]
+        layer = stored["content_layer"]
+        require(layer == config.content_layer, f"{init_from} has learned from --content_layer {layer}")
+
+    bf16 = isinstance(config, SingerConfig) and accelerator.mixed_precision == "bf16"
+    extractors = FeatureExtractors.load(encoder, config.content_layer, accelerator.device, bf16)
+    if init_from:
+        extractors.require_same_encoder(replace(config, content_model=stored["content_model"]))
+    if isinstance(config, SingerConfig):
+        config = replace(config, content_digest=extractors.content.digest)
+    return extractors, replace(config, content_model=encoder, content_width=extractors.content.width)
 
 
 def store_singers(model: VoiceConverter, items: list[Item], cached: dict[str, CachedFeatures]) -> None:
@@ -18,6 +52,47 @@ def store_singers(model: VoiceConverter, items: list[Item], cached: dict[str, Ca
         tracks = {name: np.concatenate([phrase.tracks[name] for phrase in phrases]) for name in ("f0", "voicing")}
         content = torch.from_numpy(sample_content_frames(phrases, model.config.kept_frames))
         model.voices.remember(model.config.singers.index(singer), content, median_f0(tracks))
+        if isinstance(model, Singer):
+            model.timbres[model.config.singers.index(singer)] = _mean_envelope(phrases)
+
+
+def _mean_envelope(phrases: list[CachedFeatures]) -> Tensor:
+    """The mean envelope (P,) relative to the frame's level, with the frames weighted as in the loss."""
+    sums = []
+    total_weight = 1e-6
+    for phrase in phrases:
+        loudness = torch.tensor(phrase.tracks["loudness"])
+        weights = audibility(loudness)
+        sums.append(weights @ (torch.tensor(phrase.spectra[0]).float() - log_level(loudness)))
+        total_weight += weights.sum().item()
+    return torch.stack(sums).sum(0) / total_weight
+
+
+@torch.no_grad()
+def stranger_distance(model: VoiceConverter, cached: dict[str, CachedFeatures], item: Item) -> Scores:
+    """The mel distance of a phrase from its resynthesis out of a stranger's content features.
+
+    From its own features a model could rebuild the voice by copying, which is of no use in conversion.
+    """
+    clip = item.parts["audio"]
+    features = cached[feature_key(item)]
+    singer = model.config.singers.index(item.group)
+    f0 = features.tracks["f0"]
+    envelope, aperiodicity = features.spectra
+    arrays = features.tracks | {
+        "content": features.content[-1],
+        "envelope": envelope,
+        "aperiodicity": aperiodicity,
+        "phase": frame_phases(f0, 0, model.hop / clip.rate),
+        "noise": noise_at(0, len(f0), model.hop),
+    }
+    device = device_of(model)
+    frames = {name: torch.tensor(array, dtype=torch.float32, device=device)[None] for name, array in arrays.items()}
+    frames["singer"] = torch.tensor([singer], device=device)
+    frames["content"] = model.voices.blend(frames["content"], singer, model.config.blend)
+    output = model.infer(frames)[0, :1].float().cpu().numpy()
+    output = match_loudness(output, features.tracks["loudness"], model.hop)
+    return {"stranger_distance": mel_distance(Sound.of(read_normalised(clip), clip.rate), Sound.of(output, clip.rate))}
 
 
 def resynthesise(
