@@ -103,6 +103,11 @@ class Args(TrainArgs):
         """The length of a training example, in frames."""
         return round(self.segment_samples / HOP)
 
+    @property
+    def synthesises(self) -> bool:
+        """Whether the losses need audio, whose synthesis takes most of a step's time."""
+        return self.objective is not envelope_losses or bool(self.mel_weight or self.wave_critic)
+
     def check(self) -> None:
         super().check()
         require(2 <= self.judged_frames <= self.frames, f"--judged_frames must lie between 2 and {self.frames}")
@@ -125,14 +130,15 @@ def make_example(item: Item, rng: np.random.Generator, cached: dict[str, CachedF
     mask = (np.arange(args.frames) < unpadded_frames).astype(np.float32)
     view = rng.integers(len(features.content))  # content as recorded, at one of --speeds, or by one of --strangers
     phase = frame_phases(tracks["f0"][index], rng.random(), HOP / args.model.sample_rate)
+    samples = args.frames * HOP if args.synthesises else 0
     example = {
-        "wave": read_normalised(item.parts["audio"], first * HOP, args.frames * HOP),
+        "wave": read_normalised(item.parts["audio"], first * HOP, samples),
         "content": features.content[view, index],
         "f0": tracks["f0"][index],
         "voicing": tracks["voicing"][index] * mask,
         "loudness": tracks["loudness"][index] * mask,
         "phase": phase.astype(np.float32),
-        "noise": rng.standard_normal(args.frames * HOP, np.float32),
+        "noise": rng.standard_normal(samples, np.float32),
         "singer": args.model.singers.index(item.group),
         "mask": mask,
         "stretch": np.float32(rng.uniform(0.8, 1.2)),
@@ -143,18 +149,21 @@ def make_example(item: Item, rng: np.random.Generator, cached: dict[str, CachedF
     if rng.random() >= args.swap_share:
         example["swap"] = np.float32(0)
     if isinstance(args.model, SingerConfig):
-        example["envelope"], example["aperiodicity"] = features.spectra[:, index].astype(np.float32)
+        example["envelope"], example["aperiodicity"] = features.spectra[:, index]
     return example
 
 
 def perturb_content(voices: Voices, batch: SingingBatch) -> Tensor:
     """Moves content towards a random singer's by kNN-VC matching, so that only the singer id can give the voice."""
     content = batch["content"].float()
-    # On a CPU, loop so that unblended examples are skipped. On a GPU, `.tolist()` would synchronise.
-    if content.is_cpu:
-        rows = zip(content, batch["donor"].tolist(), batch["swap"].tolist(), strict=True)
-        return torch.stack([voices.blend(frames, donor, share) for frames, donor, share in rows])
-    return voices.blend_each(content, batch["donor"], batch["swap"])
+    if not content.is_cpu:  # the loop below skips unblended examples, but would make the host wait for a GPU
+        return voices.blend_each(content, batch["donor"], batch["swap"])
+    matched = content.clone()
+    is_blended = batch["swap"] > 0
+    for donor in batch["donor"][is_blended].unique().tolist():
+        rows = is_blended & (batch["donor"] == donor)
+        matched[rows] = voices.blend(content[rows], donor, share=1)
+    return content.lerp(matched, batch["swap"][:, None, None])
 
 
 def envelope_losses(
@@ -163,11 +172,11 @@ def envelope_losses(
     """The losses of `small`: the errors of the spectral envelope, and of how it divides into harmonics and noise."""
     envelope, log_aperiodicity = model(batch)  # (B, N, points) each
     weights = audibility(batch["loudness"])
-    true_log_aperiodicity = batch["aperiodicity"].clamp(min=1e-4).log()
+    true_log_aperiodicity = batch["aperiodicity"].float().clamp(min=1e-4).log()
     envelope_error = weighted_l1(envelope, batch["envelope"], weights)
     noise_error = weighted_l1(log_aperiodicity, true_log_aperiodicity, weights * voiced_share(batch["voicing"]))
     losses = {"loss_envelope": args.envelope_weight * envelope_error, "loss_aperiodicity": 2 * noise_error}
-    if not (args.mel_weight or args.wave_critic):  # synthesis would take most of a step's time
+    if not args.synthesises:
         return losses, torch.empty(0)
 
     fake = raw_model.sing(envelope, log_aperiodicity.exp(), cast(Frames, batch)).sum(1)
@@ -237,8 +246,8 @@ PRESETS = {
         model=SingerConfig(),
         objective=envelope_losses,
         max_steps=3000,
-        batch_size=16,
-        segment_seconds=96 * HOP / 44100,
+        batch_size=32,
+        segment_seconds=80 * HOP / 44100,
         learning_rate=2e-3,
         weight_decay=0.1,
         decay_share=0.7,

@@ -34,7 +34,7 @@ class SingerConfig(VoiceConfig):
     depth: int = 6  # number of ConvNeXt blocks
     bottleneck: int = 192  # size of the linear bottleneck through which the content features pass
     points: int = 128  # number of frequency points in a spectral envelope
-    dropout: float = 0.2  # dropout probability on the content features
+    dropout: float = 0.2  # probability that a dimension of the content features is dropped from an example
     contrast: float = 1.2  # at inference, scales the predicted formants, which regression leaves too flat
     consonants: float = 0.7  # at inference, the weight from 0 to 1 of the source's own envelope in unvoiced frames
     # A fingerprint of the speech encoder's weights.
@@ -70,10 +70,10 @@ class Singer(Synthesiser):
         self.modulation = nn.Linear(IDENTITY_WIDTH, config.depth * 2 * width)  # a scale and a shift for each block
         nn.init.normal_(self.modulation.weight, std=0.01)
 
-        self.narrow = nn.Sequential(nn.Dropout(config.dropout), nn.Linear(config.content_width, config.bottleneck))
+        self.narrow = nn.Linear(config.content_width, config.bottleneck)
         self.widen = nn.Linear(config.bottleneck, width)
         self.levels = nn.Linear(2, width)  # embeds loudness and voicing
-        self.blocks = nn.ModuleList(ConvNeXt(width, dropout=0.5 * config.dropout) for _ in range(config.depth))
+        self.blocks = nn.ModuleList(ConvNeXt(width) for _ in range(config.depth))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, 2 * config.points)
         nn.init.normal_(self.head.weight, std=0.002)
@@ -90,7 +90,9 @@ class Singer(Synthesiser):
         identity = self.describe_timbre(timbre / 4) + EMBEDDING_GAIN * self.embeddings[frames["singer"]]
         levels = torch.cat([(level + 3) / 1.5, 2 * frames["voicing"][..., None] - 1], -1)
 
-        x = self.widen(self.narrow(self.voices(frames["content"]))) + self.levels(levels)
+        content = self.voices(frames["content"])  # standardised
+        content = F.dropout1d(content.mT, self.config.dropout, self.training).mT
+        x = self.widen(self.narrow(content)) + self.levels(levels)
         modulations = self.modulation(identity).chunk(len(self.blocks), -1)
         for block, modulation in zip(self.blocks, modulations, strict=True):
             scale, shift = modulation.chunk(2, -1)
