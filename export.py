@@ -25,13 +25,14 @@ class Args:
     output: Path = field(required=True)  # the .onnx file to write
     # Python file that defines the checkpoint's network, if that is your own; the file is imported, so it runs code
     network_file: Path | None = None
+    int8: bool = False  # store the large layers' weights in 8 bits, for a smaller file that runs faster
 
 
 def main(args: Args) -> None:
     output = args.output.expanduser()
     require(output.suffix == ".onnx" and not output.is_dir(), f"--output must name a .onnx file, not {output}")
     model, _ = load_checkpoint(args.checkpoint, "cpu", args.network_file)
-    metadata = export_onnx(model, output)
+    metadata = export_onnx(model, output, args.int8)
     print(f"Wrote {output}, for {metadata['sample_rate']} Hz. Its output lags by {metadata['delay_samples']} samples.")
 
 

@@ -26,6 +26,7 @@ from support import (
 
 import export
 import train_enhance
+from benchmarks.check_denoisers import denoise, exported
 from common import checkpoint, demo
 from common.audio import Sound, resample
 from common.errors import UserError
@@ -202,6 +203,16 @@ def test_the_manuals_program_gives_the_result_of_infer_from_the_exported_file(pa
     infer("pretrained/enhance", tmp_path / "noisy.wav", "--output_dir", tmp_path / "out")
     np.testing.assert_allclose(load(tmp_path / "clean.wav")[0], load(tmp_path / "out/noisy.wav")[0], atol=1e-4)
     assert soundfile.info(tmp_path / "clean.wav").samplerate == 48000
+
+
+@pytest.mark.slow
+def test_an_int8_file_is_small_and_close_to_the_model(pair, tmp_path):
+    file = tmp_path / "enhance.onnx"
+    export.main(export.parse_args(["pretrained/enhance", "--output", str(file), "--int8"]))
+    assert file.stat().st_size < 0.45 * (ROOT / "pretrained/enhance/model.safetensors").stat().st_size
+    noisy = pair[1][:96_000].astype(np.float32)
+    infer("pretrained/enhance", save(tmp_path / "noisy.wav", noisy, 48000), "--output_dir", tmp_path / "out")
+    assert snr(load(tmp_path / "out/noisy.wav")[0][0], denoise(exported(file), noisy)) > 35
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import logging
 import math
 import warnings
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,9 @@ from torch import Tensor, nn
 
 from common.files import atomic_write
 from tasks.enhance.streaming import CausalEnhancer, require_causal
+
+if TYPE_CHECKING:
+    import onnx
 
 
 def _rotations(rows: int, columns: int, period: int) -> tuple[Tensor, Tensor]:
@@ -83,8 +87,24 @@ class OneStep(nn.Module):
         return output[0], torch.cat([named[name].flatten() for name in self.shapes])
 
 
+def _write_int8(graph: "onnx.ModelProto", fixed: set[str], path: Path) -> None:
+    """Writes the graph with 8-bit weights in its large layers, but not in the `fixed` matrices that shape spectra."""
+    from onnxruntime.quantization import quantize_dynamic  # slow to import
+
+    large = {weight.name for weight in graph.graph.initializer if math.prod(weight.dims) >= 10_000} - fixed
+    layers = [node.name for node in graph.graph.node if large.intersection(node.input)]
+    layers += [f"{name}_MatMul" for name in layers]  # what the quantiser calls a Gemm that it has split
+    del graph.graph.value_info[:]  # it transposes weights, and would trip over their recorded shapes
+    logging.disable(logging.WARNING)  # it recommends a preprocessing step that this graph does not need
+    try:
+        # Without `reduce_range`, processors that lack VNNI overflow.
+        quantize_dynamic(graph, path, ["MatMul", "LSTM"], reduce_range=True, nodes_to_quantize=layers)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 @torch.no_grad()
-def export_onnx(model: object, path: Path) -> dict[str, int]:
+def export_onnx(model: object, path: Path, int8: bool = False) -> dict[str, int]:
     """Writes the graph of a model that is on the CPU to `path`. Returns the metadata that it stored there."""
     step = OneStep(require_causal(model, "export")).eval()
     inputs = (torch.zeros(1, step.hop), torch.zeros(sum(step.sizes)))
@@ -105,5 +125,8 @@ def export_onnx(model: object, path: Path) -> dict[str, int]:
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, which hold the paths of the user's files
     with atomic_write(path) as scratch:
-        scratch.write_bytes(program.model_proto.SerializeToString())
+        if int8:
+            _write_int8(program.model_proto, {name for name, _ in step.named_buffers()}, scratch)
+        else:
+            scratch.write_bytes(program.model_proto.SerializeToString())
     return metadata
