@@ -45,7 +45,14 @@ from tasks.svc.features import FeatureExtractors, frame_phases
 from tasks.svc.inference import VoiceConverter
 from tasks.svc.losses import FLOOR, audibility, filterbank, log_bands, spectrum_error, weighted_l1
 from tasks.svc.scoring import mel_distance, pitch_scores, validation_figures
-from tasks.svc.training import convert_to_voices, load_extractors, resynthesise, store_singers, stranger_distance
+from tasks.svc.training import (
+    convert_to_voices,
+    load_extractors,
+    require_same_content,
+    resynthesise,
+    store_singers,
+    stranger_distance,
+)
 
 TASK = "svc"
 # In flags and logs, "critic" is an LSGAN discriminator, and "fool" the generator's adversarial loss.
@@ -369,8 +376,10 @@ def main(args: Args) -> None:
     # The raw modules are only for attributes and for methods other than `forward`.
     model, optimizer = accelerator.prepare(raw_model, make_optimizer(args, *groups))
     discriminator = accelerator.prepare(raw_discriminator) if args.wave_critic else raw_discriminator
+    extracted = raw_model.voices.kept[:, :4].clone()
     # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.
     run = Run(accelerator, args, TASK, phrases, raw_model, baseline={}, optimizer=optimizer, critic=raw_discriminator)
+    require_same_content(extracted, raw_model.voices.kept[:, :4])
 
     def validate_and_keep_best() -> None:
         raw_model.eval()

@@ -80,7 +80,7 @@ class ContentEncoder:
     """Extracts content features from one layer of a speech encoder: wav2vec 2.0, HuBERT, ContentVec, WavLM and so on.
 
     `name` is the Hub id or the folder of a transformers model. `layer` counts from 1, and later layers are not loaded.
-    `bf16` computes in bfloat16, which changes the features by about -36 dB.
+    `bf16` computes in bfloat16, whose rounding lies about 36 dB under the features.
     """
 
     def __init__(self, name: str, layer: int, device: torch.device, bf16: bool = False) -> None:
@@ -120,6 +120,8 @@ class ContentEncoder:
     def __call__(self, audio: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Encodes (samples,) to features (len(times), width), interpolated between the encoder's own frames."""
         frames = max(math.ceil(len(audio) / self.stride), 4)
+        if self.dtype == torch.bfloat16:  # a CPU compiles its bf16 kernels for each new length, and keeps them
+            frames += -frames % 16
         wave = torch.from_numpy(audio.astype(np.float32)).to(self.model.device, self.dtype)
         # The receptive field is 1.25 strides long, so this padding centres frame j on (j + 0.5) strides.
         margin = self.stride // 8

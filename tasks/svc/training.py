@@ -45,6 +45,13 @@ def load_extractors(
     return extractors, replace(config, content_model=encoder, content_width=extractors.content.width)
 
 
+def require_same_content(extracted: Tensor, stored: Tensor) -> None:
+    """Refuses to resume a run if frames of its training audio now have other content features than those it stored."""
+    difference = (extracted.float() - stored.float()).norm()
+    is_same = difference <= 0.1 * stored.float().norm()  # another processor or precision changes them by 2% or less
+    require(is_same, "--content_model is not the encoder that this run began with: restore it, or start a new run")
+
+
 def store_singers(model: VoiceConverter, items: list[Item], cached: dict[str, CachedFeatures]) -> None:
     """Stores each singer's median F0, for --transpose auto, and a sample of their content frames, for --blend."""
     for singer in {item.group for item in items}:

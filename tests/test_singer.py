@@ -1,0 +1,178 @@
+"""The `small` singing model: its analysis and synthesis, its strangers, and its base model. All audio is synthetic."""
+
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from support import ENCODER, arguments, assert_same, hiss, infer, load, rows, save, train, weights
+
+from common import checkpoint, demo
+from common.audio import Sound
+from common.errors import UserError
+from models import features
+from models.analysis import analyse, split_envelope
+from models.synthesiser import Synthesiser, gate_by_voicing, point_frequencies
+from tasks.svc import base_model
+from tasks.svc.buzz import buzz
+from tasks.svc.features import FeatureExtractors, frame_phases
+from tasks.svc.strangers import stranger_content
+
+RATE, HOP, POINTS, FRAMES = 44100, 512, 128, 60
+HERTZ = point_frequencies(POINTS, RATE)
+FORMANT = -3 + 2 * torch.exp(-(((HERTZ - 2000) / 600) ** 2))  # a log magnitude
+
+
+def sung(f0, aperiodicity, voicing=1.0):
+    """A steady note of the envelope FORMANT, and its F0 and voicing."""
+    f0, voicing = np.full(FRAMES, f0, np.float32), np.full(FRAMES, voicing, np.float32)
+    envelopes = split_envelope(FORMANT, torch.full((POINTS,), aperiodicity)).expand(1, FRAMES, 2, POINTS)
+    envelopes = gate_by_voicing(envelopes, torch.tensor(voicing)[None])
+    phase = torch.tensor(frame_phases(f0, 0, HOP / RATE)).float()
+    noise = torch.randn(1, FRAMES * HOP)
+    parts = Synthesiser(RATE, HOP, POINTS).synthesise(envelopes, torch.tensor(f0)[None], phase[None], noise)
+    return parts[0].numpy(), f0, voicing
+
+
+@pytest.mark.parametrize("hertz", [110, 330])
+@pytest.mark.parametrize("aperiodicity", [0.02, 0.3])
+def test_analysis_finds_the_envelope_and_the_noise_that_were_synthesised(hertz, aperiodicity):
+    parts, f0, voicing = sung(hertz, aperiodicity)
+    envelope, found = (x[5:-5] for x in analyse(parts.sum(0), f0, voicing, RATE, HOP, POINTS))
+    speech_band = HERTZ < 6000
+    assert (envelope.mean(0) - FORMANT)[speech_band].abs().max() < 0.2  # 1.7 dB
+    assert found[:, speech_band].median() == pytest.approx(aperiodicity, rel=0.35)
+
+
+def test_the_gate_turns_harmonics_into_noise_of_the_same_power():
+    voiced, unvoiced = (sung(200, 0.01, voicing)[0].var(1) for voicing in (1, 0))
+    assert voiced[0] > 50 * voiced[1]
+    assert unvoiced[0] < 1e-6 * unvoiced[1]
+    assert unvoiced.sum() == pytest.approx(voiced.sum(), rel=0.15)
+
+
+@pytest.mark.parametrize("name", ["source_filter", "singer"])
+def test_a_stored_model_does_not_buzz_on_an_s(name, tmp_path):
+    vowel = sung(200, 0.01)[0].sum(0)
+    source = np.concatenate([vowel, np.diff(hiss(RATE // 2)) / 3, vowel])
+    flags = ["--speaker", "bass", "--content_model", ENCODER, "--output_dir", tmp_path / "out"]
+    infer(ENCODER.parent / name, save(tmp_path / "in.wav", source, RATE), *flags)
+    assert buzz(Sound.of(source, RATE), Sound.of(load(tmp_path / "out/in.wav")[0], RATE)) < 0.08
+
+
+def test_a_stranger_sings_other_notes_for_longer_and_stays_on_the_frames():
+    parts, f0, voicing = sung(200, 0.01)
+    wave = parts.sum(0) * (np.arange(FRAMES * HOP) >= 30 * HOP)  # it begins at frame 30
+    spectra = np.stack(analyse(wave, f0, voicing, RATE, HOP, POINTS))
+    heard = []
+
+    def level_at_times(audio, times):
+        heard.append(audio)
+        return np.array([audio[int(time * 16000) :][:160].std() for time in times])
+
+    for seed in range(4):
+        extractors = FeatureExtractors(None, level_at_times)
+        levels = stranger_content({"voicing": voicing}, spectra, RATE, HOP, extractors, np.random.default_rng(seed))
+        assert len(levels) == FRAMES
+        assert abs((levels > 0.3).argmax() - 30) <= 1
+    assert np.mean([len(audio) for audio in heard]) > 1.2 * len(wave) * 16000 / RATE
+    notes = [features.pitch([audio / 10], np.array([len(audio) / 16000 - 0.15]))[0][0] for audio in heard]
+    assert max(notes) > 1.5 * min(notes)
+
+
+def test_bf16_features_are_close_to_fp32s():
+    audio, times = 10 * hiss(10240), np.arange(20) / 50
+    exact, rough = (features.ContentEncoder(str(ENCODER), 2, torch.device("cpu"), x)(audio, times) for x in (0, 1))
+    assert 0 < np.std(rough - exact) < 0.05 * exact.std()
+
+
+@pytest.fixture(scope="module")
+def soloist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("soloist")
+    save(folder / "alto/take.wav", demo.voice(np.random.default_rng(0), "alto", 3), demo.RATE)
+    return f"--dataset {folder} --strangers 1"
+
+
+@pytest.fixture(scope="module")
+def tiny_base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    for seed, name in enumerate(("bass", "soprano")):
+        save(folder / "data" / name / "take.wav", demo.voice(np.random.default_rng(seed), name, 3), demo.RATE)
+    flags = f"--dataset {folder / 'data'} --strangers 1 --max_steps 40 --warmup_steps 2 --learning_rate 2e-2"
+    base_model.save_without_singers(str(train("svc", folder / "run", flags)), folder / "model")
+    return folder / "model"
+
+
+@pytest.fixture
+def shipped(tiny_base, monkeypatch):
+    monkeypatch.setattr(base_model, "BASE_MODEL", str(tiny_base))
+
+
+def test_a_base_model_holds_no_singer(tiny_base):
+    for folder in (str(tiny_base), "pretrained/svc"):
+        tensors = checkpoint.read_weights(folder)
+        assert checkpoint.read_config(folder)["settings"]["singers"] == []
+        assert [len(tensors[name]) for name in ("embeddings", "timbres", "voices.kept", "voices.median_f0")] == [0] * 4
+    with pytest.raises(UserError, match="already holds a model"):
+        base_model.save_without_singers(str(tiny_base.parent / "run"), tiny_base)
+
+
+def test_a_base_model_says_that_it_cannot_sing(tiny_base, tmp_path):
+    with pytest.raises(UserError, match=r"holds no voice.*train_svc.py"):
+        infer(tiny_base, save(tmp_path / "in.wav", hiss(3000), RATE), "--output_dir", tmp_path / "out")
+
+
+def test_a_run_starts_from_the_base_unless_told_not_to(shipped, tiny_base, soloist, tmp_path, capsys):
+    flags = f"{soloist} --max_steps 1 --warmup_steps 0 --learning_rate 1e-9"
+    tuned = train("svc", tmp_path / "tuned", flags)
+    assert f"Starting from the base model {tiny_base}" in capsys.readouterr().out
+    shared = {name: tensor for name, tensor in checkpoint.read_weights(str(tiny_base)).items() if len(tensor)}
+    assert_same({name: weights(tuned)[name] for name in shared}, shared, atol=1e-6)
+    assert checkpoint.trained_on(str(tiny_base)) < checkpoint.trained_on(str(tuned))
+
+    scratch = train("svc", tmp_path / "scratch", f"{flags} --from_scratch true")
+    assert "base model" not in capsys.readouterr().out
+    assert rows(tuned, "loss")[0]["loss"] < rows(scratch, "loss")[0]["loss"]
+    rates = [rows(run, "loss")[0]["learning_rate"] for run in (tuned, scratch)]
+    assert rates[0] == pytest.approx(arguments("svc", tmp_path).base_rate * rates[1], rel=1e-6, abs=0)
+
+
+def test_a_run_from_the_base_resumes_exactly(shipped, soloist, tmp_path):
+    flags = f"{soloist} --decay_share 0 --eval_every 2"
+    train("svc", tmp_path / "resumed", f"{flags} --max_steps 2")
+    assert_same(*(weights(train("svc", tmp_path / name, flags)) for name in ("resumed", "whole")))
+
+
+def test_a_model_that_does_not_fit_the_base_says_why(shipped, soloist, tmp_path, capsys):
+    train("svc", tmp_path, f"{soloist} --max_steps 1 --width 8")
+    assert "Training from scratch, since the base model" in (output := capsys.readouterr().out)
+    assert "has another --width." in output
+
+
+def test_the_best_model_is_chosen_on_a_strangers_content(tiny_base):
+    record = checkpoint.read_record(tiny_base.parent / "run/best")
+    assert record["by"] == "stranger_distance"
+    assert record["scores"]["stranger_distance"] != record["scores"]["mel_distance"]
+
+
+@pytest.mark.parametrize("preset", ["small", "small_v1"])
+def test_another_encoder_of_the_same_width_is_refused(soloist, tmp_path, preset):
+    encoder = shutil.copytree(ENCODER, tmp_path / "encoder")
+    flags = f"{soloist} --preset {preset} --content_model {encoder}"
+    run = train("svc", tmp_path / "run", f"{flags} --max_steps 1")
+    tensors = safetensors.torch.load_file(encoder / "model.safetensors")
+    others = {name: tensor.flip(0).contiguous() for name, tensor in tensors.items()}
+    safetensors.torch.save_file(others, encoder / "model.safetensors", {"format": "pt"})
+
+    with pytest.raises(UserError, match=r"content_(model|digest)"):
+        train("svc", run, flags)
+    if preset == "small":
+        with pytest.raises(UserError, match="--content_model must be like"):
+            infer(run, save(tmp_path / "in.wav", hiss(3000), RATE), "--output_dir", tmp_path / "out")
+
+
+@pytest.mark.parametrize("flags", ["", "--preset small"])
+def test_a_model_of_the_earlier_network_is_fine_tuned_with_its_own_preset(tmp_path, flags):
+    args = arguments("svc", tmp_path, f"--init_from {ENCODER.parent / 'source_filter'} {flags}")
+    assert (args.preset, args.network.__name__) == ("small_v1", "SourceFilter")
