@@ -4,7 +4,7 @@ For each frame, ConvNeXt blocks predict how the spectral envelope departs from t
 envelope's aperiodicity. synthesiser.py sings them. The network never gets F0, so it cannot infer the singer from it.
 All that belongs to one singer is in `singer_axes`, and the rest can be learned from other people.
 
-voices.py describes the `Frames` input. `infer` also reads the source's `envelope` and `aperiodicity` (analysis.py).
+voices.py describes the `Frames` input. `infer` also reads the source's spectral `envelope` (analysis.py).
 Axes: B batch, T frames, P points of an envelope.
 """
 
@@ -35,8 +35,8 @@ class SingerConfig(VoiceConfig):
     bottleneck: int = 192  # size of the linear bottleneck through which the content features pass
     points: int = 128  # number of frequency points in a spectral envelope
     dropout: float = 0.2  # probability that a dimension of the content features is dropped from an example
-    contrast: float = 1.2  # at inference, scales the predicted formants, which regression leaves too flat
-    consonants: float = 0.7  # at inference, the weight from 0 to 1 of the source's own envelope in unvoiced frames
+    contrast: float = 1.3  # at inference, scales the predicted formants, which regression leaves too flat
+    consonants: float = 0.4  # at inference, the weight from 0 to 1 of the source's own envelope in unvoiced frames
     # A fingerprint of the speech encoder's weights.
     content_digest: str = field(default="", metadata={"cmd": False})
 

@@ -7,7 +7,7 @@ saves the model of RUN without its singers, for `train_svc.py --init_from FOLDER
 
 import argparse
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from models.voices import VoiceConfig
 BASE_MODEL = "pretrained/svc"
 # The settings that give the shared weights their shape and meaning.
 _SHARED_SETTINGS = ("sample_rate", "content_digest", "content_layer", "width", "depth", "bottleneck", "points")
+_KEPT_SETTINGS = (*_SHARED_SETTINGS, "content_model", "content_width")
 
 
 def choose_base(config: VoiceConfig, say: Callable[[str], None]) -> str | None:
@@ -53,7 +54,8 @@ def save_without_singers(run: str, folder: Path) -> None:
     require(stored["model"] == Singer.__name__, f"{run} holds a {stored['model']}: only --preset small makes a base")
     require(not (folder / checkpoint.WEIGHTS).exists(), f"{folder} already holds a model: choose another folder")
     config = checkpoint.config_from(Singer, stored["settings"])
-    base = Singer(replace(config, singers=(), kept_frames=SingerConfig.kept_frames))
+    # Settings that suited many voices would otherwise pass to every run that names this model as --init_from.
+    base = Singer(SingerConfig(singers=(), **{name: getattr(config, name) for name in _KEPT_SETTINGS}))
     empty = {name: base.state_dict()[name] for name in base.singer_axes()}
     checkpoint.load_weights(base, checkpoint.read_weights(run) | empty, run)
 

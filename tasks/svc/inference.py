@@ -152,9 +152,8 @@ class AnalysedVocal:
         frames["noise"] = self._as_batch(noise_at(span.start, len(content), hop))
         if isinstance(config := self.model.config, SingerConfig):
             f0, voicing = self.tracks["f0"][span], self.tracks["voicing"][span]
-            envelope, aperiodicity = analyse(audio, f0, voicing, self.sound.rate, hop, config.points)
+            envelope, _ = analyse(audio, f0, voicing, self.sound.rate, hop, config.points)
             frames["envelope"] = self._as_batch(envelope.numpy())
-            frames["aperiodicity"] = self._as_batch(aperiodicity.numpy())
         frames["singer"] = torch.tensor([singer], device=device_of(self.model))
         return frames
 

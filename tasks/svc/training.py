@@ -85,11 +85,9 @@ def stranger_distance(model: VoiceConverter, cached: dict[str, CachedFeatures], 
     features = cached[feature_key(item)]
     singer = model.config.singers.index(item.group)
     f0 = features.tracks["f0"]
-    envelope, aperiodicity = features.spectra
     arrays = features.tracks | {
         "content": features.content[-1],
-        "envelope": envelope,
-        "aperiodicity": aperiodicity,
+        "envelope": features.spectra[0],
         "phase": frame_phases(f0, 0, model.hop / clip.rate),
         "noise": noise_at(0, len(f0), model.hop),
     }
