@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import check_sizes, power
+from .layers import Fp32GRU, check_sizes, power
 from .recurrent import states_of
 
 FFT = 320  # n_fft and window length, in samples
@@ -122,8 +122,8 @@ class Transformer(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.mix = nn.Linear(width, width)  # the attention's output projection
         # The two directions are separate GRUs, so that the backward one can start at the last real frame.
-        self.ahead = nn.GRU(width, 2 * width, batch_first=True)
-        self.back = nn.GRU(width, 2 * width, batch_first=True)
+        self.ahead = Fp32GRU(width, 2 * width, batch_first=True)
+        self.back = Fp32GRU(width, 2 * width, batch_first=True)
         self.out = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor, valid: Tensor | None = None) -> Tensor:

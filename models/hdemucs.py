@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 import torchaudio
-from torch import Tensor
+from torch import Tensor, nn
 
-from .layers import check_sizes, fp32
+from .layers import Fp32LSTM, check_sizes, fp32
 
 BUNDLES = ("HDEMUCS_HIGH_MUSDB", "HDEMUCS_HIGH_MUSDB_PLUS")  # names of the pretrained weights in torchaudio.pipelines
 
@@ -53,6 +53,9 @@ class HybridDemucs(torchaudio.models.HDemucs):
             self.chunk_seconds = config.chunk_seconds
         # Pretrained weights include this norm, but the forward pass never uses it, and DDP would wait for its gradient.
         self.time_encoder[-1].norm1.requires_grad_(False)
+        for module in self.modules():
+            if isinstance(module, nn.LSTM):  # torchaudio has built them, so only their class can be swapped
+                module.__class__ = Fp32LSTM
 
     def forward(self, input: Tensor) -> Tensor:
         """Separates (B, C, samples) into sources (B, S, C, samples). On a CPU, some sizes ignore autocast."""

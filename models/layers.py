@@ -1,5 +1,7 @@
 """Layers and signal-processing functions that several networks share."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -128,6 +130,28 @@ def init_gan_weights(module: nn.Module) -> None:
         nn.init.normal_(module.weight, mean=0, std=0.02)
     elif isinstance(module, nn.BatchNorm2d) and module.weight.any():  # a zero-initialised scale stays zero
         nn.init.normal_(module.weight, mean=1, std=0.02)
+
+
+class _Fp32OnCuda(nn.RNNBase):
+    """Runs an RNN in fp32 on CUDA.
+
+    Under autocast, cuDNN's RNNs use fp16 even when bf16 was asked for. bf16 training has no loss scale, so small
+    gradients would underflow to zero.
+    """
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        if not input.is_cuda:
+            return super().forward(input, hx)
+        with fp32(input):
+            return super().forward(input.float(), hx)
+
+
+class Fp32GRU(_Fp32OnCuda, nn.GRU):
+    """An nn.GRU that ignores autocast on CUDA."""
+
+
+class Fp32LSTM(_Fp32OnCuda, nn.LSTM):
+    """An nn.LSTM that ignores autocast on CUDA."""
 
 
 class TimeConv(nn.Conv2d):
