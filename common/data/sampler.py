@@ -1,17 +1,21 @@
 """Training batches. An example depends only on the seed and its sample number, so resuming replays nothing."""
 
+import atexit
 import itertools
+import re
 import signal
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import send_to_device
-from torch.utils.data import DataLoader, Dataset
+from accelerate.utils import recursively_apply, send_to_device
+from torch.utils.data import DataLoader, Dataset, default_collate
 
+from ..errors import UserError
 from ..flags import TrainArgs
 from .cache import Clip
 from .items import length
@@ -74,6 +78,43 @@ def ignore_signals(_: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
+def _collate_in_worker(examples: list[Example]) -> Any:
+    """Stacks examples in shared memory. Left to the queue's own thread, a lack of it would silently drop the batch."""
+    return recursively_apply(torch.Tensor.share_memory_, default_collate(examples))
+
+
+@contextmanager
+def _running_workers(loader: DataLoader) -> Iterator[Iterator[Any]]:
+    """Iterates over a loader with worker processes, explains their failures, and always ends them.
+
+    They ignore SIGTERM, which is how Python ends them at exit. Any that was left would hang the process for ever.
+    """
+    iterator: Any = iter(loader)
+
+    def end_workers() -> None:
+        iterator._shutdown_workers()
+        for worker in iterator._workers:
+            worker.kill()
+
+    atexit.register(end_workers)  # in case the loop fails while a variable still refers to its batches
+    try:
+        yield iterator
+    except UserError as error:  # torch has put the worker's traceback before the message
+        raise UserError(str(error).rpartition("UserError: ")[2].strip()) from None
+    except Exception as error:
+        if re.search("shared memory|</torch_|DataLoader worker .* (killed|exited)", str(error)):
+            cause = str(error).strip().splitlines()[-1]
+            raise UserError(
+                f"a data loader worker ran out of shared memory, or was killed ({cause}). "
+                "Enlarge /dev/shm, as with `docker run --shm-size 8g`, or use --num_workers 0"
+            ) from None
+        error.add_note("This happened in a data loader worker. With --num_workers 0, a debugger can reach it.")
+        raise
+    finally:
+        atexit.unregister(end_workers)
+        end_workers()
+
+
 def batches(examples: Examples, args: TrainArgs, accelerator: Accelerator, first: int) -> Iterator[Batch]:
     """Yields this process's batches on its device, from sample number `first` on.
 
@@ -87,10 +128,12 @@ def batches(examples: Examples, args: TrainArgs, accelerator: Accelerator, first
         examples,
         batch_sampler=sample_numbers(first, args.batch_size, accelerator.process_index, accelerator.num_processes),
         num_workers=num_workers,
+        collate_fn=_collate_in_worker if num_workers else None,
         pin_memory=on_gpu,
         worker_init_fn=ignore_signals,
         generator=torch.Generator(),  # or the loader would advance torch's global random generator
     )
-    for batch in loader:
-        host_keys = [name for name in batch if name.startswith("host_")] if isinstance(batch, dict) else None
-        yield send_to_device(batch, accelerator.device, non_blocking=on_gpu, skip_keys=host_keys)
+    with _running_workers(loader) if num_workers else nullcontext(loader) as stream:
+        for batch in stream:
+            host_keys = [name for name in batch if name.startswith("host_")] if isinstance(batch, dict) else None
+            yield send_to_device(batch, accelerator.device, non_blocking=on_gpu, skip_keys=host_keys)
