@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from . import hub
 from .errors import UserError, as_user_error, first_line, require, warn
@@ -22,6 +24,7 @@ from .packing import unpack
 
 FORMAT_VERSION = 1
 MAX_PARAMETERS = 2_000_000_000
+_SPARE_VALUES = 100_000_000  # what a network may allocate besides its parameters, such as filterbanks
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
 CARD = "README.md"
@@ -72,23 +75,55 @@ def config_from(network: type[nn.Module], settings: dict[str, Any]) -> Any:
     return get_type_hints(network.__init__)["config"](**values)
 
 
+class _SizeLimit(TorchFunctionMode):
+    """Counts the values that this thread allocates, and raises `UserError` before they would pass `most`.
+
+    With `dry_run`, large tensors go to the meta device, where they take no memory. Small ones stay real, since a
+    network may read or cache them.
+    """
+
+    FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+    LARGE = 100_000  # values in a tensor
+
+    def __init__(self, most: int, message: str, dry_run: bool = False) -> None:
+        super().__init__()
+        self.remaining = most
+        self.message = message
+        self.dry_run = dry_run
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in self.FACTORIES:
+            placeholder = function(*args, **(kwargs | {"device": "meta"}))
+            self.remaining -= placeholder.numel()
+            require(self.remaining >= 0, self.message)
+            if self.dry_run and placeholder.numel() >= self.LARGE:
+                return placeholder
+        if self.dry_run and any(isinstance(value, Tensor) and value.is_meta for value in args):
+            args = [value.to("meta") if isinstance(value, Tensor) else value for value in args]  # devices cannot mix
+        return function(*args, **kwargs)
+
+
 def build(network: type[nn.Module], config: Any, most: int = MAX_PARAMETERS) -> Any:
     """Makes a network, and reports settings that it refuses as the user's mistake.
 
     `most` is the maximum parameter count: sizes that are each allowed could exhaust memory together.
     """
-    made = 0
-
-    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        nonlocal made
-        made += parameter.numel()
-        require(made <= most, f"these settings need over {most:,} parameters: check the {network.__name__}'s sizes")
-
+    message = (
+        f"these settings need over {most:,} parameters, or as large a buffer: check the {network.__name__}'s sizes"
+    )
     try:
-        with nn.modules.module.register_module_parameter_registration_hook(count):
-            return network(config)
+        if most > _SPARE_VALUES:  # too much to allocate before refusing, so the sizes are added up first
+            dry_run = _SizeLimit(most + _SPARE_VALUES, message, dry_run=True)
+            # The dry run fails if the constructor reads a large tensor's values. The real one has the limit too.
+            with suppress(RuntimeError, TypeError), torch.random.fork_rng(devices=[]), dry_run:
+                network(config)
+        with _SizeLimit(most + _SPARE_VALUES, message):
+            model = network(config)
     except ValueError as error:
         raise UserError(f"{network.__name__}: {error}") from None
+    require(sum(parameter.numel() for parameter in model.parameters()) <= most, message)
+    return model
 
 
 def read_weights(checkpoint: str) -> dict[str, Tensor]:

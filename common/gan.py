@@ -14,8 +14,8 @@ DiscriminatorOutputs = list[list[Tensor]]
 
 
 def check_width(width: int) -> None:
-    """Raises `UserError` unless the discriminators' width is a power of two, and at least 4."""
-    require(width >= 4 and width.bit_count() == 1, "--critic_width is 4, 8, 16, 32 and so on")
+    """Raises `UserError` unless the discriminators' width is a power of two, from 4 to 512."""
+    require(4 <= width <= 512 and width.bit_count() == 1, "--critic_width is 4, 8, 16, 32 and so on, up to 512")
 
 
 def split_real_fake(outputs: DiscriminatorOutputs) -> tuple[DiscriminatorOutputs, DiscriminatorOutputs]:
@@ -63,9 +63,11 @@ def feature_loss(on_real: DiscriminatorOutputs, on_fake: DiscriminatorOutputs, w
 
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
-    """Freezes a module's parameters within the block, and unfreezes all afterwards. Its input still gets gradients."""
+    """Freezes a module's trainable parameters within the block. Its input still gets gradients."""
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     module.requires_grad_(False)
     try:
         yield
     finally:
-        module.requires_grad_(True)
+        for parameter in trainable:
+            parameter.requires_grad_(True)
