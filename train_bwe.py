@@ -11,7 +11,7 @@ See docs/bwe.md for the task, and docs/code.md for what each `run.*` call does.
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -83,7 +83,7 @@ class Args(TrainArgs):
     call_share: float = 0.0  # probability that an input is damaged as in a call: band-pass, codec and residual noise
     magnitude_weight: float = 0.0  # weight of the loss on compressed magnitudes, which favours fricatives and bass
     # measure where each target's treble ends, as for MP3 files, instead of going by its sample rate
-    measure_bandwidth: bool = field(default=False, metadata={"kept_on_resume": True})
+    measure_bandwidth: bool = False
 
     def check(self) -> None:
         super().check()

@@ -85,7 +85,11 @@ class Args(AugmentArgs):
     init_optimizer: bool = False  # also take the optimiser's state from the --init_from run
     one_batch: bool = False  # repeat the first batch, to check that the model can overfit it
     # hold out validation audio from every --dataset entry, even from one with few songs
-    valid_each_dataset: bool = field(default=False, metadata={"kept_on_resume": True})
+    valid_each_dataset: bool = False
+
+    def validation_flags(self) -> list[str]:
+        loss_flags = ["loss", "source_weights"] if self.best_by == "loss" else []
+        return super().validation_flags() + loss_flags
 
     def check(self) -> None:
         super().check()

@@ -2,13 +2,13 @@
 
 A training script, in the order in which it meets them:
 
-    flags.py          the shared flags, presets and config files
+    flags/            the shared flags, presets and config files
     launch.py         starting Accelerate with a suitable precision and thread count
     data/             from a folder or Hub dataset to cached audio and training batches
     degrade/          noise, rooms, band limits and codecs, applied to batches of speech
     optim.py          Muon, Adam and AdamW, and the EMA of the weights
     gan.py            LSGAN and feature-matching losses
-    run/              the run folder: logging, resuming, the best model and the report
+    run/              the run folder: logging, resuming, the best model, the report and uploads
     metrics/          scores that several tasks report
 
 Audio and models on disk:

@@ -29,8 +29,9 @@ WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
 CARD = "README.md"
 TRAINED_ON = "trained_on.txt"  # a digest of each training recording
-FILES = [WEIGHTS, CONFIG, CARD, TRAINED_ON]  # all that is ever uploaded or downloaded
+FILES = [WEIGHTS, CONFIG, CARD, TRAINED_ON]  # all that a model folder holds, here and on the Hub
 LICENCE = "weights_licence"  # the key in config.json of a model that is, or was fine-tuned from, released weights
+CONVERTED_FROM = "converted_from"  # the key in config.json for the Hub id of released weights
 ROOT = Path(__file__).parents[1]  # the checkout, or the installed package
 
 
@@ -40,13 +41,24 @@ def download_once(model_id: str) -> Path:
     return hub.download(model_id, FILES)
 
 
+def _is_hub_id(checkpoint: str) -> bool:
+    """Whether this is USER/NAME or USER/NAME@REVISION. "runs/typo" is not, when "runs" is a folder here."""
+    path = Path(checkpoint.partition("@")[0]).expanduser()
+    is_starter = path.parent == Path("pretrained") and (ROOT / path).is_dir()
+    return len(path.parts) == 2 and not (is_starter or path.parent.exists() or Path(checkpoint).exists())
+
+
+def hub_origin(checkpoint: str) -> str | None:
+    """The Hub repository that a model was fetched or converted from, if any."""
+    return checkpoint.partition("@")[0] if _is_hub_id(checkpoint) else read_config(checkpoint).get(CONVERTED_FROM)
+
+
 def locate(checkpoint: str) -> Path:
     """The model folder that a run folder, a model folder, a starter model's name or a Hub id stands for."""
     path = Path(checkpoint).expanduser()
     if not path.exists() and path.parent == Path("pretrained") and (ROOT / path).is_dir():
         return ROOT / path
-    # "runs/typo" has the form of a Hub id, but not the meaning when "runs" is a folder here.
-    if not path.exists() and len(path.parts) == 2 and not path.parent.exists():
+    if _is_hub_id(checkpoint):
         path = download_once(checkpoint)
     for folder in (path / "best", path, path / "last"):
         if (folder / CONFIG).is_file() and (folder / WEIGHTS).is_file():

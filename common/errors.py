@@ -31,6 +31,12 @@ def warn_in_main_process(message: str) -> None:
         warn(message)
 
 
+def print_in_main_process(message: str) -> None:
+    """Prints a line in the first of a run's processes, also before Accelerate has started."""
+    if os.environ.get("RANK", "0") == "0":
+        print(message)
+
+
 def progress(*values: Any, **options: Any) -> tqdm:
     """A tqdm progress bar that redraws rarely when stderr is not a terminal, to keep log files short."""
     interval_seconds = 0.3 if sys.stderr.isatty() else 30

@@ -4,15 +4,20 @@ import ctypes
 import os
 import platform
 import re
+from datetime import timedelta
 
 import psutil
 import torch
 from accelerate import Accelerator, PartialState
 from accelerate.commands.config.config_args import default_config_file
-from accelerate.utils import KwargsHandler, set_seed
+from accelerate.utils import InitProcessGroupKwargs, KwargsHandler, set_seed
 
 from .errors import require
 from .flags import TrainArgs, peek_flag
+from .run.cores import load_monitor, usable_cores
+from .run.history import History
+from .run.trackers import installed_trackers
+from .run.uploads import open_repository
 
 _M_TRIM_THRESHOLD = -1  # parameter numbers of glibc's mallopt, from malloc.h
 _M_MMAP_MAX = -4
@@ -63,11 +68,8 @@ def keep_freed_memory() -> None:
 
 def _cores_per_process() -> int:
     """This process's equal share of the CPU cores that the run may use on this machine."""
-    cores = os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):  # Linux only
-        cores = len(os.sched_getaffinity(0))
     local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(1, cores // local_processes)
+    return max(1, len(usable_cores()) // local_processes)
 
 
 def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
@@ -77,7 +79,12 @@ def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
     `handlers` are Accelerate's `kwargs_handlers`, such as options for DDP.
     """
     use_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
-    device = PartialState(cpu=use_cpu).device
+    # The process group starts here, so `Accelerator` would get its options too late.
+    group_options = {"timeout": timedelta(minutes=args.ddp_timeout_minutes)}
+    for handler in handlers:
+        if isinstance(handler, InitProcessGroupKwargs):
+            group_options |= handler.to_kwargs()
+    device = PartialState(cpu=use_cpu, **group_options).device
     precision = args.mixed_precision or launcher_precision()
     if not precision:
         precision = "bf16" if has_bf16(device) else "no"
@@ -87,7 +94,10 @@ def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
         gradient_accumulation_steps=args.gradient_accumulation_steps,
         dynamo_backend="inductor" if args.compile else None,
         kwargs_handlers=list(handlers),
+        log_with=installed_trackers(args) or None,
     )
+    if args.push_to_hub and accelerator.is_main_process and not args.dry_run:  # refuses before the audio is cached
+        open_repository(args, History.read(args.output_dir, args.resume_from))
     if args.num_threads:
         torch.set_num_threads(args.num_threads)
     elif device.type == "cpu":
@@ -95,6 +105,7 @@ def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
         torch.set_num_threads(_cores_per_process())
     if device.type == "cpu":
         keep_freed_memory()
+        load_monitor(torch.get_num_threads())
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # allows TF32
     set_seed(args.seed)

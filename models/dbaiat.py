@@ -33,7 +33,7 @@ class DBAIATConfig:
     # Compression of the STFT magnitude m: sqrt is m^0.5, cubic is m^0.3, none is m, and log1p is log(1 + m).
     compression: Literal["sqrt", "cubic", "none", "log1p"] = "sqrt"
     # length of the chunks that inference feeds the model, in seconds; a shorter file goes through whole
-    chunk_seconds: float | None = field(default=None, kw_only=True, metadata={"kept_on_resume": True})
+    chunk_seconds: float | None = field(default=None, kw_only=True)
 
 
 def compress(spectrum: Tensor, kind: str, inverse: bool = False) -> Tensor:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 import torch
 
 from common import checkpoint, hub
 from common.errors import UserError, as_user_error, first_line, require, warn
 from common.files import write_text
+from common.run import state
 from common.run.card import converted_card
 from common.run.state import part_path
 from models import convert
@@ -22,11 +24,13 @@ VERSION = 1  # part of each cached folder's name; raise it when a converter's re
 
 
 def resolve_checkpoint(name: str) -> str:
-    """The model folder for a released name or file. Any other checkpoint is returned as it is.
+    """The model folder for a released name or file, or for a run's step_*.pt. Any other is returned as it is.
 
     A local file or folder takes precedence over a released name, and only a name is ever downloaded.
     """
     path = Path(name).expanduser()
+    if path.is_file() and state.step_of(path) is not None:
+        return _convert_run_checkpoint(path)
     if path.exists():
         file = convert.main_file(path)
         has_own_model = any((path / folder / checkpoint.WEIGHTS).exists() for folder in (".", "best", "last"))
@@ -36,16 +40,34 @@ def resolve_checkpoint(name: str) -> str:
             digest = _digest(file)
         return _cached(f"{file.stem}-{digest}", file.name, partial(_convert_file, file, name))
 
+    base_name, at, revision = name.partition("@")
+    pin = at + revision  # empty, or @REVISION
     for short_name, hub_id in demucs.HUB_IDS.items():
-        if name.casefold() in (short_name, hub_id.casefold()):
-            return _cached(short_name, hub_id, partial(_fetch_demucs, short_name))
+        if base_name.casefold() in (short_name, hub_id.casefold()):
+            return _cached(short_name + pin, hub_id + pin, partial(_fetch_demucs, short_name, pin), hub_id)
     if name in BUNDLES:
         return _cached(name, f"torchaudio's {name}", partial(_fetch_bundle, name))
-    if name == mdctgan.HUB_ID or name.startswith(f"{mdctgan.HUB_ID}/"):
+    if base_name == mdctgan.HUB_ID or base_name.startswith(f"{mdctgan.HUB_ID}/"):
         choices = [f"{mdctgan.HUB_ID}/{folder}" for folder in mdctgan.HUB_FOLDERS]
-        require(name in choices, f"mdctGAN has a model each for 24, 16, 12 and 8 kHz input: give {', '.join(choices)}")
-        return _cached(path.name, name, partial(_fetch_mdctgan, path.name))
+        problem = "mdctGAN has a model each for 24, 16, 12 and 8 kHz input"
+        require(base_name in choices, f"{problem}: give {', '.join(choices)}")
+        folder = Path(base_name).name
+        return _cached(folder + pin, name, partial(_fetch_mdctgan, folder, pin), mdctgan.HUB_ID)
     return name
+
+
+def _convert_run_checkpoint(file: Path) -> str:
+    """The cached model folder with the raw weights of a run's checkpoint, and its discriminator if it has one."""
+
+    def write(folder: Path) -> None:
+        saved = state.read(file)
+        if saved["parts"].get("critic"):
+            checkpoint.save_weights(part_path(folder, "critic"), saved["parts"]["critic"])
+        state.save_as_model(saved, folder, digests=file.parent.parent / "last" / checkpoint.TRAINED_ON)
+
+    with file.open("rb") as stream:
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()[:12]
+    return checkpoint.cached_model(f"{file.stem}-{digest}", write)
 
 
 @contextmanager
@@ -75,16 +97,16 @@ def _convert_file(file: Path, name: str) -> Converted:
         return convert.convert(file)
 
 
-def _fetch_demucs(name: str) -> Converted:
+def _fetch_demucs(name: str, pin: str) -> Converted:
     hub_id = demucs.HUB_IDS[name]
-    file = hub.download(hub_id, [f"{name}.yaml", "*.safetensors"]) / f"{name}.yaml"
+    file = hub.download(hub_id + pin, [f"{name}.yaml", "*.safetensors"]) / f"{name}.yaml"
     require(file.is_file(), f"{hub_id} on the Hub has no {file.name}: download its weights, and give that file")
     return _convert_file(file, hub_id)
 
 
-def _fetch_mdctgan(folder: str) -> Converted:
+def _fetch_mdctgan(folder: str, pin: str) -> Converted:
     files = [f"{folder}/{mdctgan.GENERATOR_FILE}", f"{folder}/{mdctgan.DISCRIMINATOR_FILE}"]
-    file = hub.download(mdctgan.HUB_ID, files) / files[0]
+    file = hub.download(mdctgan.HUB_ID + pin, files) / files[0]
     require(file.is_file(), f"{mdctgan.HUB_ID} on the Hub has no {files[0]}: download a generator, and give that file")
     return _convert_file(file, f"{mdctgan.HUB_ID}/{folder}")
 
@@ -94,12 +116,13 @@ def _fetch_bundle(name: str) -> Converted:
         return demucs.convert_bundle(name)
 
 
-def _cached(key: str, origin: str, fetch: Callable[[], Converted]) -> str:
+def _cached(key: str, origin: str, fetch: Callable[[], Converted], hub_id: str | None = None) -> str:
     """The cached model folder for `key`. `fetch` is called only if there is none yet, and `origin` names its source."""
-    return checkpoint.cached_model(f"{key}-v{VERSION}", lambda folder: _save_converted(folder, fetch(), origin))
+    name = f"{quote(key, safe='@')}-v{VERSION}" if hub_id else f"{key}-v{VERSION}"  # a revision may hold a slash
+    return checkpoint.cached_model(name, lambda folder: _save_converted(folder, fetch(), origin, hub_id))
 
 
-def _save_converted(folder: Path, converted: Converted, origin: str) -> None:
+def _save_converted(folder: Path, converted: Converted, origin: str, hub_id: str | None) -> None:
     """Checks that the weights fit their network, saves them as a model folder, and tells the user of their licence."""
     with torch.random.fork_rng(devices=[]):  # whether the cache was filled must not change any later random draw
         model = checkpoint.build(converted.network, converted.config)
@@ -107,6 +130,8 @@ def _save_converted(folder: Path, converted: Converted, origin: str) -> None:
 
     config = checkpoint.describe(converted.task, converted.network, converted.config)
     config[checkpoint.LICENCE] = converted.licence
+    if hub_id:
+        config[checkpoint.CONVERTED_FROM] = hub_id
     write_text(folder / checkpoint.CARD, converted_card(config, origin))
     for name, weights in converted.parts.items():
         checkpoint.save_weights(part_path(folder, name), weights)

@@ -15,13 +15,14 @@ HUB, HOME = hub_stand_in.start(), tempfile.mkdtemp(prefix="fivefold-tests-")
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 # Parallel workers share the cache of the process that started them, so the demo audio is made and decoded once.
 DATASETS = os.environ["HF_DATASETS_CACHE"] if "PYTEST_XDIST_WORKER" in os.environ else f"{HOME}/datasets"
-for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "ACCELERATE_"))]:
+for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "ACCELERATE_", "TRACKIO_"))]:
     del os.environ[name]
 os.environ.update(
     HF_ENDPOINT=HUB.url,
     HF_HOME=HOME,
     HF_DATASETS_CACHE=DATASETS,
     TORCH_HOME=HOME,
+    TRACKIO_DIR=f"{HOME}/trackio",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     ACCELERATE_USE_CPU="true",
@@ -50,7 +51,8 @@ def seeded():
 def hub(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "good")
     HUB.refuse_commits = False
-    return HUB
+    yield HUB
+    HUB.may_commit.set()
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,10 @@
 
 `server.repos` holds the models and `server.datasets` the datasets, each as {id: {path: content}}. `server.fetched`
 lists the paths of the datasets' files whose content was sent.
+
+The token "good" may write to the models of the user "tester", and "read-only" to none. `server.private` has the ids of
+the private models, and `server.commits` each model's files after each of its commits. A commit waits for
+`server.may_commit`. A model's other revisions are in `server.repos` as ID@REVISION.
 """
 
 import base64
@@ -16,6 +20,10 @@ from urllib.parse import parse_qs, unquote, urlparse
 
 def digest(content):
     return hashlib.sha1(content).hexdigest()
+
+
+def revision_of(files):
+    return digest(b"".join(files.values()))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -37,28 +45,51 @@ class Handler(BaseHTTPRequestHandler):
             return self.serve_dataset(parse_qs(body.decode()))
         if self.path == "/api/validate-yaml":
             return self.reply({})
-        if self.headers.get("Authorization") != "Bearer good":
+        if self.token() not in ("good", "read-only"):
             return self.reply({"error": "Invalid token"}, 401)
         if self.path == "/api/repos/create":
-            request = json.loads(body)
-            name = f"{request.get('organization') or 'tester'}/{request['name']}"
-            repos.setdefault(name, {})
-            return self.reply({"url": f"{self.server.url}/{name}"})
+            return self.create(json.loads(body))
         name, action = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)/", self.path).groups()
+        if not self.may_write(name):
+            return self.reply({"error": "Forbidden"}, 403)
         if action == "preupload":
             files = json.loads(body)["files"]
             return self.reply(
                 {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
             )
+        self.server.may_commit.wait()
         if self.server.refuse_commits:
             return self.reply({"error": "Storage is full"}, 403)
-        for line in map(json.loads, body.splitlines()):
-            if line["key"] == "file":
-                repos[name][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
-        return self.reply({"commitUrl": f"{self.server.url}/{name}/commit/0", "commitOid": self.revision(name)})
+        files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+        repos[name] = repos[name] | {file["path"]: base64.b64decode(file["content"]) for file in files}
+        self.server.commits.setdefault(name, []).append(repos[name])
+        return self.reply({"commitUrl": f"{self.server.url}/{name}/commit/0", "commitOid": revision_of(repos[name])})
 
-    def revision(self, name):
-        return digest(b"".join(self.server.repos[name].values()))
+    def token(self):
+        return self.headers.get("Authorization", "").removeprefix("Bearer ")
+
+    def may_write(self, name):
+        return self.token() == "good" and name.startswith("tester/")
+
+    def create(self, request):
+        name = f"{request.get('organization') or 'tester'}/{request['name']}"
+        if not self.may_write(name):
+            return self.reply({"error": "You don't have the rights to create a model under this namespace"}, 403)
+        if name in self.server.repos:
+            return self.reply({"error": "You already created this model repo", "url": f"{self.server.url}/{name}"}, 409)
+        self.server.repos[name] = {}
+        if request.get("private") or request.get("visibility") == "private":
+            self.server.private.add(name)
+        return self.reply({"url": f"{self.server.url}/{name}"})
+
+    def files_at(self, name, revision):
+        """A model's files at a branch, a tag or a commit, or None."""
+        repos = self.server.repos
+        if revision in (None, "main"):
+            return repos[name]
+        named = [files for key, files in repos.copy().items() if key.partition("@")[0] == name]
+        by_commit = {revision_of(files): files for files in [*named, *self.server.commits.get(name, [])]}
+        return repos.get(f"{name}@{revision}", by_commit.get(revision))
 
     def serve_dataset(self, query):
         found = re.fullmatch(
@@ -92,18 +123,29 @@ class Handler(BaseHTTPRequestHandler):
         path = unquote(urlparse(self.path).path)
         if path.startswith(("/api/datasets/", "/datasets/")):
             return self.serve_dataset(parse_qs(urlparse(self.path).query))
-        found = re.match(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/[^/]+/?(.*)", path)
+        if path == "/api/whoami-v2":
+            is_known = self.token() in ("good", "read-only")
+            return self.reply({"name": "tester"}) if is_known else self.reply({"error": "Invalid token"}, 401)
+        if found := re.fullmatch(r"/api/models/(.+)/auth-check/write", path):
+            return self.reply({}) if self.may_write(found[1]) else self.reply({"error": "Forbidden"}, 403)
+
+        pattern = r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
+        found = re.fullmatch(pattern, urlparse(self.path).path)  # still quoted, since a revision may hold a slash
         if not found or found[1] not in self.server.repos:
             return self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
-        name, action, file = found.groups()
-        files = self.server.repos[name]
-        if action == "revision":
-            return self.reply({"id": name, "sha": self.revision(name), "siblings": [{"rfilename": f} for f in files]})
+        name, action, revision, file = (part and unquote(part) for part in found.groups())
+        files = self.files_at(name, revision)
+        if files is None:
+            return self.reply({"error": "Revision not found"}, 404, X_Error_Code="RevisionNotFound")
+        commit = revision_of(files)
+        if action in (None, "revision"):
+            siblings = [{"rfilename": f} for f in files]
+            return self.reply({"id": name, "sha": commit, "private": name in self.server.private, "siblings": siblings})
         if action == "tree":
             return self.reply([{"type": "file", "path": f, "size": len(c), "oid": digest(c)} for f, c in files.items()])
         if file not in files:
-            return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=self.revision(name))
-        return self.reply(files[file], ETag=f'"{digest(files[file])}"', X_Repo_Commit=self.revision(name))
+            return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        return self.reply(files[file], ETag=f'"{digest(files[file])}"', X_Repo_Commit=commit)
 
     do_HEAD = do_GET
 
@@ -112,5 +154,7 @@ def start():
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.repos, server.refuse_commits, server.url = {}, False, f"http://127.0.0.1:{server.server_port}"
     server.datasets, server.fetched = {}, []
+    server.private, server.commits, server.may_commit = set(), {}, threading.Event()
+    server.may_commit.set()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return server

@@ -34,15 +34,15 @@ def prediction_error(model, wave):
     return (model(wave[:, :-1]) - wave[:, 1:]).square().mean()
 
 
-def train_linear(folder, flags="", loss_function=prediction_error):
-    presets = {"small": TrainArgs(network=Predictor, model=PredictorConfig())}
+def train_linear(folder, flags="", loss_function=prediction_error, **preset):
+    presets = {"small": TrainArgs(**{"network": Predictor, "model": PredictorConfig(), **preset})}
     words = [*shlex.split(COMMON), "--dataset", str(ROOT / "tests/fixtures/input.wav"), "--output_dir", str(folder)]
     args = parse("enhance", presets, None, [*words, *shlex.split(flags)])
     reset_accelerate()
     accelerator = launch.start(args)
     audio = data.load(args, "speech", args.model.sample_rate)
     valid = torch.from_numpy(audio.valid[0].parts["audio"].read(0, ORDER + 1))
-    model = Predictor(args.model)
+    model = args.network(args.model)
     optimizer = torch.optim.Adam(model.parameters())
     run = Run(accelerator, args, "enhance", audio, model, {}, optimizer=optimizer)
 

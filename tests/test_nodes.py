@@ -1,11 +1,13 @@
 """Several processes. Two nodes are two launchers that meet on loopback."""
 
+import shutil
 import subprocess
 from contextlib import ExitStack
 
 import pytest
 import torch
-from processes import run_forked
+from linear_run import train_linear
+from processes import run_forked, started
 from support import (
     LAYOUT_OF,
     ROOT,
@@ -70,6 +72,42 @@ def test_two_nodes_build_one_cache_and_skip_one_nodes_bad_step_together(tmp_path
     assert [said.count(f"decoding {file}") for file in files] == [1] * len(files)
     assert_same(*(torch.load(tmp_path / f"rank_{rank}.pt") for rank in "01"))
     assert state.read_newest(tmp_path / "run")["progress"]["samples"] == 4 * 2 * 2
+
+
+def run_linear_in_two(tmp_path, code):
+    """Runs `code` in two processes, with `rank` set. Returns their exit codes and their output."""
+    header = "import os\nimport linear_run\nrank = int(os.environ['RANK'])\n"
+    (tmp_path / "script.py").write_text(header + code)
+    with started(tmp_path / "script.py", [], processes=2) as job:
+        return job.wait(), job.output()
+
+
+def test_processes_that_find_different_checkpoints_are_refused(tmp_path):
+    run = train_linear(tmp_path / "machine_0", "--save_every 2")
+    state.checkpoint_path(shutil.copytree(run, tmp_path / "machine_1"), 4).unlink()
+    code = f"linear_run.train_linear(f'{tmp_path}/machine_{{rank}}', '--max_steps 6')"
+    codes, output = run_linear_in_two(tmp_path, code)
+    assert 1 in codes and "would resume at different steps (4, 2)" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "handlers", "seconds"),
+    [("ddp_timeout_minutes=300", "", 18_000), ("", "InitProcessGroupKwargs(timeout=timedelta(hours=9))", 32_400)],
+)
+def test_the_process_groups_time_out_can_be_raised(tmp_path, flags, handlers, seconds):
+    code = f"""
+from datetime import timedelta
+import torch
+from accelerate import InitProcessGroupKwargs
+from common import flags, launch
+
+accelerator = launch.start(flags.TrainArgs({flags}), {handlers})
+backend = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
+print(f"waits {{backend.options._timeout.total_seconds():.0f}} s")
+accelerator.wait_for_everyone()
+"""
+    codes, output = run_linear_in_two(tmp_path, code)
+    assert codes == [0, 0] and output.count(f"waits {seconds} s") == 2, output
 
 
 SAVING_EACH_RANK = """

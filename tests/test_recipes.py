@@ -29,6 +29,8 @@ def test_dbaiat_trains_for_the_published_epochs_and_infers_in_long_chunks(tmp_pa
 
 
 def test_a_dbaiat_run_of_an_earlier_release_keeps_its_batch_and_chunks(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/step_000000002.pt").touch()
     (tmp_path / "run.json").write_text(json.dumps({"flags": {"gradient_accumulation_steps": 1}}))
     args = dbaiat_flags(tmp_path)
     assert args.gradient_accumulation_steps == 1

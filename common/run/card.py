@@ -1,12 +1,15 @@
 """The model card: the README.md of a model folder."""
 
 import json
+import math
 import shlex
 from typing import Any
 
-from huggingface_hub import ModelCardData
+from huggingface_hub import EvalResult, ModelCardData
 
-from ..checkpoint import LICENCE
+from ..checkpoint import CONVERTED_FROM, LICENCE
+from ..metrics import variant
+from .backup import RUN_KEY
 from .summary import RunSummary
 
 
@@ -20,14 +23,50 @@ def indented(text: str) -> str:
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
+def _metadata(about: RunSummary) -> ModelCardData:
+    """What the Hub indexes: the task, the data sets, the base model and the validation scores."""
+    scores = {name: value for name, value in about.record.get("scores", {}).items() if math.isfinite(value)}
+    results = [
+        EvalResult(
+            task_type="audio-to-audio",
+            task_name=about.task[0],
+            dataset_type=about.valid_hub_dataset or "custom",
+            dataset_name="The run's own validation audio",
+            metric_type=name,
+            metric_name=f"{name} ({variant(name)})" if variant(name) else name,
+            metric_value=float(f"{value:.4g}"),
+        )
+        for name, value in scores.items()
+    ]
+    metadata = ModelCardData(
+        library_name="fivefold",
+        pipeline_tag="audio-to-audio",
+        tags=[about.config["task"]],
+        datasets=list(dict.fromkeys(about.hub_datasets)) or None,
+        base_model=about.base_model if about.base_model != about.hub_id else None,
+        metrics=list(scores) or None,
+        model_name=(about.hub_id or about.config["model"]) if results else None,
+        eval_results=results or None,
+    )
+    metadata[RUN_KEY] = about.run_id
+    return metadata
+
+
+def describes(card: str, about: RunSummary) -> bool:
+    """Whether a card was written for these weights, this run and its Hub repository."""
+    phrases = [escape_markdown(about.origin()), f"{RUN_KEY}: {about.run_id}"]
+    if about.hub_id:
+        phrases.append(f"score.py {about.hub_id} ")
+    return all(phrase in card for phrase in phrases)
+
+
 def _introduction(about: RunSummary, origin: str) -> list[str]:
     """The sections that begin every card: its metadata, what the model is, and how to run it."""
-    metadata = ModelCardData(library_name="fivefold", pipeline_tag="audio-to-audio", tags=[about.config["task"]])
     checkpoint = about.hub_id or "THIS_FOLDER"
     network_file = about.config.get("network_file")
     score_flags = f" --network_file {shlex.quote(network_file)}" if network_file else ""
     sections = [
-        f"---\n{metadata.to_yaml()}\n---",
+        f"---\n{_metadata(about).to_yaml()}\n---",
         f"# {about.task[0]}",
         escape_markdown(origin),
         "## Use",
@@ -67,6 +106,7 @@ def model_card(about: RunSummary) -> str:
 def converted_card(config: dict[str, Any], name: str) -> str:
     """The card of a model that was converted from the authors' checkpoint `name`."""
     about = RunSummary(config, record={}, baseline={}, data="", command="", hub_id=None)
+    about.base_model = config.get(CONVERTED_FROM)
     sections = _introduction(about, f"{config['model']}, converted for fivefold from {name}.")
     sections += ["## Licence", escape_markdown(config[LICENCE])]
     sections += _settings(config)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import shutil
 import signal
 import time
 from collections import defaultdict
@@ -10,25 +9,27 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import filelock
 import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import checkpoint, hub
+from .. import checkpoint
 from ..audio import Sound
 from ..data import Batch, Data, Examples, clips, sampler
 from ..errors import UserError, progress, require, warn
-from ..files import remove_unfinished, write_text
+from ..files import write_text
 from ..flags import TrainArgs
 from ..metrics import Scores
-from . import report, state
+from . import checks, folders, resuming, state
 from .card import model_card
-from .logger import RunLogger, command, format_scores
-from .samples import excerpt, read_previews, set_aside_snapshots_from, snapshot_path, thin_snapshots, write_samples
+from .cores import load_monitor
+from .history import History, describe_stage, same_validation
+from .logger import RunLogger, format_scores
+from .samples import excerpt, read_previews, snapshot_path
 from .summary import RunSummary
+from .uploads import Uploader, open_repository
 
 MAX_BAD_STEPS = 30  # non-finite steps in a row that end a run; fp16 needs up to 16 to find its loss scale
 REPORT_SECONDS = 300  # the least time between two reports during a run
@@ -83,7 +84,9 @@ class Run:
         self.is_main = accelerator.is_main_process
         self.config = checkpoint.describe(task, type(model), model.config)
         # What may not change when the run resumes.
-        self.identity = {"task": task, "model": self.config["model"], **self.config["settings"], **data.identity()}
+        movable = folders.movable_settings(model.config)
+        settings = {name: value for name, value in self.config["settings"].items() if name not in movable}
+        self.identity = {"task": task, "model": self.config["model"], **settings, **data.identity()}
         self.identity |= {"optimizer": args.optimizer, "betas": list(args.betas), "weight_decay": args.weight_decay}
         # Digests of the training audio, by which score.py notices a test file that was trained on.
         self.heard = {clip.digest for clip in clips(data.train) if clip.std > 0}
@@ -100,39 +103,26 @@ class Run:
         self.validated = False  # whether this step was validated
         self._loop_checked = False
         self._previews = read_previews(args.preview) if self.is_main else {}
+        self.validation_changed = False  # whether this resume's scores cannot be compared with the checkpoint's
 
-        self.hub_id = None
+        self.hub_id: str | None = None
+        self.uploader: Uploader | None = None
         if self.is_main:
-            self._lock_folder()
-            if args.push_to_hub:
-                self.hub_id = hub.create(args.hub_model_id or self.folder.resolve().name, args.hub_private)
-        self.resume()
-        accelerator.print(f"{self.config['model']}: {sum(p.numel() for p in model.parameters()):,} parameters")
-
-    def _inherit_licence(self, origin: Mapping[str, Any]) -> None:
-        """The licence of released weights stays with every model that is fine-tuned from them."""
-        if origin.get(checkpoint.LICENCE):
-            self.config[checkpoint.LICENCE] = str(origin[checkpoint.LICENCE])
-
-    def _lock_folder(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.lock = filelock.FileLock(self.folder / ".lock")
+            self.lock = resuming.lock_folder(self.folder)
         try:
-            self.lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(f"another run is using {self.folder}: choose another --output_dir") from None
+            if self.is_main and args.push_to_hub:
+                self.hub_id = open_repository(args, History.read(self.folder, args.resume_from))
+                self.uploader = Uploader(args, self.hub_id)
+            self.resume()
+        except BaseException:  # a notebook may try again in this process
+            if self.is_main:
+                self.lock.release()
+            raise
+        accelerator.print(f"{self.config['model']}: {sum(p.numel() for p in model.parameters()):,} parameters")
 
     def resume(self) -> None:
         """Restores the newest checkpoint, or the --resume_from one unless the run has already gone on from it."""
-        saved = state.read_newest(self.folder)
-        if saved:
-            self.require_same(saved)
-        branch = self.args.resume_from
-        if branch and not (saved and saved["progress"]["branch"] == str(branch)):
-            saved = state.read(branch)
-            self.require_same(saved)
-            saved["progress"].update(branch=str(branch), stopped="")
-
+        saved, branch = resuming.choose_checkpoint(self)
         self.best = checkpoint.read_record(self.folder / "best")  # the best model's step and scores
         if saved:
             self.progress = Progress(**saved["progress"])
@@ -142,38 +132,33 @@ class Run:
             for name in self.parts.keys() & saved["parts"].keys():
                 self.parts[name].load_state_dict(saved["parts"][name])
         else:
-            # A run that was killed before its first checkpoint leaves an empty checkpoints/ and at most a best/.
-            has_model = (self.folder / "last").exists() or (self.best and not (self.folder / "checkpoints").exists())
-            require(not has_model, f"{self.folder} has a model but no checkpoint: use it as --init_from in a new run")
+            checks.require_no_model(self.folder, has_best=bool(self.best))
             self.best = {}
 
-        self.accelerator.wait_for_everyone()  # until all have read what the main process now renames
-        if self.is_main:
-            (self.folder / "checkpoints").mkdir(exist_ok=True)
-            state.set_aside_after(self.folder, self.step)
-            set_aside_snapshots_from(self.folder, self.step + 1 if saved else 0)
-            self.journal = RunLogger(self.args, self.step)
-            self._tidy_after_kill()
-            if saved:
-                print(f"Resuming {self.folder} at step {self.step}.", *self.journal.history(), sep="\n  ")
+        stage = describe_stage(self.args, self.step, self.baseline, self.accelerator.num_processes)
+        self.history = resuming.read_history(self.args, branch, stage)
+        self.validation = stage["validation"]  # what the scores depend on from here on
+        self.validation_changed = not same_validation(
+            self.history.stage_at(self.step).get("validation"), self.validation
+        )
 
-    def _tidy_after_kill(self) -> None:
-        """Deletes half-written files, and rewrites the card of a best/ that was saved after the last checkpoint."""
-        for name in ("best", "last", "checkpoints"):
-            remove_unfinished(self.folder / name)
-        if self.best.get("step", 0) > self.step:
-            write_text(self.folder / "best" / checkpoint.CARD, model_card(self.about(self.best)))
+        checks.require_same_step(self.step, self.folder)  # also waits until all have read what is now renamed
+        if self.is_main:
+            resuming.set_aside_later_work(self.folder, self.step)
+            self.journal = RunLogger(self.args, self.step)
+            folders.tidy(self)
+            resuming.record_start(self, stage)
+            if self.uploader and self.best:  # the last command may have ended before its upload
+                self.uploader.is_outdated = True
+
+    def _inherit_licence(self, origin: Mapping[str, Any]) -> None:
+        """The licence of released weights stays with every model that is fine-tuned from them."""
+        if origin.get(checkpoint.LICENCE):
+            self.config[checkpoint.LICENCE] = str(origin[checkpoint.LICENCE])
 
     def require_same(self, saved: state.State) -> None:
         """Refuses a checkpoint of another model, optimiser or data set."""
-        require(saved["format_version"] <= checkpoint.FORMAT_VERSION, f"{self.folder} needs a newer fivefold")
-        then = saved["identity"] | {"state": sorted(saved["parts"].keys() - {"scaler"})}
-        now = self.identity | {"state": sorted(self.parts.keys() - {"scaler"})}
-        # A setting that the checkpoint lacks was added by a later release, with a default that changes nothing.
-        changed = [key for key in then if key in now and then[key] != now[key]]
-        changes = "; ".join(f"{key} was {then[key]} and is now {now[key]}" for key in changed)
-        remedy = "Restore the flags, or use a new --output_dir (with --init_from to keep the weights)"
-        require(not changed, f"cannot resume {self.folder}: {changes}. {remedy}")
+        checks.require_same_run(saved, self.identity, self.parts, self.folder)
 
     # Where the run stands. All processes get the same answers.
 
@@ -220,8 +205,13 @@ class Run:
         # `torch.manual_seed` takes milliseconds to seed the kinds of device that are absent.
         reseed = torch.default_generator.manual_seed if self.accelerator.device.type == "cpu" else torch.manual_seed
         offset = self.accelerator.process_index * self.args.batch_size
+        threads = torch.get_num_threads()
+        # Other thread counts round differently, so only a run that the clock makes unrepeatable anyway changes it.
+        adapts_threads = self.accelerator.device.type == "cpu" and self.args.max_minutes and not self.args.num_threads
         try:
             while not self.done and not self.stopping:
+                if adapts_threads and load_monitor(threads).free_cores != torch.get_num_threads():
+                    torch.set_num_threads(load_monitor(threads).free_cores)
                 batch = next(stream)
                 first_example = offset if repeat else self.progress.samples + offset
                 reseed(int(np.random.default_rng([self.args.seed, first_example, 2]).integers(2**62)))
@@ -234,6 +224,8 @@ class Run:
         finally:
             del stream  # ends the loader's workers
             self.bar.close()
+            if adapts_threads:
+                torch.set_num_threads(threads)
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 
@@ -264,7 +256,7 @@ class Run:
         The processes agree here on non-finite gradients, on the time spent and on stop signals.
         """
         if not self._loop_checked:
-            self._check_loop(grad_norm)
+            self._loop_checked = checks.check_loop(self.accelerator, self.parts, grad_norm)
         self.log(grad_norm=grad_norm)
         seconds = time.monotonic() - self.started if self.is_main else 0.0  # the main process's clock counts
         shared = torch.tensor([0, seconds, self.signal], device=self.accelerator.device)
@@ -287,26 +279,6 @@ class Run:
         self.bar.update(max(self.fraction - self.bar.n, 0))
         return not skip
 
-    def _check_loop(self, grad_norm: Tensor) -> None:
-        """Looks for two silent mistakes in a changed script, at the first step that has a gradient."""
-        norms = self.accelerator.gather(grad_norm.detach().float().reshape(1).to(self.accelerator.device))
-        if not norms.isfinite().all() or not norms.any():
-            return
-        self._loop_checked = True
-        require(
-            norms.min() >= norms.max() * (1 - 1e-5),
-            "the processes' gradients differ, so each would train a different model. The loss must call `model`, "
-            "which accelerator.prepare returned, and not the raw network (`raw_model`), whose gradients stay apart",
-        )
-        has_scheduler = any("initial_lr" in group for group in self._parameter_groups())  # torch's schedulers add it
-        scheduler_is_saved = any("last_epoch" in part.state_dict() for part in self.parts.values())
-        if has_scheduler and not scheduler_is_saved and self.is_main:
-            warn("the learning-rate scheduler would restart when this run resumes: pass scheduler=scheduler to Run")
-
-    def _parameter_groups(self) -> list[dict[str, Any]]:
-        optimizers = [part for part in self.parts.values() if isinstance(part, torch.optim.Optimizer)]
-        return [group for optimizer in optimizers for group in optimizer.param_groups]
-
     def flush(self) -> None:
         """Writes a row of metrics: the logged values' means over steps and processes."""
         means = torch.stack([torch.stack(values).mean() for values in self.pending.values()])
@@ -318,7 +290,7 @@ class Run:
         self.bar.set_description_str(f"step {self.step}, {format_scores(first_two)}", refresh=False)
         if self.rate is not None:
             row["learning_rate"] = self.rate
-        elif groups := self._parameter_groups():  # the script has a schedule of its own
+        elif groups := checks.parameter_groups(self.parts):  # the script has a schedule of its own
             row["learning_rate"] = float(groups[0]["lr"])
         self.journal.add(self.step, row | {"seconds": self.progress.seconds})
 
@@ -366,26 +338,25 @@ class Run:
         self.validated = self.step > 0
         if not self.is_main:
             return
-        record = {"step": self.step, "weights": weights, "scores": scores}
-        best_score = self.best.get("scores", {}).get(by, math.nan)
+        record = {"step": self.step, "weights": weights, "scores": scores, "validation": self.validation}
+        is_comparable = same_validation(self.history.validation_of(self.best), self.validation)
+        best_score = self.best.get("scores", {}).get(by, math.nan) if is_comparable else math.nan
         is_best = self.step > 0 and (math.isnan(best_score) or _is_better(scores[by], best_score, lowest))
         if is_best:
+            if self.best and not is_comparable:
+                folders.set_aside_best(self.folder)
             self.best = record | {"by": by, "lowest": lowest}
             self.publish("best", self.best)
+            if self.uploader:
+                self.uploader.is_outdated = True
         if is_best or weights == "raw":
             samples = {name: excerpt(sound) for name, sound in samples.items()}
             self.journal.add_audio(self.step, samples, keep=is_best)
-        if weights == "raw" and self.args.keep_snapshots:
-            self._save_snapshot(record, samples)
+        if weights == "raw" and (self.args.keep_snapshots or self._snapshot_is_due()):
+            folders.save_snapshot(self, record | {"permanent": self._snapshot_is_due()}, samples)
 
-    def _save_snapshot(self, record: dict[str, Any], samples: dict[str, Sound]) -> None:
-        scratch = "snapshots/.part"
-        self.publish(scratch, record)
-        write_samples(self.folder / scratch, samples)
-        snapshot = snapshot_path(self.folder, self.step)
-        shutil.rmtree(snapshot, ignore_errors=True)  # a script may validate twice in a step
-        (self.folder / scratch).rename(snapshot)
-        thin_snapshots(self.folder, self.args.keep_snapshots)
+    def _snapshot_is_due(self) -> bool:
+        return bool(self.args.snapshot_every) and self.step > 0 and self.step % self.args.snapshot_every == 0
 
     # Saving.
 
@@ -399,9 +370,7 @@ class Run:
 
     def about(self, record: dict[str, Any]) -> RunSummary:
         """What the card and the report say about the model that `record` describes."""
-        data = f"{', '.join(self.args.dataset)}. {self.data.summary}"
-        starting_scores = self.journal.starting_scores()
-        return RunSummary(self.config, record, self.baseline, data, command(), self.hub_id, starting_scores)
+        return folders.summarise(self, record)
 
     def require_finite(self) -> None:
         finite = torch.stack([tensor.isfinite().all() for tensor in self.model.state_dict().values()]).all()
@@ -409,38 +378,61 @@ class Run:
 
     def save_if_due(self) -> None:
         """The last call of a step: saves a checkpoint on schedule, after a validation, and before stopping."""
+        if self.is_main and self._snapshot_is_due() and not snapshot_path(self.folder, self.step).exists():
+            folders.save_snapshot(self, {"step": self.step, "permanent": True}, samples={})
         if self.is_main and (self.due(self.args.save_every) or self.validated or self.stopping):
-            self.require_finite()
-            saved = {
-                "identity": self.identity,
-                "budget": self.budget,
-                checkpoint.LICENCE: self.config.get(checkpoint.LICENCE),
-                "progress": asdict(self.progress),
-                "parts": {name: part.state_dict() for name, part in self.parts.items()},
-            }
-            state.write(self.folder, self.step, saved, self.args.keep_checkpoints)
-            self.publish("last", {"step": self.step})
+            self._save_checkpoint()
             if self.validated and not self.done and time.monotonic() - self.reported > REPORT_SECONDS:
                 self.write_report()
+        if self.uploader and not self.done and not self.stopping:
+            self.uploader.upload_if_due(self.step)
         self.validated = False
+
+    def _save_checkpoint(self) -> None:
+        self.require_finite()
+        saved = {
+            "identity": self.identity,
+            "config": self.config,
+            "budget": self.budget,
+            checkpoint.LICENCE: self.config.get(checkpoint.LICENCE),
+            "progress": asdict(self.progress),
+            "parts": {name: part.state_dict() for name, part in self.parts.items()},
+        }
+        state.write(self.folder, self.step, saved, self.args.keep_checkpoints)
+        self.publish("last", {"step": self.step})
+        if self.uploader and self.uploader.with_checkpoint:
+            self.uploader.is_outdated = True
 
     def write_report(self) -> None:
         if self.args.report:
-            report.write_report(self.folder, self.about(self.best), self.journal.rows)
+            folders.write_report(self)
         self.reported = time.monotonic()
 
     def finish(self) -> None:
         """Ends a finished run with its report and upload. An interrupted run exits with its signal's status."""
+        if self.args.push_to_hub and not self.done:
+            self._upload_before_exit()
         self.accelerator.end_training()
         if self.is_main:
             self.journal.board.close()
-            if self.done:
-                self._conclude()
-            else:
-                print(f"Saved step {self.step}. The same command resumes.")
-            self.lock.release()
+            try:
+                if self.done:
+                    self._conclude()
+                else:
+                    print(f"Saved step {self.step}. The same command resumes.")
+            finally:
+                self.lock.release()
         if not self.done:
             raise SystemExit(128 + self.stopping)
+
+    def _upload_before_exit(self) -> None:
+        if self.uploader:
+            print(f"Uploading to {self.hub_id}. Ctrl-C skips that.")
+            try:
+                self.uploader.upload_now(self.step)
+            except UserError as error:
+                warn(str(error))
+        self.accelerator.wait_for_everyone()  # the launcher ends all processes as soon as one exits
 
     def _conclude(self) -> None:
         require(self.best, f"the run is past its budget at step {self.step} and was never validated: raise --max_steps")
@@ -452,10 +444,9 @@ class Run:
             print(f"Report: {self.folder / 'report.html'}")
 
         by = self.best["by"]
-        start = self.journal.starting_scores().get(by)
+        start = self.about(self.best).starting_scores.get(by)
         if start is not None and not _is_better(self.best["scores"][by], start, self.best["lowest"]):
             warn(f"fine-tuning did not improve {by}: {start:.4g} at step 0, and at best {self.best['scores'][by]:.4g}")
-        if self.hub_id:
-            write_text(self.folder / "best" / checkpoint.CARD, model_card(self.about(self.best)))
-            hub.upload(self.folder / "best", self.hub_id, checkpoint.FILES)
+        if self.uploader:
+            self.uploader.upload_now(self.step)
             print(f"Uploaded to the Hub as {self.hub_id}.")

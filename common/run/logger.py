@@ -1,21 +1,20 @@
-"""What a run writes for people: metrics.jsonl, TensorBoard, run.json and a copy of its script."""
+"""What a run writes for people: metrics.jsonl, TensorBoard and a copy of its script."""
 
 import glob
 import json
 import math
-import platform
 import shlex
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from ..audio import Sound
 from ..checkpoint import ROOT, own_network_file, source_file
 from ..files import atomic_write, write_text
-from ..flags import TrainArgs, as_flags
+from ..flags import TrainArgs
 from .samples import excerpt, write_samples
+from .trackers import Trackers
 
 LIBRARIES = ("torch", "torchaudio", "accelerate", "datasets", "huggingface_hub", "safetensors", "numpy", "av", "soxr")
 
@@ -44,20 +43,6 @@ def git_commit() -> str | None:
 
 def format_scores(scores: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in scores.items() if isinstance(value, float))
-
-
-def _write_run_json(args: TrainArgs) -> None:
-    versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
-    if is_installed():
-        versions["fivefold"] = version("fivefold")
-    about = {
-        "command": command(),
-        "network": args.network.__name__,
-        "flags": as_flags(args),
-        "versions": versions,
-        "git_commit": git_commit(),
-    }
-    write_text(args.output_dir / "run.json", json.dumps(about, indent=2, default=str) + "\n")
 
 
 def source_copy(run: Path, name: str, step: int) -> Path:
@@ -107,12 +92,12 @@ class RunLogger:
             rows = [json.loads(line) for line in lines if line.endswith("}\n")]  # a kill can cut the last one short
             self.rows = [row for row in rows if row["step"] <= step]  # later rows belong to work that was lost
         write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
-        _write_run_json(args)
         _copy_source_files(args, step)
         self.board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=step + 1)
+        self.trackers: Trackers | None = None  # those of --report_to
 
     def add(self, step: int, values: dict[str, Any]) -> None:
-        """Appends a row to metrics.jsonl, and logs its numbers to TensorBoard."""
+        """Appends a row to metrics.jsonl, and logs its numbers to TensorBoard and the trackers."""
         row = {"step": step} | values
         for name, value in values.items():
             if isinstance(value, float):
@@ -121,6 +106,8 @@ class RunLogger:
         self.rows.append(row)
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
+        if self.trackers:
+            self.trackers.log(step, {name: value for name, value in row.items() if isinstance(value, float)})
 
     def add_audio(self, step: int, samples: dict[str, Sound], keep: bool) -> None:
         """Logs the samples to TensorBoard. With `keep`, they also become the best model's samples in the report."""

@@ -89,14 +89,18 @@ def _usage(run: Path, about: RunSummary, snapshots: dict[int, Path]) -> str:
     return html + f"<p>The best model:</p><pre>{command(run / 'best', about.record.get('step', 0))}</pre>"
 
 
-def write_report(run: Path, about: RunSummary, rows: list[dict[str, Any]]) -> None:
-    """`about` describes the best model, and `rows` are those of metrics.jsonl."""
+def write_report(
+    run: Path, about: RunSummary, rows: list[dict[str, Any]], snapshots: dict[int, Path] | None = None
+) -> None:
+    """`about` describes the best model, `rows` are those of metrics.jsonl, and `snapshots` are the ones to compare."""
 
     def caption(name: str) -> str:
         return f"{name} ({about.better(name)} is better)" if about.better(name) in ("higher", "lower") else name
 
     title = escape(f"{about.task[0]}: {run.resolve().name}")
-    snapshots = list_snapshots(run)
+    snapshots = list_snapshots(run) if snapshots is None else snapshots
+    stride = len(snapshots) // (MAX_SNAPSHOT_PLAYERS + 1) + 1
+    snapshots = dict(sorted(list(snapshots.items())[::-stride]))  # from the latest, so that it is always shown
     sections = [
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f"<title>{title}</title><style>{STYLE}</style>",

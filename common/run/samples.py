@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..audio import Sound, open_sound, write
+from ..checkpoint import read_record
 
 SAMPLE_SECONDS = 8  # the longest sample or preview
 MAX_SAMPLE_VOICES = 12  # a conversion model is sampled in at most this many of its voices
@@ -60,8 +61,11 @@ def list_snapshots(run: Path) -> dict[int, Path]:
 
 
 def thin_snapshots(run: Path, keep: int) -> None:
-    """Deletes all but `keep` snapshots. The first and the latest stay, and the others spread out between them."""
-    steps = list(list_snapshots(run))
+    """Deletes all but `keep` snapshots. The first and the latest stay, and the others spread out between them.
+
+    Those of --snapshot_every, whose record says "permanent", are neither counted nor deleted.
+    """
+    steps = [step for step, folder in list_snapshots(run).items() if not read_record(folder).get("permanent")]
     while len(steps) > keep:
         gap_without = {index: steps[index + 1] - steps[index - 1] for index in range(1, len(steps) - 1)}
         index = min(gap_without, key=gap_without.__getitem__, default=0)

@@ -1,6 +1,7 @@
-"""A run's checkpoints: one file each, with all that resuming needs. They are never published."""
+"""A run's checkpoints: one file each, with all that resuming needs. The files themselves are never uploaded."""
 
 import pickle
+import re
 import time
 import zipfile
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from ..checkpoint import FORMAT_VERSION
+from ..checkpoint import FORMAT_VERSION, LICENCE, TRAINED_ON, save_model
 from ..errors import UserError, as_user_error, first_line, require, warn
-from ..files import atomic_write
+from ..files import atomic_write, write_text
 
 State = dict[str, Any]
+# What a checkpoint's "identity" holds besides the network's settings.
+_NOT_SETTINGS = {"task", "model", "training audio", "validation audio", "optimizer", "betas", "weight_decay"}
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -23,6 +26,12 @@ def list_checkpoints(run: Path) -> list[Path]:
 
 def checkpoint_path(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step_{step:09d}.pt"
+
+
+def step_of(path: Path) -> int | None:
+    """The step in a checkpoint file's name, or None for any other name."""
+    match = re.fullmatch(r"(?:set_aside_\d+_)?step_(\d{9})\.pt", path.name)
+    return int(match[1]) if match else None
 
 
 def read(path: Path) -> State:
@@ -67,6 +76,20 @@ def set_aside_after(run: Path, step: int) -> None:
     for path in list_checkpoints(run):
         if path > checkpoint_path(run, step):
             path.rename(path.with_name(f"set_aside_{int(time.time())}_{path.name}"))
+
+
+def save_as_model(saved: State, folder: Path, digests: Path) -> None:
+    """Writes a checkpoint's raw weights as a model folder. `digests` is the run's trained_on.txt, if that exists."""
+    config = saved.get("config")
+    if not config:  # release 0.1 stored it only as a part of the identity
+        identity = saved["identity"]
+        config = {"format_version": saved["format_version"], "task": identity["task"], "model": identity["model"]}
+        config["settings"] = {name: value for name, value in identity.items() if name not in _NOT_SETTINGS}
+        if saved.get(LICENCE):
+            config[LICENCE] = saved[LICENCE]
+    if digests.is_file():
+        write_text(folder / TRAINED_ON, digests.read_text("utf-8"))
+    save_model(folder, config, saved["parts"]["model"], {"step": saved["progress"]["step"]})
 
 
 def part_path(folder: Path, name: str) -> Path:

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from ..metrics import Scores, higher_is_better, variant
@@ -26,9 +26,15 @@ class RunSummary:
     record: dict[str, Any]  # its step, and for a validated model its scores
     baseline: Scores
     data: str  # a sentence or two about the training and validation audio
-    command: str  # the training command
+    command: str  # the training commands, a line each
     hub_id: str | None
     starting_scores: Scores = field(default_factory=dict)  # those of the --init_from model, before fine-tuning
+
+    _: KW_ONLY
+    run_id: str | None = None
+    base_model: str | None = None  # the Hub id of the --init_from model
+    hub_datasets: list[str] = field(default_factory=list)  # the Hub ids among the training data
+    valid_hub_dataset: str | None = None  # the Hub id of the validation data, if it all comes from one
 
     @property
     def task(self) -> tuple[str, str, str]:

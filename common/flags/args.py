@@ -1,0 +1,183 @@
+"""The flags that all training scripts take, and their checks."""
+
+import math
+import re
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from simple_parsing import field as flag
+
+from ..audio import open_sound
+from ..errors import as_user_error, require, warn_in_main_process
+
+TRACKERS = ("wandb", "trackio", "mlflow")
+
+
+def without_flag() -> Any:
+    """A dataclass field that each preset sets, and the command line cannot."""
+    return flag(default=None, cmd=False)
+
+
+@dataclass
+class DataArgs:
+    """Where the audio comes from."""
+
+    # the audio: one or more folders, Hub dataset ids or tables, or demo for synthetic audio;
+    # SOURCE:CONFIG:SPLIT gives one of them a configuration and a split of its own
+    dataset: list[str] = field(default_factory=list)
+    dataset_config: str | None = None  # name of the Hub dataset's configuration
+    # split to take, or several joined by +, each with an optional [START:STOP] in rows or per cent
+    # (default: train for training, test for scoring)
+    dataset_split: str | None = None
+    # which column of a Hub dataset plays which role, such as clean=target noisy=input speaker=speaker_id
+    columns: list[str] = field(default_factory=list)
+    # regular expression whose groups take the speaker from a file's path; files that it does not match are left out
+    speaker_pattern: str | None = field(default=None, kw_only=True)
+
+
+@dataclass
+class TrainArgs(DataArgs):
+    """Training. The defaults shown are those of the chosen preset."""
+
+    network: Any = without_flag()  # the network's class
+    model: Any = without_flag()  # the network's config: a dataclass whose fields become flags too
+    objective: Any = without_flag()  # the function that differs between presets, usually the loss
+
+    output_dir: Path = Path()  # the run folder (required); running the same command again resumes it
+    preset: str = "small"  # set of defaults, such as small, which learns in minutes, or paper, the published system
+    config_path: Path | None = None  # YAML or JSON file of flags, which the command line overrides
+    # validation audio, given like --dataset (default: a fixed part of --dataset is held out)
+    valid_dataset: list[str] = field(default_factory=list)
+    valid_share: float = 0.05  # fraction of the audio that is held out when there is no --valid_dataset
+
+    max_steps: int | None = None  # stop after this many optimiser steps
+    # stop after this many minutes of training; without --max_steps it removes the preset's step limit
+    max_minutes: float | None = None
+    batch_size: int = 8  # examples in each process's batch
+    segment_seconds: float = 1.5  # length of a training example, in seconds
+    # 0 samples all audio equally often, and 1 all speakers (in separation, all data sets) equally often
+    balance: float = 0.0
+    optimizer: Literal["muon", "adam", "adamw"] = "muon"  # muon (AdamW for all but matrices), adam or adamw
+    learning_rate: float = 1e-3  # peak learning rate
+    betas: tuple[float, float] = (0.9, 0.98)  # Adam's two moment decays; the first is also Muon's momentum
+    weight_decay: float = 0.0  # weight decay, which is decoupled for muon and adamw
+    warmup_steps: int = 30  # steps over which the learning rate rises linearly to its peak
+    decay_share: float = 0.5  # last fraction of the run, over which the learning rate falls linearly to zero
+    clip_norm: float = 1.0  # clip the gradient to this norm; 0 turns clipping off
+    gradient_accumulation_steps: int = 1  # batches whose gradients are averaged for each optimiser step
+    # no, bf16 or fp16 for the forward pass (default: Accelerate's setting, else bf16 where the hardware has it)
+    mixed_precision: Literal["no", "bf16", "fp16"] | None = None
+    compile: bool = False  # compile the model with torch.compile, which makes the first steps slow
+    seed: int = 0  # random seed for the initial weights, the order of the data and its augmentation
+    num_workers: int | None = None  # data loader processes (default: 4 with a GPU, else 0)
+    num_threads: int | None = None  # CPU threads for each process (default: all cores, shared among the processes)
+
+    log_every: int = 25  # log the training losses every N optimiser steps
+    save_every: int = 500  # save a checkpoint every N optimiser steps, and after each validation
+    eval_every: int = 1000  # validate every N optimiser steps, and at the end
+    max_eval_files: int = 24  # validate on at most this many files
+    keep_checkpoints: int = 2  # number of the latest checkpoints to keep for resuming
+    resume_from: Path | None = None  # go back to this file in a run's checkpoints/ folder
+    init_from: str | None = None  # fine-tune these weights: a run or model folder, a Hub id, or released weights
+    push_to_hub: bool = False  # upload each new best model to the Hugging Face Hub
+    hub_model_id: str | None = None  # Hub repository to upload to (default: the run folder's name, in your account)
+    hub_private: bool = False  # create the Hub repository as private, and refuse one that is public
+
+    report: bool = field(default=True, kw_only=True)  # write report.html; --report false skips it
+    # audio files of your own whose first 8 s are run through the model at each validation, for the report
+    preview: list[Path] = field(default_factory=list, kw_only=True)
+    # number of validations from across the run whose model and audio are kept in snapshots/
+    keep_snapshots: int = field(default=4, kw_only=True)
+    # print the speakers or sources that are found in the data, and stop before decoding anything
+    dry_run: bool = field(default=False, kw_only=True)
+    # rules by which audio is found and decoded: 1 for those of release 0.1.0, or 2
+    # (default: 2, or those with which the run began)
+    data_version: int | None = field(default=None, kw_only=True)
+    # also keep the model in snapshots/ every N optimiser steps, whatever --keep_snapshots says
+    snapshot_every: int | None = field(default=None, kw_only=True)
+    # what --push_to_hub uploads: best, the best model, or checkpoint, which adds what another machine needs to resume
+    hub_strategy: Literal["best", "checkpoint"] = field(default="best", kw_only=True)
+    hub_every_minutes: float = field(default=15.0, kw_only=True)  # least time between two uploads during training
+    hub_overwrite: bool = field(default=False, kw_only=True)  # upload even if the repository holds another model
+    # experiment trackers to log to besides TensorBoard: any of wandb, trackio and mlflow
+    report_to: list[str] = field(default_factory=list, kw_only=True)
+    tracker_project: str = field(default="fivefold", kw_only=True)  # project or experiment name for --report_to
+    # minutes for which processes wait for one that is still caching or validating
+    ddp_timeout_minutes: float = field(default=120.0, kw_only=True)
+    resumes: bool = field(default=False, kw_only=True, metadata={"cmd": False})  # whether `parse` found the run
+
+    @property
+    def segment_samples(self) -> int:
+        return round(self.segment_seconds * self.model.sample_rate)
+
+    def validation_flags(self) -> list[str]:
+        """The flags that change a validation score even where they leave the baseline's scores as they were.
+
+        Scores from before and after a change to one of them are never compared. A script extends the list.
+        """
+        return ["valid_seconds"] if hasattr(self, "valid_seconds") else []
+
+    def check(self) -> None:
+        """Refuses values that cannot work. A script extends it for its own flags."""
+        require(self.dataset, "--dataset is required: a folder, a Hub dataset id, or demo")
+        require(self.output_dir != Path(), "--output_dir is required: a folder of its own for this run")
+        is_unicode = not re.search("[\ud800-\udfff]", str(self.output_dir))  # which is how Python keeps other bytes
+        require(is_unicode, "--output_dir must have a name in UTF-8, which TensorBoard needs")
+        require_positive(self, "max_steps", "max_minutes", "batch_size", "segment_seconds", "learning_rate")
+        require_positive(self, "gradient_accumulation_steps", "num_threads", "max_eval_files")
+        require_positive(self, "log_every", "save_every", "eval_every", "keep_checkpoints")
+        require_positive(self, "snapshot_every", "ddp_timeout_minutes")
+        require(
+            self.valid_share < 1 and self.decay_share <= 1, "--valid_share must be under 1, --decay_share at most 1"
+        )
+        require(max(self.betas) < 1, "--betas must be under 1")
+        require(self.segment_seconds >= 0.01, "--segment_seconds must be at least 0.01")
+        require(self.seed < 2**32, f"--seed must be under {2**32}")
+        require(self.data_version in (None, 1, 2), "--data_version must be 1 or 2")
+        for name in self.report_to:
+            require(name in (*TRACKERS, "tensorboard"), f"--report_to takes {', '.join(TRACKERS)}, not {name!r}")
+        for path in self.preview:
+            with as_user_error(f"--preview {path} cannot be read"):
+                open_sound(path)
+
+        # Every number must be finite, and not negative unless its field's metadata has "signed".
+        signed = {item.name for item in fields(self) if item.metadata.get("signed")}
+        for name, value in as_flags(self).items():
+            values = value if isinstance(value, list | tuple) else [value]
+            for number in values:
+                if isinstance(number, int | float):
+                    require(math.isfinite(number) and (number >= 0 or name in signed), f"--{name} cannot be {number}")
+
+
+Args = TypeVar("Args", bound=TrainArgs)
+
+
+def require_positive(args: object, *names: str) -> None:
+    """Refuses each of these flags if it is set and not above zero."""
+    for name in names:
+        value = getattr(args, name)
+        require(value is None or value > 0, f"--{name} must be above zero, not {value}")
+
+
+def warn_if_set(args: object, circumstance: str, *names: str) -> None:
+    """Warns that each of these flags has no effect in this circumstance, if it differs from its field's default."""
+    for name in names:
+        if getattr(args, name) != getattr(type(args), name, []):  # the class has no attribute for an empty list
+            warn_in_main_process(f"--{name} has no effect {circumstance}")
+
+
+def own_flags(group: Any) -> dict[str, Any]:
+    """The values of those fields of a dataclass that are flags."""
+    return {item.name: getattr(group, item.name) for item in fields(group) if item.metadata.get("cmd", True)}
+
+
+def as_flags(args: TrainArgs) -> dict[str, Any]:
+    """The values of all flags, the network's included."""
+    return own_flags(args) | own_flags(args.model)
+
+
+def format_flag(name: str, value: Any) -> str:
+    """A flag as it would be typed, such as "--snr -5 0"."""
+    values = value if isinstance(value, list | tuple) else [value]
+    return " ".join([f"--{name}", *map(str, values)])

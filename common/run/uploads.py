@@ -1,0 +1,132 @@
+"""--push_to_hub: checking the repository before training, and uploading in the background during it."""
+
+import json
+import math
+import shutil
+import threading
+import time
+
+from .. import checkpoint, hub
+from ..errors import as_user_error, first_line, require, warn
+from ..flags import TrainArgs
+from . import backup
+from .history import History
+
+_NOT_A_MODEL = (".gitattributes", checkpoint.CARD, "LICENSE", "resume/")  # how the paths of such files begin
+
+
+def _holds_another_model(model_id: str, files: list[str], args: TrainArgs, history: History) -> bool:
+    """Whether the repository holds a model or a backup that is neither this run's nor the one that it fine-tunes."""
+    base_model = history.base_model
+    if args.init_from and not history.stages:
+        base_model = checkpoint.hub_origin(args.init_from)
+    if base_model and base_model.casefold() == model_id.casefold():
+        return False
+
+    remote = hub.download(model_id, [checkpoint.CARD, checkpoint.CONFIG, checkpoint.TRAINED_ON, backup.RECORD])
+    if all(name.startswith(_NOT_A_MODEL) for name in files):
+        return backup.RECORD in files and json.loads((remote / backup.RECORD).read_bytes())["id"] != history.id
+    if run_id := backup.run_of_model(remote):
+        return run_id != history.id
+    # Release 0.1 and `hf upload` of its folders name no run. Such a model is this run's if its network and audio are.
+    best = args.output_dir / "best"
+    if not (history.stages and best.exists() and {checkpoint.CONFIG, checkpoint.TRAINED_ON} <= set(files)):
+        return True
+    remote_settings = json.loads((remote / checkpoint.CONFIG).read_bytes()).get("settings", {})
+    same_network = remote_settings.items() <= checkpoint.read_config(str(best))["settings"].items()
+    same_audio = set((remote / checkpoint.TRAINED_ON).read_text("utf-8").split()) == checkpoint.trained_on(str(best))
+    return not (same_network and same_audio)
+
+
+def _backed_up_step(model_id: str, files: list[str], history: History) -> int:
+    """The step of this run's backup in the repository, or 0 if it has none."""
+    if backup.STATE not in files:
+        return 0
+    remote = hub.download(model_id, [backup.RECORD, backup.STATE])
+    is_this_run = json.loads((remote / backup.RECORD).read_bytes())["id"] == history.id
+    return json.loads((remote / backup.STATE).read_bytes())["step"] if is_this_run else 0
+
+
+def open_repository(args: TrainArgs, history: History) -> str:
+    """Creates the run's repository if need be, and returns its id. Refuses one in which an upload would do harm."""
+    model_id = hub.create(args.hub_model_id or args.output_dir.resolve().name, args.hub_private)
+    files = hub.list_files(model_id)
+    if args.hub_overwrite or not files:
+        return model_id
+    with as_user_error(f"cannot tell what {model_id} on the Hub holds: --hub_overwrite uploads regardless"):
+        is_taken = _holds_another_model(model_id, files, args, history)
+        step = _backed_up_step(model_id, files, history)
+    remedy = "choose another --hub_model_id, or add --hub_overwrite to replace it"
+    require(not is_taken, f"{model_id} on the Hub holds a model that is not from the run {args.output_dir}: {remedy}")
+    require(
+        step <= history.step or args.resume_from,
+        f"{model_id} on the Hub holds step {step} of this run, and {args.output_dir} only step {history.step}: "
+        "move the folder away to resume from the Hub with --hub_strategy checkpoint, or add --hub_overwrite",
+    )
+    return model_id
+
+
+class Uploader:
+    """Uploads best/, and with --hub_strategy checkpoint the newest checkpoint too, in one commit at a time."""
+
+    def __init__(self, args: TrainArgs, model_id: str) -> None:
+        self.model_id = model_id
+        self.run = args.output_dir
+        self.staging = self.run / ".upload"
+        self.with_checkpoint = args.hub_strategy == "checkpoint"
+        self.pause_seconds = 60 * args.hub_every_minutes
+        self.is_outdated = False  # whether the run folder has something that the Hub lacks
+        self.last_started = -math.inf
+        self.thread: threading.Thread | None = None
+
+    def upload_if_due(self, step: int) -> None:
+        """Starts an upload in the background, unless there is nothing new, or the last one is running or too recent."""
+        is_busy = self.thread is not None and self.thread.is_alive()
+        if not self.is_outdated or is_busy or time.monotonic() - self.last_started < self.pause_seconds:
+            return
+        self.last_started = time.monotonic()
+        try:
+            self._stage()
+        except OSError as error:
+            self._report_failure(f"the files for the Hub could not be copied ({first_line(error)})")
+            return
+        self.thread = threading.Thread(target=self._send_or_warn, args=(step,), daemon=True)
+        self.thread.start()
+
+    def upload_now(self, step: int) -> None:
+        """Waits for the upload that is running, and then uploads what is new. Raises `UserError` if that fails."""
+        if self.thread:
+            self.thread.join()
+        if self.is_outdated:
+            with as_user_error(f"all is safe in {self.run}, and the same command retries the upload"):
+                self._stage()
+                self._send(step)
+
+    def _stage(self) -> None:
+        """Copies the files in the training thread, so that they are of one moment."""
+        self.is_outdated = False
+        shutil.rmtree(self.staging, ignore_errors=True)
+        for name in checkpoint.FILES:
+            if (self.run / "best" / name).exists():
+                backup.copy_file(self.run / "best" / name, self.staging / name)
+        if self.with_checkpoint:
+            backup.stage(self.run, self.staging)
+
+    def _send(self, step: int) -> None:
+        try:
+            if self.with_checkpoint:
+                backup.convert(self.staging)
+            hub.upload(self.staging, self.model_id, [*checkpoint.FILES, *backup.FILES], f"Upload at step {step}")
+        finally:
+            shutil.rmtree(self.staging, ignore_errors=True)
+
+    def _send_or_warn(self, step: int) -> None:
+        try:
+            self._send(step)
+        except Exception as error:
+            self._report_failure(first_line(error))
+
+    def _report_failure(self, problem: str) -> None:
+        shutil.rmtree(self.staging, ignore_errors=True)  # it may be what filled the disk
+        self.is_outdated = True
+        warn(f"{problem}. Training goes on, and the upload will be tried again")
