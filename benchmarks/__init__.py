@@ -12,6 +12,7 @@ Each of the others runs as `python -m benchmarks.NAME`:
     check_length.py     memory and time of infer.py on long recordings
     check_htdemucs.py   speed of HTDemucs beside the demucs package, and its accuracy in bf16
     check_startup.py    memory and time to the first training step, on small and large data sets
+    check_busy.py       training speed on a CPU beside busy processes
     check_cache.py      processor time to cache many short clips: cold, warm and after a change
     check_starters.py   the two starter models in a chain, and the README's picture
     check_denoisers.py  DeepFilterNet3 and RNNoise: their outputs, and their speed beside an exported enhancer

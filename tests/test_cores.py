@@ -1,0 +1,87 @@
+"""Sharing a CPU with other programs. The speeds themselves are measured by benchmarks/check_busy.py."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from linear_run import prediction_error, train_linear
+from processes import started
+
+from benchmarks import check_busy
+from common import launch
+from common.run import core, cores
+
+
+@pytest.mark.parametrize(("available", "free"), [(3.9, 4), (3.7, 4), (3.5, 3), (2.0, 2), (0.2, 1), (16, 4)])
+def test_spinning_is_limited_only_while_other_programs_take_cores(available, free, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "linux")
+    monitor = cores.LoadMonitor(threads=4)
+    switched = []
+    monkeypatch.setattr(monitor.spin_limit, "switch", lambda on: switched.append(on))
+    monitor.update(available)
+    assert (monitor.free_cores, switched) == (free, [free < 4])
+
+
+TEAMS = """
+import time
+import psutil, torch
+from common.run.cores import SpinLimit
+
+
+def wait_for_threads(count):
+    while psutil.Process().num_threads() != count:
+        time.sleep(0.01)
+
+
+torch.set_num_threads(2)
+x = torch.randn(2**20)
+expected = x.sum()
+before = psutil.Process().num_threads()
+limit = SpinLimit()
+limit.switch(on=True)
+wait_for_threads(before + 2)  # the thread that keeps the team, and the team's other member
+assert x.sum() == expected
+limit.switch(on=False)
+wait_for_threads(before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
+def test_the_spin_limit_keeps_a_second_team_of_threads_only_while_it_is_on(tmp_path):
+    (tmp_path / "teams.py").write_text(TEAMS)
+    with started(tmp_path / "teams.py", []) as job:
+        assert job.wait() == [0], job.output()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("--max_minutes 60", [4, 2, 2, 4]), ("", [4] * 4), ("--max_minutes 60 --num_threads 3", [3] * 4)],
+)
+def test_only_a_run_against_the_clock_changes_its_thread_count(tmp_path, monkeypatch, flags, expected):
+    monitor = SimpleNamespace(free_cores=4)
+    threads = []
+    seen = []
+    watched = []
+
+    def loss(model, wave):
+        seen.append(threads[-1])
+        monitor.free_cores = 2 if len(seen) < 3 else 4
+        return prediction_error(model, wave)
+
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr(launch, "usable_cores", lambda: range(4))
+    monkeypatch.setattr(launch, "load_monitor", watched.append)
+    monkeypatch.setattr(core, "load_monitor", lambda _: monitor)
+    monkeypatch.setattr("linear_run.COMMON", "--max_steps 4 --mixed_precision no --report false")
+    train_linear(tmp_path, flags, loss)
+    assert (seen, watched) == (expected, expected[:1])
+
+
+@pytest.mark.slow
+def test_the_benchmark_gives_a_speed(capsys, monkeypatch):
+    monkeypatch.setattr(check_busy, "WARM_UP_SECONDS", 0)
+    check_busy.main(["enhance", "--busy", "1", "--kinds", "unadapted", "--seconds", "0.2", "--width", "16"])
+    title, speed = capsys.readouterr().out.removesuffix(" steps/s\n").split(": ")
+    assert title == "1 busy, unadapted" and float(speed) > 0
