@@ -27,6 +27,7 @@ from common.run import state
 from models import networks
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+HTDEMUCS = "--preset htdemucs --transformer_width 16 --depth 1"
 CASES = [
     pytest.param(task, preset, "cuda", precision, "", marks=needs_gpu)
     for task in TINY_PAPER
@@ -39,24 +40,56 @@ CASES += [
     for task, preset in (("enhance", "live"), ("bwe", "calls"))
     for precision in ("bf16", "fp16")
 ]
+CASES += [
+    pytest.param("separate", "paper", "cuda", precision, HTDEMUCS, marks=needs_gpu) for precision in ("bf16", "fp16")
+]
 CASES += [("enhance", "small", "cpu", "bf16", "")]
 STEPS = 24  # fp16 may spend 16 on finding its loss scale
+# The weights stay as they are, and Adam's first moment is the last gradient.
+ONLY_GRADIENTS = "--optimizer adam --betas 0 0.9 --learning_rate 1e-12 --weight_decay 0 --clip_norm 0"
+
+
+def launch_on(device, precision, task, preset, run, flags):
+    flags += f" --mixed_precision {precision}" + " --noise_dataset demo" * (task == "enhance")
+    options = ["--cpu"] if device == "cpu" else ["--num_machines", "1"]
+    command = launch_command(f"train_{task}.py", preset_words(task, preset, run, flags), options=options)
+    environment = launch_environment() | {"ACCELERATE_USE_CPU": str(device == "cpu").lower()}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"device: {device}," in result.stdout and f"mixed precision: {precision}" in result.stdout
+    return result.stdout
+
+
+def lost_gradients(run, reference):
+    """For each parameter that has under half of its gradient in `reference`, its number and the share that it has.
+
+    A gradient that is zero but for rounding only grows in a lower precision, so there is no upper limit.
+    """
+    found, expected = (parts(folder)["optimizer"]["state"] for folder in (run, reference))
+    assert found.keys() == expected.keys() and any(moments["exp_avg"].any() for moments in expected.values())
+    shares = {}
+    for index, moments in expected.items():
+        if moments["exp_avg"].numel() > 1 and moments["exp_avg"].any():  # a single value may be a sum that cancels
+            shares[index] = (found[index]["exp_avg"].double().norm() / moments["exp_avg"].double().norm()).item()
+    return {index: share for index, share in shares.items() if not share > 0.5}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "preset", "device", "precision", "more"), CASES)
+def test_each_parameter_keeps_the_gradient_that_it_has_in_fp32(task, preset, device, precision, more, tmp_path):
+    flags = f"{more} {ONLY_GRADIENTS} --max_steps {STEPS if precision == 'fp16' else 1}"
+    for name in (precision, "no"):
+        launch_on(device, name, task, preset, tmp_path / name, flags)
+    assert lost_gradients(tmp_path / precision, tmp_path / "no") == {}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("task", "preset", "device", "precision", "more"), CASES)
 def test_it_trains_saves_resumes_and_infers(task, preset, device, precision, more, tmp_path):
     def train(steps):
-        flags = f"--max_steps {steps} --mixed_precision {precision} --log_every 1 {more}"
-        flags += " --noise_dataset demo" * (task == "enhance")
-        command = launch_command(f"train_{task}.py", preset_words(task, preset, run, flags), options=options)
-        environment = launch_environment() | {"ACCELERATE_USE_CPU": str(device == "cpu").lower()}
-        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
-        assert result.returncode == 0, result.stdout + result.stderr
-        assert f"device: {device}," in result.stdout and f"mixed precision: {precision}" in result.stdout
-        return result.stdout
+        return launch_on(device, precision, task, preset, run, f"--max_steps {steps} --log_every 1 {more}")
 
-    run, options = tmp_path / "run", ["--cpu"] if device == "cpu" else ["--num_machines", "1"]
+    run = tmp_path / "run"
     train(STEPS)
     before = weights(run)
     assert f"at step {STEPS}." in train(STEPS + 4)
