@@ -72,6 +72,13 @@ def test_a_name_is_fetched_and_converted_once_and_tells_its_licence(htdemucs, hu
     assert capsys.readouterr().err == ""
 
 
+def test_a_released_id_takes_a_revision_and_is_remembered_as_the_base_model(htdemucs, hub, monkeypatch):
+    publish(hub, monkeypatch, "adefossez/HTDemucs@refs/pr/1", "htdemucs", {"955717e8": tiny(sources="ab")})
+    assert load_checkpoint("htdemucs", "cpu")[0].config == htdemucs.config
+    assert load_checkpoint("adefossez/HTDemucs@refs/pr/1", "cpu")[0].config.sources == ("a", "b")
+    assert checkpoint.hub_origin(resolve_checkpoint("htdemucs")) == "adefossez/HTDemucs"
+
+
 def test_the_python_interface_takes_a_name(htdemucs):
     model = Model("htdemucs", "cpu")
     assert model.task == "separate"

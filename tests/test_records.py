@@ -126,6 +126,7 @@ def test_a_fine_tuning_resumes_exactly_after_its_model_is_gone_and_its_data_has_
     flags = f"--init_from {base} --max_steps 4 --save_every 2"
     run = train(task, tmp_path / "run", f"{flags} --dataset {data}")
     whole = parts(run)
+    base_settings = checkpoint.read_config(str(base))["settings"]
     digests = checkpoint.trained_on(str(run / "last"))
 
     state.checkpoint_path(run, 4).unlink()
@@ -134,6 +135,7 @@ def test_a_fine_tuning_resumes_exactly_after_its_model_is_gone_and_its_data_has_
     assert_same(parts(run), whole)
     assert checkpoint.trained_on(str(run / "last")) == digests
     assert recorded(run)["flags"]["init_from"] == str(base)
+    assert recorded(run)["init_settings"] == base_settings
 
 
 def test_a_flat_folder_that_is_renamed_stays_the_same_speaker(short_sets, tmp_path):

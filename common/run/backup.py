@@ -9,7 +9,7 @@ from typing import Any
 
 import filelock
 import safetensors.torch
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, get_token
 from torch import Tensor
 
 from .. import checkpoint, hub
@@ -102,7 +102,7 @@ def _belongs_in(run: Path, record: dict[str, Any]) -> bool:
 
 def restore(run: Path, model_id: str | None) -> None:
     """Fills a run folder that has no checkpoint from the repository's backup, if there is one of this run."""
-    if state.list_checkpoints(run):
+    if state.list_checkpoints(run) or not get_token():  # a missing token is refused as training starts
         return
     model_id = hub.full_id(model_id or run.resolve().name)
     if STATE not in hub.list_files(model_id):

@@ -77,6 +77,7 @@ class History:
     id: str  # names the run on the Hub and in trackers
     step: int = 0  # the step of the checkpoint from which the run would resume
     base_model: str | None = None  # the Hub id of the --init_from model
+    init_settings: dict[str, Any] = field(default_factory=dict)  # that model's settings, as the run began
     stages: list[Stage] = field(default_factory=list)
 
     @classmethod
@@ -99,6 +100,7 @@ class History:
             latest = json.loads(path.read_bytes())
             run_id = latest.pop("id", None)
             self.base_model = latest.pop("base_model", None)
+            self.init_settings = latest.pop("init_settings", {})
             stages = [*latest.pop("earlier", []), latest]
             self.stages = [{"from_step": 0, **stage, "flags": dict(stage["flags"])} for stage in stages]
         self.folder = folder
@@ -106,7 +108,8 @@ class History:
         return run_id
 
     def write(self, folder: Path) -> None:
-        content = {"id": self.id, "base_model": self.base_model, **self.stages[-1], "earlier": self.stages[:-1]}
+        content: dict[str, Any] = {"id": self.id, "base_model": self.base_model, "init_settings": self.init_settings}
+        content |= self.stages[-1] | {"earlier": self.stages[:-1]}
         write_text(folder / "run.json", json.dumps(content, indent=2) + "\n")
 
     def _stages_until(self, step: int) -> list[Stage]:

@@ -46,7 +46,9 @@ def read_history(args: TrainArgs, branch: Path | None, stage: Stage) -> History:
     history = History.read(args.output_dir, branch)
     if not history.stages:
         history.begin(stage)
-        history.base_model = checkpoint.hub_origin(args.init_from) if args.init_from else None
+        if args.init_from:
+            history.base_model = checkpoint.hub_origin(args.init_from)
+            history.init_settings = checkpoint.read_config(args.init_from)["settings"]
     history.assume_validation(stage, args)
     return history
 
