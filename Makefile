@@ -1,5 +1,10 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
 BIN := .venv/bin
+endif
 
 .PHONY: setup demo test test-slow lint benchmark
 
@@ -7,6 +12,9 @@ setup: .venv/installed
 
 .venv/installed: requirements.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
+ifdef CPU  # `make setup CPU=1` leaves out the CUDA libraries. torchaudio must be of the same build as torch.
+	$(BIN)/pip install torch torchaudio --index-url https://download.pytorch.org/whl/cpu
+endif
 	$(BIN)/pip install -r requirements-dev.txt
 	touch $@
 
