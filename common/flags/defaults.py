@@ -149,6 +149,7 @@ def parse(
         without_record = args
         args = _parse_with_defaults(with_recorded_flags(defaults, run, words), words, description)
         _print_kept_flags(args, without_record)
+    args.preset = defaults.preset  # which is NAME_v1 where --preset NAME meant that
     args.init_from = init_from
     args.resumes = resumes
     args.check()
