@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from linear_run import prediction_error, train_linear
-from processes import started
+from processes import started, wait_until
 
 from benchmarks import check_busy
 from common import launch
@@ -21,6 +21,16 @@ def test_spinning_is_limited_only_while_other_programs_take_cores(available, fre
     monkeypatch.setattr(monitor.spin_limit, "switch", lambda on: switched.append(on))
     monitor.update(available)
     assert (monitor.free_cores, switched) == (free, [free < 4])
+
+
+def test_the_monitor_measures_in_the_background(monkeypatch):
+    monkeypatch.setattr(cores, "_INTERVAL_SECONDS", 0.01)
+    monkeypatch.setattr(cores, "_available_seconds", lambda: 0.0)  # as if other programs took every core
+    monkeypatch.setattr(cores.SpinLimit, "switch", lambda *_, **__: None)
+    monitor = cores.load_monitor.__wrapped__(threads=4)
+    wait_until(lambda: monitor.free_cores < 4, monitor.thread.is_alive)
+    monitor.stop()
+    assert monitor.free_cores == 1
 
 
 TEAMS = """

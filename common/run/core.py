@@ -138,9 +138,8 @@ class Run:
         stage = describe_stage(self.args, self.step, self.baseline, self.accelerator.num_processes)
         self.history = resuming.read_history(self.args, branch, stage)
         self.validation = stage["validation"]  # what the scores depend on from here on
-        self.validation_changed = not same_validation(
-            self.history.stage_at(self.step).get("validation"), self.validation
-        )
+        earlier_validation = self.history.stage_at(self.step).get("validation")
+        self.validation_changed = not same_validation(earlier_validation, self.validation)
 
         checks.require_same_step(self.step, self.folder)  # also waits until all have read what is now renamed
         if self.is_main:

@@ -4,6 +4,7 @@ OpenMP's threads spin for milliseconds while they wait for each other. That is f
 one, they spin away the time of the very thread that they are waiting for.
 """
 
+import atexit
 import functools
 import os
 import sys
@@ -43,14 +44,17 @@ class SpinLimit:
     def switch(self, on: bool) -> None:
         if on and not self.release:
             self.release = threading.Event()
-            threading.Thread(target=self._keep_team, args=(self.release,), daemon=True).start()
+            ready = threading.Event()
+            threading.Thread(target=self._keep_team, args=(ready, self.release), daemon=True).start()
+            ready.wait()
         elif self.release and not on:
             self.release.set()
             self.release = None
 
     @staticmethod
-    def _keep_team(release: threading.Event) -> None:
+    def _keep_team(ready: threading.Event, release: threading.Event) -> None:
         torch.ones(2**17)  # large enough to be filled in parallel, by a team that lives as long as this thread
+        ready.set()
         release.wait()
 
 
@@ -61,17 +65,24 @@ class LoadMonitor:
         self.threads = threads
         self.free_cores = threads
         self.spin_limit = SpinLimit()
+        self.stopped = threading.Event()
+        self.thread = threading.Thread(target=self._watch, daemon=True)
 
     def update(self, available_cores: float) -> None:
         self.free_cores = max(1, min(self.threads, int(available_cores + _TOLERANCE)))
         if sys.platform == "linux":  # torch uses other OpenMP libraries elsewhere
             self.spin_limit.switch(on=self.free_cores < self.threads)
 
-    def watch(self) -> None:
+    def stop(self) -> None:
+        self.stopped.set()
+        self.thread.join()
+
+    def _watch(self) -> None:
         while True:
             started = time.monotonic()
             before = _available_seconds()
-            time.sleep(_INTERVAL_SECONDS)
+            if self.stopped.wait(_INTERVAL_SECONDS):
+                return
             self.update((_available_seconds() - before) / (time.monotonic() - started))
 
 
@@ -80,5 +91,6 @@ def load_monitor(threads: int) -> LoadMonitor:
     """The process's monitor for this many threads, which starts at the first call."""
     monitor = LoadMonitor(threads)
     if threads > 1:
-        threading.Thread(target=monitor.watch, daemon=True).start()
+        monitor.thread.start()
+        atexit.register(monitor.stop)  # a thread that is inside torch as Python exits would abort the process
     return monitor
