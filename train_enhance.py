@@ -66,8 +66,6 @@ class Args(TrainArgs):
     halve_after: int = 0  # halve the learning rate after this many validations without a new best; 0 never does
     stop_after: int = 0  # stop early after this many validations without a new best; 0 never does
     valid_seconds: float = VALID_SECONDS  # validate on this many seconds from the start of each file
-    # batches whose gradients are averaged for each optimiser step
-    gradient_accumulation_steps: int = field(default=1, metadata={"kept_on_resume": True})
 
     _: KW_ONLY
     # with --noise_dataset, also add rooms, music, hum, clicks, clipping, band limits, codecs, level changes and gaps
@@ -365,6 +363,9 @@ def main(args: Args) -> None:
     plateau = Plateau()
     # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.
     run = Run(accelerator, args, TASK, audio, raw_model, baseline, optimizer=optimizer, plateau=plateau)
+    if run.validation_changed:  # the plateau's best error is from other audio
+        plateau.best = math.inf
+        plateau.stale = 0
 
     def validate_and_keep_best() -> Scores:
         scores, samples = validate(raw_model, valid_examples, args)

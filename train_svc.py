@@ -39,7 +39,7 @@ from models.synthesiser import voiced_share
 from models.voices import HOP, Frames, Voices
 from tasks.base import check_contract
 from tasks.released import resolve_checkpoint
-from tasks.svc.base_model import choose_base, is_base, load_shared_and_known
+from tasks.svc.base_model import choose_base, load_shared_and_known
 from tasks.svc.dataset import CachedFeatures, cache_features, feature_key, read_normalised, split_on_silence
 from tasks.svc.features import FeatureExtractors, frame_phases
 from tasks.svc.inference import VoiceConverter
@@ -340,7 +340,7 @@ def load_model_and_data(
     args.model = replace(args.model, singers=data.speaker_names(phrases, known_singers, "singers"))
     raw_model = checkpoint.build(args.network, args.model)
 
-    if args.network is Singer and not args.init_from and not args.from_scratch:
+    if args.network is Singer and not (args.init_from or args.from_scratch or args.resumes):
         args.init_from = choose_base(args.model, accelerator.print)
     if args.init_from:
         accelerator.print(load_shared_and_known(raw_model, args.init_from))
@@ -361,7 +361,6 @@ def main(args: Args) -> None:
     examples = Examples(phrases.train, partial(make_example, cached=cached, args=args), args)
     if args.best_by == "stranger_distance":
         valid_features = cache_features(phrases.valid, extractors, args.model, HOP, speeds=(), strangers=1)
-    rate_factor = args.base_rate if args.init_from and is_base(args.init_from) else 1  # or it would forget the others
 
     # One optimiser serves both networks. "plain" makes Muon use AdamW for that group.
     groups: list[dict[str, Any]] = [{"params": raw_model.parameters()}]
@@ -380,6 +379,8 @@ def main(args: Args) -> None:
     # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.
     run = Run(accelerator, args, TASK, phrases, raw_model, baseline={}, optimizer=optimizer, critic=raw_discriminator)
     require_same_content(extracted, raw_model.voices.kept[:, :4])
+    began_from_base = run.history.init_settings.get("singers") == []
+    rate_factor = args.base_rate if began_from_base else 1  # or it would forget the base model's other voices
 
     def validate_and_keep_best() -> None:
         raw_model.eval()

@@ -52,6 +52,9 @@ class Args(TrainArgs):
     decoded_frames: int = 0  # train the decoder on only this many 10 ms frames of each segment; 0 uses all (paper only)
     valid_seconds: float = 10.0  # validate on this many seconds from the start of each file
 
+    def validation_flags(self) -> list[str]:
+        return [*super().validation_flags(), "commitment", "pitch_weight"]  # both weigh the validation loss
+
     def check(self) -> None:
         super().check()
         require_positive(self, "valid_seconds")

@@ -116,7 +116,9 @@ class Extender(nn.Module):
         cutoff_bin = (~high_band).sum(-1, keepdim=True)
         patch_bins = cutoff_bin // 8 * 4
         source_bins = cutoff_bin - patch_bins + (bins - cutoff_bin) % patch_bins
-        copied = spectrum.gather(-1, source_bins.expand(spectrum.shape))
+        index = source_bins.expand(spectrum.shape)
+        # In two parts, because MPS cannot gather complex tensors.
+        copied = torch.complex(spectrum.real.gather(-1, index), spectrum.imag.gather(-1, index))
         # Without a gentle chirp, the peaks of the copies would coincide in time and crackle.
         return high_band, copied * torch.exp(-2j * torch.pi * CHIRP * (bins / FFT - 0.3) ** 2)
 

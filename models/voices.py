@@ -31,7 +31,7 @@ class VoiceConfig:
 
     sample_rate: int = 44100  # sample rate of the model in Hz; audio is resampled to it
     # Hub id or folder of the transformers speech encoder that extracts the content features.
-    content_model: str = "facebook/wav2vec2-base-960h"
+    content_model: str = field(default="facebook/wav2vec2-base-960h", metadata={"may_move": True})
     content_layer: int = 5  # layer of the speech encoder that gives the content features, counted from 1
     kept_frames: int = 2048  # content frames per singer that the model stores for kNN-VC matching (--blend)
     blend: float = 0.0  # default for --blend at inference: the weight, from 0 to 1, of kNN-VC matching to the singer

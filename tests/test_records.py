@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import pytest
 import torch
 from linear_run import Predictor, PredictorConfig, prediction_error, train_linear
-from support import ROOT, arguments, assert_same, hiss, infer, load, parts, rows, save, train, weights
+from support import ENCODER, ROOT, arguments, assert_same, hiss, infer, load, parts, rows, save, train, weights
 
 import train_enhance
 from common import checkpoint
@@ -158,6 +158,22 @@ def test_a_setting_that_names_a_place_may_change_and_the_models_follow(tmp_path)
     train_linear(tmp_path, "--encoder there", **preset)
     for folder in ("best", "last", "snapshots/step_000000004"):
         assert checkpoint.read_config(str(tmp_path / folder))["settings"]["encoder"] == "there"
+
+
+def test_a_singing_run_resumes_after_its_encoder_has_moved(short_sets, tmp_path):
+    encoder = shutil.copytree(ENCODER, tmp_path / "encoder")
+    flags = f"--dataset {short_sets / 'speech'} --preset small_v1"
+    run = train("svc", tmp_path / "run", f"{flags} --content_model {encoder} --max_steps 1")
+    train("svc", run, f"{flags} --content_model {encoder.rename(tmp_path / 'moved')} --max_steps 2")
+    assert checkpoint.read_record(run / "last")["step"] == 2
+    assert checkpoint.read_config(str(run))["settings"]["content_model"] == str(tmp_path / "moved")
+
+
+def test_harder_validation_audio_is_not_taken_for_a_plateau(tmp_path):
+    flags = f"{MIXED} --best_by loss --clean_share 0 --eval_every 1 --halve_after 1"
+    train("enhance", tmp_path, f"{flags} --snr 25 30 --max_steps 1")
+    train("enhance", tmp_path, f"{flags} --snr -5 0 --max_steps 2")
+    assert parts(tmp_path)["plateau"]["rate_factor"] == 1
 
 
 def test_scores_of_other_validation_audio_are_never_compared(tmp_path, capsys):

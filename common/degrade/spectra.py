@@ -144,7 +144,9 @@ def apply_lowpass(spectra: Tensor, hertz: Tensor, filters: Tensor) -> Tensor:
     bins = torch.arange(len(hertz), device=hertz.device)
     nyquist_bin = torch.searchsorted(hertz, nyquist.contiguous())
     mirrored_bins = (2 * nyquist_bin - bins).clamp(0, len(hertz) - 1)
-    aliased = (filtered + filtered.gather(1, mirrored_bins).conj()) * gain
+    # The conjugate, in two parts because MPS cannot gather complex tensors.
+    mirrored = torch.complex(filtered.real.gather(1, mirrored_bins), -filtered.imag.gather(1, mirrored_bins))
+    aliased = (filtered + mirrored) * gain
     return torch.where(nyquist > 0, aliased, filtered)
 
 

@@ -2,9 +2,12 @@
 
 import math
 import warnings
+from functools import cache
+from typing import Any
 
 import numpy as np
 
+from ..errors import warn_in_main_process
 from .scores import mean
 
 PESQ_SECONDS = 15  # the library overruns a table on longer audio with many pauses
@@ -13,10 +16,20 @@ _STOI_SECONDS = 60  # the library's memory grows with the length
 _STOI_TOO_SHORT = 1e-5  # what pystoi returns when it finds too little speech
 
 
-def _pesq_of_piece(clean: np.ndarray, estimate: np.ndarray) -> float:
-    import pesq as library
+@cache
+def _pesq_library() -> Any:
+    """The pesq package, or None with a warning. Windows does not install it, since it needs a compiler there."""
+    try:
+        import pesq as library
+    except ModuleNotFoundError:
+        warn_in_main_process("PESQ is not scored: it needs `pip install pesq`, and a C compiler for that")
+        return None
+    return library
 
-    if not clean.any() or not estimate.any():
+
+def _pesq_of_piece(clean: np.ndarray, estimate: np.ndarray) -> float:
+    library = _pesq_library()
+    if not library or not clean.any() or not estimate.any():
         return math.nan
     try:
         return library.pesq(16000, clean, estimate, "wb")
