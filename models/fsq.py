@@ -4,6 +4,8 @@ The encoder turns a log mel spectrogram into 50 units a second. From the units a
 predicts a magnitude spectrogram, and Griffin-Lim turns that into audio. `digits` are the quantised values of a unit's
 dimensions. Read as one mixed-radix number, they are the unit's id.
 
+`FsqAutoencoder` holds the layers, which pitched_units.py uses too. `FsqUnits` adds the spectrograms around them.
+
 Axes: B batch, T frames at 100 Hz, U units at 50 Hz, F bins, D quantised dimensions.
 """
 
@@ -46,19 +48,16 @@ class FsqUnitsConfig:
     speakers: tuple[str, ...] = field(default=("speaker",), metadata={"cmd": False})
 
 
-class FsqUnits(nn.Module):
-    """An FSQ autoencoder of speech, whose decoder is conditioned on the speaker."""
+class FsqAutoencoder(nn.Module):
+    """An encoder of frames with `inputs` values, FSQ, and a speaker-conditioned decoder of frames with `outputs`."""
 
     unit_samples = 2 * HOP  # samples of audio per unit
     margin = 0  # samples of context that a training example needs on each side
     chunk_seconds = 20.0  # length of the chunks that inference feeds the model
 
-    window: Tensor  # the STFT window, (FFT,)
-    mel: Tensor  # the mel filterbank, (F, MELS)
-    cosines: Tensor  # the DCT basis of the cepstral coefficients that are kept, (MELS, cepstra)
     levels: Tensor  # the number of FSQ levels in each dimension, (D,)
 
-    def __init__(self, config: FsqUnitsConfig) -> None:
+    def __init__(self, config: FsqUnitsConfig, inputs: int, outputs: int) -> None:
         super().__init__()
         check_sizes(
             config,
@@ -78,19 +77,10 @@ class FsqUnits(nn.Module):
         self.config = config
         self.codes = math.prod(config.levels)  # the codebook size
         width = config.width
-        rate = config.sample_rate
         dimensions = len(config.levels)
-
-        filterbank = torchaudio.functional.melscale_fbanks(
-            BINS, f_min=50, f_max=rate / 2, n_mels=MELS, sample_rate=rate, mel_scale="slaney"
-        )
-        dct = torchaudio.functional.create_dct(config.cepstra, MELS, norm="ortho")
-        self.register_buffer("window", torch.hann_window(FFT), persistent=False)
-        self.register_buffer("mel", F.normalize(filterbank, p=1, dim=0), persistent=False)
-        self.register_buffer("cosines", dct, persistent=False)
         self.register_buffer("levels", torch.tensor(config.levels), persistent=False)
 
-        self.encoder = nn.Sequential(nn.Linear(2 * MELS, width))
+        self.encoder = nn.Sequential(nn.Linear(2 * inputs, width))
         for _ in range(config.encoder_depth):
             self.encoder.append(ConvNeXt(width, dropout=config.dropout))
         self.encoder.append(nn.LayerNorm(width))
@@ -105,10 +95,10 @@ class FsqUnits(nn.Module):
         self.drift = nn.Parameter(torch.randn(_SPEAKER_WIDTH))  # how frequency warping moves a speaker embedding
         conditioned_blocks = min(config.voiced_depth, config.depth)
         self.conditions = nn.ModuleList(nn.Linear(_SPEAKER_WIDTH, width) for _ in range(conditioned_blocks))
-        self.colour = nn.Linear(_SPEAKER_WIDTH, BINS)  # the speaker's constant offset to the log spectrum
+        self.colour = nn.Linear(_SPEAKER_WIDTH, outputs)  # the speaker's constant offset to each output
 
         self.decoder = nn.ModuleList(ConvNeXt(width, dropout=config.dropout) for _ in range(config.depth))
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * BINS))  # two frames per unit
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * outputs))  # two frames per unit
 
     @staticmethod
     def input_gain(std: float, peak: float) -> float:
@@ -118,6 +108,67 @@ class FsqUnits(nn.Module):
     def speaker_axes(self) -> dict[str, int]:
         """Names each state-dict tensor that holds one slice per speaker, with the axis of those slices."""
         return {"voices.weight": 0}
+
+    def to_digits(self, frames: Tensor) -> Tensor:
+        """Encodes frames (B, T, inputs) and applies FSQ. Returns digits (B, U, D), as floats."""
+        frame_pairs = frames.reshape(len(frames), -1, 2 * frames.shape[2])  # (B, U, 2 * inputs)
+        hidden = self.encoder(frame_pairs)
+
+        with fp32(frames):
+            latents = self.spread(self.narrow(hidden.float()).mT).mT  # (B, U, D), near a standard normal
+            # Bounding them with the normal CDF, where the FSQ paper has tanh, uses all levels equally often.
+            bounded = torch.special.ndtr(latents) * self.levels - 0.5
+            rounded = bounded.round().clamp(min=0).minimum(self.levels - 1)
+            return bounded + (rounded - bounded).detach()  # the straight-through estimator
+
+    def predict(self, digits: Tensor, speakers: Tensor, stretch: Tensor | float = 0.0) -> Tensor:
+        """Decodes digits (B, U, D) and speaker indices (B,) to frames (B, T, outputs).
+
+        `stretch` is the amount of frequency warping in the target, from -1 to 1.
+        """
+        centred = ((digits + 0.5) / self.levels - 0.5) * 4  # between -2 and 2
+        x = self.widen(centred)
+        speaker_embedding = self.voices(speakers)[:, None] + stretch * self.drift
+
+        first_conditioned = len(self.decoder) - len(self.conditions)
+        for index, block in enumerate(self.decoder):
+            if index >= first_conditioned:
+                x = x + self.conditions[index - first_conditioned](speaker_embedding)
+            x = block(x)
+
+        frames = self.head(x).float().view(len(x), -1, self.colour.out_features)
+        return frames + self.colour(speaker_embedding).float()
+
+    def place_values(self) -> Tensor:
+        """Returns what one step in each dimension adds to a unit's id, (D,)."""
+        return self.levels.cumprod(0) // self.levels
+
+    def ids(self, digits: Tensor) -> Tensor:
+        """Combines digits (B, U, D) into unit ids (B, U)."""
+        return (digits.round().long() * self.place_values()).sum(-1)
+
+    def digits(self, ids: Tensor) -> Tensor:
+        """Splits unit ids (B, U) into digits (B, U, D), as floats."""
+        return (ids[..., None] // self.place_values() % self.levels).float()
+
+
+class FsqUnits(FsqAutoencoder):
+    """An FSQ autoencoder of spectrograms, which has no model of pitch."""
+
+    window: Tensor  # the STFT window, (FFT,)
+    mel: Tensor  # the mel filterbank, (F, MELS)
+    cosines: Tensor  # the DCT basis of the cepstral coefficients that are kept, (MELS, cepstra)
+
+    def __init__(self, config: FsqUnitsConfig) -> None:
+        super().__init__(config, inputs=MELS, outputs=BINS)
+        rate = config.sample_rate
+        filterbank = torchaudio.functional.melscale_fbanks(
+            BINS, f_min=50, f_max=rate / 2, n_mels=MELS, sample_rate=rate, mel_scale="slaney"
+        )
+        dct = torchaudio.functional.create_dct(config.cepstra, MELS, norm="ortho")
+        self.register_buffer("window", torch.hann_window(FFT), persistent=False)
+        self.register_buffer("mel", F.normalize(filterbank, p=1, dim=0), persistent=False)
+        self.register_buffer("cosines", dct, persistent=False)
 
     def log_spectrum(self, wave: Tensor, hop: int = HOP) -> Tensor:
         """Maps (B, 320 * U) to log magnitudes (B, T, F). Another `hop` changes the tempo, and with it T and U."""
@@ -161,33 +212,7 @@ class FsqUnits(nn.Module):
         mel = mel - spectral_shape.mean(1, keepdim=True)
         # Liftering: the low cepstral coefficients hold the envelope, without the harmonics of F0.
         envelope = mel @ self.cosines @ self.cosines.T
-        frame_pairs = envelope.reshape(len(mel), -1, 2 * MELS)  # (B, U, 2 * MELS)
-        hidden = self.encoder(frame_pairs / 2)
-
-        with fp32(mel):
-            latents = self.spread(self.narrow(hidden.float()).mT).mT  # (B, U, D), near a standard normal
-            # Bounding them with the normal CDF, where the FSQ paper has tanh, uses all levels equally often.
-            bounded = torch.special.ndtr(latents) * self.levels - 0.5
-            rounded = bounded.round().clamp(min=0).minimum(self.levels - 1)
-            return bounded + (rounded - bounded).detach()  # the straight-through estimator
-
-    def predict(self, digits: Tensor, speakers: Tensor, stretch: Tensor | float = 0.0) -> Tensor:
-        """Decodes digits (B, U, D) and speaker indices (B,) to log magnitudes (B, T, F).
-
-        `stretch` is the amount of frequency warping in the target, as `stretched` returns it.
-        """
-        centred = ((digits + 0.5) / self.levels - 0.5) * 4  # between -2 and 2
-        x = self.widen(centred)
-        speaker_embedding = self.voices(speakers)[:, None] + stretch * self.drift
-
-        first_conditioned = len(self.decoder) - len(self.conditions)
-        for index, block in enumerate(self.decoder):
-            if index >= first_conditioned:
-                x = x + self.conditions[index - first_conditioned](speaker_embedding)
-            x = block(x)
-
-        log_magnitude = self.head(x).float().view(len(x), -1, BINS)
-        return log_magnitude + self.colour(speaker_embedding).float()
+        return self.to_digits(envelope / 2)
 
     def forward(self, wave: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Reconstructs the spectrogram of (B, samples) for speaker indices (B,), with augmentation in training mode.
@@ -210,14 +235,6 @@ class FsqUnits(nn.Module):
             target, warp_amount = self.stretched(target)
         return self.predict(digits, speakers, warp_amount), target, self.ids(digits)
 
-    def place_values(self) -> Tensor:
-        """Returns what one step in each dimension adds to a unit's id, (D,)."""
-        return self.levels.cumprod(0) // self.levels
-
-    def ids(self, digits: Tensor) -> Tensor:
-        """Combines digits (B, U, D) into unit ids (B, U)."""
-        return (digits.round().long() * self.place_values()).sum(-1)
-
     def encode(self, wave: Tensor) -> Tensor:
         """Encodes audio (B, 320 * U) to unit ids (B, U)."""
         mel = self.log_mel(self.log_spectrum(wave))
@@ -225,9 +242,8 @@ class FsqUnits(nn.Module):
 
     def decode(self, units: Tensor, speaker: int) -> Tensor:
         """Decodes unit ids (B, U) to audio (B, 320 * U) in the voice of the speaker with this index."""
-        digits = units[..., None] // self.place_values() % self.levels
         speakers = units.new_full((len(units),), speaker)
-        log_magnitude = self.predict(digits.float(), speakers)
+        log_magnitude = self.predict(self.digits(units), speakers)
 
         magnitude = ((2 * log_magnitude).exp() - FLOOR**2).relu().sqrt()  # without the floor of `log_spectrum`
         magnitude = F.pad(magnitude, (0, 0, 0, 1))  # a centred STFT has T + 1 frames

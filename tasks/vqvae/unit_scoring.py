@@ -17,7 +17,7 @@ from common.data.sources import EXTENSIONS, listing
 from common.errors import UserError, require, warn
 from common.metrics import Scores
 from common.metrics.voice import SCORING_RATE
-from models.fsq import FsqUnits
+from models.fsq import FsqAutoencoder
 from models.vqvae import VQVAE
 from tasks.base import ScoreOptions, Test
 from tasks.conversion_scoring import read_for_scoring
@@ -57,7 +57,7 @@ def _code_vectors(model: UnitModel, units: np.ndarray) -> np.ndarray:
     """The vectors that the decoder is given for these units. Any other kind of network is scored by its ids."""
     if isinstance(model, VQVAE):
         return model.codebook.vectors.detach().cpu().numpy()[units]
-    if isinstance(model, FsqUnits):
+    if isinstance(model, FsqAutoencoder):
         levels = model.levels.cpu().numpy()
         digits = units[:, None] // model.place_values().cpu().numpy() % levels
         return (digits + 0.5) / levels - 0.5
