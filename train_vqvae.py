@@ -4,13 +4,14 @@
     accelerate launch train_vqvae.py --dataset SPEAKERS --max_minutes 10 --output_dir runs/small
     accelerate launch train_vqvae.py --preset paper --dataset ZEROSPEECH --output_dir runs/paper
 
-`small` has finite scalar quantisation (FSQ) and a non-autoregressive decoder. `paper` is the ZeroSpeech 2020 VQ-VAE.
+`small` has finite scalar quantisation (FSQ), and a non-autoregressive decoder that drives a source-filter synthesiser.
+`small_v1` predicts spectrograms instead, with no pitch. `paper` is the ZeroSpeech 2020 VQ-VAE.
 See docs/vqvae.md for the task, and docs/code.md for a walk through this script.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -29,15 +30,17 @@ from common.metrics import Scores
 from common.optim import make_optimizer
 from common.run import MAX_SAMPLE_VOICES, SAMPLE_SECONDS, Run
 from models.fsq import FsqUnits, FsqUnitsConfig
+from models.pitched_units import FRAME_SIZES, PitchedUnits, PitchedUnitsConfig, sounding, voiced
 from models.vqvae import CLASSES, HOP, VQVAE, VQVAEConfig, mu_law
 from tasks.arrays import device_of
 from tasks.base import check_contract
 from tasks.released import resolve_checkpoint
+from tasks.vqvae.dataset import FrameCache, store_mean_pitches
 from tasks.vqvae.inference import UnitModel, convert
 from tasks.vqvae.scoring import unit_statistics
 
 TASK = "vqvae"
-# Axes: B batch, T samples, N frames, F frequency bins, U units.
+# Axes: B batch, T samples, N frames, F frequency bins, P points of an envelope, U units.
 # (model, raw_model, batch, args) to the named losses, of which "loss" is the total, and the unit ids (B, U).
 LossFn = Callable[[Any, Any, Batch, "Args"], tuple[dict[str, Tensor], Tensor]]
 
@@ -51,13 +54,23 @@ class Args(TrainArgs):
     commitment: float = 0.25  # weight of the VQ commitment loss (paper only)
     decoded_frames: int = 0  # train the decoder on only this many 10 ms frames of each segment; 0 uses all (paper only)
     valid_seconds: float = 10.0  # validate on this many seconds from the start of each file
+    # weight of the intonation loss; more spends more of the units' bits on pitch, and fewer on the words (small only)
+    pitch_weight: float = field(default=2.0, kw_only=True)
 
     def check(self) -> None:
         super().check()
         require_positive(self, "valid_seconds")
         require(self.segment_samples >= 4 * HOP, "--segment_seconds must hold at least two units")
-        if self.objective is spectral_losses:
-            warn_if_set(self, "with --preset small", "commitment", "decoded_frames")
+        circumstance = f"with --preset {self.preset}"
+        if self.objective in (frame_losses, spectral_losses):
+            warn_if_set(self, circumstance, "commitment", "decoded_frames")
+        if self.objective in (spectral_losses, autoregressive_losses):
+            warn_if_set(self, circumstance, "pitch_weight")
+        if isinstance(self.model, PitchedUnitsConfig):
+            warn_if_set(self.model, circumstance, "phase_iterations")
+        if self.objective is spectral_losses and self.batch_size == 1 and self.model.tempo:
+            # A faster tempo may leave one unit of two, and batch norm needs two values.
+            require(self.segment_samples > 4 * HOP, "with --batch_size 1, --segment_seconds must hold three units")
 
 
 def speech_example(item: Item, rng: np.random.Generator | None, samples: int, args: Args) -> Example:
@@ -74,6 +87,16 @@ def speech_example(item: Item, rng: np.random.Generator | None, samples: int, ar
     }
 
 
+def frames_example(item: Item, rng: np.random.Generator | None, samples: int, args: Args, cached: FrameCache) -> Example:
+    """As `speech_example`, with the crop's envelopes, pitch and voicing in place of its waveform."""
+    units = math.ceil(samples / args.network.unit_samples)
+    start = item.parts["audio"].random_start(samples, rng) if rng else 0
+    return {
+        "frames": cached.read(item, start // HOP, 2 * units),
+        "speaker": args.model.speakers.index(item.group),
+    }
+
+
 @cache
 def liftered_dct(bands: int, device: torch.device) -> Tensor:
     """The (bands, 24) matrix from log-mel bands to cepstra, with a lifter that plays down level and spectral tilt."""
@@ -81,22 +104,44 @@ def liftered_dct(bands: int, device: torch.device) -> Tensor:
     return (dct * torch.arange(24).clamp(1, 12) / 12).to(device)
 
 
+def cepstral_losses(error: Tensor) -> dict[str, Tensor]:
+    """L1 losses on formants and their movement, from an error (B, N, bands) that level and tilt would dominate."""
+    cepstral_error = error @ liftered_dct(error.shape[-1], error.device)
+    delta_error = cepstral_error[:, 3:] - cepstral_error[:, :-3]  # empty for a single unit
+    return {
+        "loss_formants": 4 * cepstral_error.abs().mean(),
+        "loss_movement": 3 * delta_error.abs().mean() if delta_error.numel() else error.new_zeros(()),
+    }
+
+
+def frame_losses(
+    model: nn.Module, raw_model: PitchedUnits, batch: Batch, args: Args
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The losses of `small`: errors of the spectral envelope, its cepstra and their deltas, intonation and voicing."""
+    predicted, target, ids = model(batch["frames"], batch["speaker"])  # frames (B, N, P + 2) twice, ids (B, U)
+    envelope_error, pitch_error, voicing_error = (predicted - target).split(FRAME_SIZES, -1)
+    target_envelopes, _, _ = target.split(FRAME_SIZES, -1)
+    envelope_error = envelope_error * (0.3 + 0.7 * sounding(target_envelopes))  # few bits should go on pauses
+    losses = {
+        "loss_envelope": 2 * envelope_error.abs().mean(),
+        **cepstral_losses(envelope_error),
+        "loss_pitch": args.pitch_weight * (pitch_error.abs() * (0.1 + voiced(target))).mean(),
+        "loss_voicing": 2 * voicing_error.square().mean(),
+    }
+    total = torch.stack(list(losses.values())).sum()
+    return {"loss": total, **losses}, ids
+
+
 def spectral_losses(
     model: nn.Module, raw_model: FsqUnits, batch: Batch, args: Args
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """The losses of `small`: L1 errors of the log spectrum, the log-mel spectrum, the cepstra and their deltas."""
+    """The losses of `small_v1`: L1 errors of the log spectrum, the log-mel spectrum, the cepstra and their deltas."""
     predicted, target, ids = model(batch["wave"], batch["speaker"])  # log magnitudes (B, N, F) twice, ids (B, U)
     bin_weights = 1 / (torch.linspace(0, 8, target.shape[-1], device=target.device) + 1)  # low bins carry the words
     linear_loss = ((predicted - target).abs() * bin_weights).mean() / bin_weights.mean()
     mel_error = raw_model.log_mel(predicted) - raw_model.log_mel(target)
-    # Level and tilt dominate those two errors, so formants and their movement get terms of their own.
-    cepstral_error = mel_error @ liftered_dct(mel_error.shape[-1], mel_error.device)
-    losses = {
-        "loss_linear": linear_loss,
-        "loss_mel": mel_error.abs().mean(),
-        "loss_formants": 4 * cepstral_error.abs().mean(),
-        "loss_movement": 3 * (cepstral_error[:, 3:] - cepstral_error[:, :-3]).abs().mean(),
-    }
+    formant_losses = cepstral_losses(mel_error)
+    losses = {"loss_linear": linear_loss, "loss_mel": mel_error.abs().mean(), **formant_losses}
     total = torch.stack(list(losses.values())).sum()
     return {"loss": total, **losses}, ids
 
@@ -120,6 +165,17 @@ def autoregressive_losses(
 
 PRESETS = {
     "small": Args(
+        network=PitchedUnits,
+        model=PitchedUnitsConfig(),
+        objective=frame_losses,
+        max_steps=20_000,
+        batch_size=12,
+        segment_seconds=1.92,
+        learning_rate=3e-3,
+        weight_decay=0.2,
+        decay_share=0.7,
+    ),
+    "small_v1": Args(
         network=FsqUnits,
         model=FsqUnitsConfig(),
         objective=spectral_losses,
@@ -210,7 +266,6 @@ def main(args: Args) -> None:
     # Data. The model can speak only as its training speakers, so whole speakers are never held out.
     known_speakers = args.model.speakers if args.init_from else ()
     speech = data.load(args, "speech", args.model.sample_rate, new_groups=False, known_speakers=known_speakers)
-    examples = Examples(speech.train, partial(speech_example, samples=args.segment_samples, args=args), args)
     valid_items = data.first_seconds(speech.valid, args.valid_seconds)
 
     # Model, with an embedding for each speaker in the data.
@@ -219,7 +274,14 @@ def main(args: Args) -> None:
     if args.init_from:
         accelerator.print(checkpoint.transfer(raw_model, args.init_from, "speakers", raw_model.speaker_axes()))
 
-    valid_examples = [speech_example(item, None, data.length(item), args) for item in valid_items]
+    # Examples. `small` trains on frames that are analysed once, and the other presets on waveforms.
+    make_example = partial(speech_example, args=args)
+    if isinstance(raw_model, PitchedUnits):
+        cached = FrameCache(speech.train + valid_items, args.model.sample_rate)
+        store_mean_pitches(raw_model, speech.train, cached)
+        make_example = partial(frames_example, args=args, cached=cached)
+    examples = Examples(speech.train, partial(make_example, samples=args.segment_samples), args)
+    valid_examples = [make_example(item, None, data.length(item)) for item in valid_items]
     baseline = previous_sample_baseline(speech.train, valid_examples, args) if isinstance(raw_model, VQVAE) else {}
 
     # Call `model` for the forward pass, since it synchronises gradients between processes.

@@ -4,7 +4,7 @@ Task                        Preset `small`   Preset `paper`
 speech enhancement          BandSplit        DBAIAT, and LiveEnhancer in the preset `live`
 music source separation     BandSplit        HybridDemucs, and HTDemucs in the preset `htdemucs`
 bandwidth extension         Extender         MdctGAN, and CallExtender in the preset `calls`
-discrete speech units       FsqUnits         VQVAE
+discrete speech units       PitchedUnits     VQVAE, and FsqUnits in the preset `small_v1`
 singing voice conversion    SourceFilter     SoVits
 
 Each is built as `Class(config)` from a dataclass. The fields of that dataclass are command-line flags, unless marked
@@ -24,6 +24,7 @@ from .hdemucs import HybridDemucs
 from .htdemucs import HTDemucs, HTDemucsEnsemble
 from .live import LiveEnhancer
 from .mdctgan import MdctGAN
+from .pitched_units import PitchedUnits
 from .source_filter import SourceFilter
 from .sovits import SoVits
 from .vqvae import VQVAE

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import scipy
@@ -66,6 +66,16 @@ class UnitModel(AudioModel, Protocol):
         """For --init_from only: the name of each tensor that holds one slice per speaker, and the axis."""
 
 
+@runtime_checkable
+class IgnoresSilence(Protocol):
+    """Marks a `UnitModel` whose units must not depend on how much silence a recording has.
+
+    Its `input_gain` gets the `active_level` as `std`, and its chunks begin at the same places however long the audio is.
+    """
+
+    ignores_silence: bool
+
+
 def convert(model: UnitModel, sound: Sound, speaker: int) -> Sound:
     """Resynthesises speech from its units in the voice of `speaker`, with the source's duration and loudness."""
     speech = sound.to(model.config.sample_rate, 1)
@@ -80,15 +90,19 @@ def encode(model: UnitModel, sound: Sound) -> np.ndarray:
     unit_samples = model.unit_samples
     speech = sound.to(model.config.sample_rate, 1)
     stats = speech.stats
-    gain = np.float32(model.input_gain(max(stats.level, SILENCE_RMS), max(stats.peak, SILENCE_RMS)))
+    ignores_silence = isinstance(model, IgnoresSilence) and model.ignores_silence
+    level = active_level(speech) if ignores_silence else max(stats.level, SILENCE_RMS)
+    gain = np.float32(model.input_gain(level, max(stats.peak, SILENCE_RMS)))
     normalised = ((block - stats.mean) * gain for block in speech.blocks())
 
     chunk_units, overlap_units = _chunk_layout(model)
     step_units = chunk_units - overlap_units
     # Ids cannot be cross-faded. Instead, each chunk takes over from the one before in the middle of their overlap.
     takeover = math.ceil(overlap_units / 2)
+    chunk_samples = chunk_units * unit_samples
+    align = chunk_samples if ignores_silence else unit_samples  # a whole chunk keeps the last one from moving back
     pieces: list[np.ndarray] = []
-    for chunk, context in windows(normalised, chunk_units * unit_samples, step_units * unit_samples, unit_samples):
+    for chunk, context in windows(normalised, chunk_samples, step_units * unit_samples, align):
         ids = model.encode(_to_whole_units(model, chunk))[0].cpu().numpy()
         ids = ids[context // unit_samples :]
         if pieces:
@@ -179,6 +193,22 @@ def _to_whole_units(model: UnitModel, chunk: np.ndarray) -> Tensor:
     units = math.ceil(chunk.shape[-1] / model.unit_samples)
     padded = pad_or_trim(chunk, units * model.unit_samples)
     return torch.tensor(padded, device=device_of(model))
+
+
+def active_level(sound: Sound) -> float:
+    """The RMS of mono audio over those of its 20 ms frames that are not pauses, and at least `SILENCE_RMS`."""
+    frame_samples = sound.rate // 50
+    chunk_samples = 500 * frame_samples
+    chunk_powers = [np.zeros(0)]
+    for chunk, _ in windows(sound.blocks(), chunk_samples, chunk_samples, chunk_samples):
+        padded = pad_or_trim(chunk[0], math.ceil(chunk.shape[1] / frame_samples) * frame_samples)
+        chunk_powers.append(padded.reshape(-1, frame_samples).var(1, dtype=np.float64))
+    powers = np.concatenate(chunk_powers)
+    if not powers.any():
+        return SILENCE_RMS
+    # A pause is over 30 dB below the power-weighted mean power, to which silence adds nothing.
+    is_active = powers >= 1e-3 * np.average(powers, weights=powers)
+    return max(math.sqrt(powers[is_active].mean()), SILENCE_RMS)
 
 
 def integrated_lufs(sound: Sound) -> float:
