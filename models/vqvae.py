@@ -17,7 +17,7 @@ import torchaudio
 from torch import Tensor, nn
 
 from .layers import check_sizes, fp32, power, stft
-from .recurrent import prefers_own, recur, tanh_
+from .recurrent import call_rnn, prefers_own, recur, tanh_
 
 HOP = 160  # STFT hop length, in samples
 MELS = 80  # number of mel bands
@@ -110,13 +110,13 @@ class Codebook(nn.Module):
         self.idle.masked_fill_(dead, 0)
 
     def update(self, seen: Tensor, sound: Tensor) -> None:
-        """Moves the EMAs towards the encoder outputs `seen`, provided that they were all finite."""
+        """Moves the EMAs towards the encoder outputs `seen`, and counts the update, if they were all finite."""
         assignments = F.one_hot(self.nearest(seen), len(self.counts)).float()  # (vectors, codes)
         ema_weight = torch.where(sound, 1 - self.decay, 0.0)
         self.sums.lerp_(assignments.T @ seen, ema_weight)
         self.counts.lerp_(assignments.sum(0), ema_weight)
-        self.idle.add_(1).masked_fill_(assignments.any(0), 0)
-        self.updates.add_(1)
+        self.idle.add_(sound).masked_fill_(assignments.any(0) & sound, 0)
+        self.updates.add_(sound)
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -253,8 +253,7 @@ class VQVAE(nn.Module):
         """Maps code vectors (B, U, code_width) and speaker indices (B,) to conditioning (B, T, 2 * context_width)."""
         frame_codes = codes.repeat_interleave(2, 1)
         speaker_embedding = self.voices(speakers)[:, None].expand(-1, frame_codes.shape[1], -1)
-        conditions, _ = self.context(torch.cat([frame_codes, speaker_embedding], -1))
-        return conditions
+        return call_rnn(self.context, torch.cat([frame_codes, speaker_embedding], -1))
 
     def projections(self, conditions: Tensor) -> tuple[Tensor, Tensor]:
         """Precomputes the decoder GRU's input projection in two parts, so that a sample costs one lookup and one sum.
@@ -273,8 +272,7 @@ class VQVAE(nn.Module):
         """Returns logits (B, 160 * T, CLASSES), given the true class (B, 160 * T) of the sample before each one."""
         if not prefers_own(conditions):
             inputs = torch.cat([conditions.repeat_interleave(HOP, 1), self.samples(previous)], -1)
-            states, _ = self.decoder(inputs)
-            return self.head(states)
+            return self.head(call_rnn(self.decoder, inputs))
 
         # The same computation with the faster CPU GRU, which has time on the first axis.
         frame_inputs, class_inputs = self.projections(conditions)
