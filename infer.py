@@ -6,6 +6,8 @@
     python infer.py RUN song.mp3 --output_dir out --two_stems vocals
     python infer.py RUN speech.wav --output_dir out --speaker NAME
     python infer.py RUN vocal.wav --output_dir out --speaker NAME --transpose auto
+    python infer.py RUN song.mp3 --output_dir out --speaker NAME --separator htdemucs
+    python infer.py RUN user/dataset --output_dir out --units --format parquet
 
 CHECKPOINT is a run folder, a model folder, a Hub id, or a starter model: pretrained/enhance or pretrained/bwe.
 It may also be a paper's released weights, as a file or by a name such as htdemucs: see docs/checkpoints.md.
@@ -13,14 +15,18 @@ It may also be a paper's released weights, as a file or by a name such as htdemu
 
 import itertools
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from simple_parsing import field
 from tqdm import tqdm
 
 from common import data
+from common.audio import Sound
 from common.data.files import EXTENSIONS, all_files, audio_files, report_other_files
 from common.data.recordings import Recording
 from common.data.request import split_source
@@ -30,8 +36,9 @@ from common.errors import UserError, plain_errors, progress, require, warn
 from common.flags import DataArgs, Parser, warn_if_set
 from tasks import make_chained_job
 from tasks.base import InferOptions
-from tasks.job import is_other_text
+from tasks.job import Job, is_other_text, open_input
 from tasks.loading import load_checkpoint
+from tasks.unit_tables import UNIT_TABLE_FORMATS, write_unit_table
 
 
 @dataclass
@@ -40,8 +47,9 @@ class _Command:
     # audio files, folders, tables or Hub dataset ids
     inputs: list[Path] = field(positional=True, nargs="+", metavar="INPUT")
     output_dir: Path = field(required=True)  # folder for the results, which keep the inputs' folder structure
-    # format of the results: wav (32-bit float, which never clips), wav16, wav24, flac, mp3 or ogg
-    format: Literal["wav", "wav16", "wav24", "flac", "mp3", "ogg"] = "wav"
+    # format of the results: wav (32-bit float, which never clips), wav16, wav24, flac, mp3 or ogg;
+    # with --units, parquet or jsonl writes one table of all inputs
+    format: Literal["wav", "wav16", "wav24", "flac", "mp3", "ogg", "parquet", "jsonl"] = "wav"
     device: str | None = None  # device to run on, such as cpu, cuda:1 or mps (default: a CUDA GPU if there is one)
 
 
@@ -49,8 +57,6 @@ class _Command:
 class Args(InferOptions, _Command):
     """Inference."""
 
-    # Python file that defines the checkpoint's network, if that is your own; the file is imported, so it runs code
-    network_file: Path | None = None
     dataset_config: str | None = None  # name of the configuration of a Hub dataset among the inputs
     dataset_split: str | None = None  # split of a Hub dataset among the inputs (default: test, or its only one)
     columns: list[str] = field(default_factory=list)  # audio=COLUMN, for a table with several columns of audio
@@ -126,10 +132,8 @@ def plan_outputs(args: Args, reads_units: bool) -> dict[Path | Recording, Path]:
     return outputs
 
 
-def main(args: Args) -> None:
-    require(args.bitrate is None or (args.format == "mp3" and args.bitrate > 0), "--bitrate is for --format mp3")
-    stages = [load_checkpoint(name, args.device, args.network_file) for name in [args.checkpoint, *args.then]]
-    job = make_chained_job(stages, args)
+def write_files(job: Job, args: Args) -> tuple[int, int]:
+    """Writes each input's result. Returns the number of inputs that succeeded, and the number of all."""
     bases = plan_outputs(args, reads_units=job.from_units is not None)
     outputs = {file: job.paths(base, args.format) for file, base in bases.items()}
     inputs = {file.resolve() for file in outputs if isinstance(file, Path)}
@@ -138,15 +142,59 @@ def main(args: Args) -> None:
         if job.to_units and is_other_text(path):
             raise UserError(f"{path} holds other text and would be replaced: choose another --output_dir")
 
-    failed = 0
+    if job.survey:
+        for file in progress(outputs, desc="Measuring", unit="file", leave=False, delay=2):
+            with suppress(UserError, OSError):  # a bad file is named below
+                job.survey(open_input(file))
+
+    written = 0
     for file, paths in progress(outputs.items(), unit="file", disable=len(outputs) == 1):
         try:
             job.run(file, paths, args.format, args.bitrate)
+            written += 1
         except (UserError, OSError) as error:  # one bad file does not stop the others
             tqdm.write(f"error: {file}: {error}", file=sys.stderr)
-            failed += 1
-    print(f"Wrote the results of {len(outputs) - failed} of {len(outputs)} files to {args.output_dir}.")
-    if failed:
+    return written, len(outputs)
+
+
+def write_table(to_units: Callable[[Sound], np.ndarray], path: Path, args: Args) -> tuple[int, int]:
+    """Writes the units of all inputs as one table. Returns the number that succeeded, and the number of all."""
+    for given in filter(is_table, args.inputs):
+        is_inside = path.resolve().is_relative_to(Path(split_source(given.as_posix())[0]).resolve())
+        require(not is_inside, f"{path} would replace or join the input {given}: choose another --output_dir")
+    bases = plan_outputs(args, reads_units=False)
+    written = 0
+
+    def named_units() -> Iterator[tuple[str, np.ndarray]]:
+        nonlocal written
+        for file, base in progress(bases.items(), unit="file", disable=len(bases) == 1):
+            try:
+                units = to_units(open_input(file))
+            except (UserError, OSError) as error:  # one bad file does not stop the others
+                tqdm.write(f"error: {file}: {error}", file=sys.stderr)
+                continue
+            written += 1
+            yield base.relative_to(args.output_dir).as_posix(), units
+
+    write_unit_table(path, named_units())
+    return written, len(bases)
+
+
+def main(args: Args) -> None:
+    require(args.bitrate is None or (args.format == "mp3" and args.bitrate > 0), "--bitrate is for --format mp3")
+    writes_table = args.format in UNIT_TABLE_FORMATS
+    require(args.units or not writes_table, f"--format {args.format} is a table of unit ids: add --units")
+    stages = [load_checkpoint(name, args.device, args.network_file) for name in [args.checkpoint, *args.then]]
+    job = make_chained_job(stages, args)
+    if writes_table and job.to_units:
+        require(not job.survey, f"--transpose auto_all does not go with --format {args.format}: use auto")
+        destination = args.output_dir / f"units.{args.format}"
+        written, total = write_table(job.to_units, destination, args)
+    else:
+        destination = args.output_dir
+        written, total = write_files(job, args)
+    print(f"Wrote the results of {written} of {total} files to {destination}.")
+    if written < total:
         raise SystemExit(1)
 
 

@@ -6,6 +6,7 @@ Each task's folder has inference.py, which begins with the contract that a netwo
     loading.py   loading a checkpoint, also with a network from the user's own file
     released.py  turning the authors' released files and names into model folders
     job.py       what infer.py does to one input
+    unit_tables.py   the units of all inputs as one parquet or JSONL file
     chaining.py  one job after another, for --then; loudness.py is the last step, for --loudness
     arrays.py    calling a network on NumPy arrays, at any sample rate and channel count
     systems.py   what score.py compares: networks, and folders of any tool's outputs
@@ -37,11 +38,13 @@ TASKS = {
     "enhance": Task(enhance_job, enhance_test, ("strength",), score_flags=("metrics",)),
     "separate": Task(separate_job, separate_test, ("two_stems", "shifts", "overlap", "batch_size", "bf16")),
     "bwe": Task(bwe_job, bwe_test, ("input_rate",), score_flags=("metrics",)),
-    "vqvae": Task(vqvae_job, vqvae_test, ("speaker", "units"), score_flags=("metrics", "speaker", "abx")),
+    "vqvae": Task(
+        vqvae_job, vqvae_test, ("speaker", "units", "fold_frames"), score_flags=("metrics", "speaker", "abx")
+    ),
     "svc": Task(
         svc_job,
         svc_test,
-        ("speaker", "transpose", "blend", "auto_f0", "noise_scale", "content_model"),
+        ("speaker", "transpose", "blend", "auto_f0", "noise_scale", "content_model", "gate", "separator", "keep_parts"),
         score_flags=("metrics", "speaker"),
     ),
 }
@@ -51,6 +54,7 @@ _SCORE_FLAGS = sorted({name for task in TASKS.values() for name in task.score_fl
 _TASKS_OF_SCORE_FLAG = {
     **dict.fromkeys(("shifts", "overlap", "museval"), ("separate",)),
     "input_rate": ("bwe",),
+    "fold_frames": ("vqvae",),
     **dict.fromkeys(("speakers", "judge_dataset", "recogniser"), ("vqvae", "svc")),
     **dict.fromkeys(("transpose", "blend", "content_model"), ("svc",)),
 }
@@ -70,6 +74,8 @@ def make_chained_job(stages: Sequence[tuple[AudioModel, str]], args: InferOption
     """As `make_job`, for several (model, task) pairs in a row. Each flag goes to the models that it applies to."""
     tasks = [task for _, task in stages]
     allowed = {name for task in tasks for name in find_task(task).infer_flags}
+    if args.separator:  # it takes the flags of separation
+        allowed.update(TASKS["separate"].infer_flags)
     for name in INFER_FLAGS:
         is_default = getattr(args, name) == getattr(InferOptions, name)
         require(is_default or name in allowed, f"--{name} does not apply to a model for {' or '.join(tasks)}")

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol, get_type_hints
 
 import torch
@@ -100,7 +101,9 @@ class InferOptions:
     input_rate: int | None = None  # extension: treat the input as if recorded at this sample rate (default: detected)
     speaker: str | None = None  # units and singing: name of the voice to convert to
     units: bool = False  # units: write unit ids as text instead of audio; give such a file as an input to decode it
-    transpose: str = "0"  # singing: pitch shift in semitones, or auto for whole octaves into the singer's range
+    # singing: pitch shift in semitones; or whole octaves into the singer's range, which auto chooses for each input
+    # and auto_all once for all inputs
+    transpose: str = "0"
     # singing: weight of kNN-VC matching, from 0 to 1; higher sounds more like the singer and is less intelligible
     # (default: the model's own setting)
     blend: float | None = None
@@ -114,6 +117,18 @@ class InferOptions:
     loudness: float | None = field(default=None, kw_only=True)
     # separation: compute in bfloat16 where the hardware has it, which is faster and slightly less exact
     bf16: bool = field(default=False, kw_only=True)
+    # units, paper preset: 10 ms frames in each fold that is sampled in parallel; 0 samples in one pass, slowly but
+    # without jumps in pitch (default: the model's own setting)
+    fold_frames: int | None = field(default=None, kw_only=True)
+    # singing: silence the vocal wherever it is this many dB below the singing, so that bleed in the rests is not sung;
+    # 0 turns the gate off (default: 30 with --separator, and otherwise off)
+    gate: float | None = field(default=None, kw_only=True)
+    # singing: checkpoint of a music separator, with which each input is a song whose vocal is replaced
+    separator: str | None = field(default=None, kw_only=True)
+    # singing, with --separator: write a folder with the cover, both vocals and the accompaniment
+    keep_parts: bool = field(default=False, kw_only=True)
+    # Python file that defines a checkpoint's network, if that is your own; the file is imported, so it runs code
+    network_file: Path | None = field(default=None, kw_only=True)
 
 
 @dataclass
@@ -141,6 +156,9 @@ class ScoreOptions(DataArgs):
     speaker: str | None = field(default=None, kw_only=True)
     # units: score the units by their ABX error on this ZeroSpeech item file, in place of voice conversion
     abx: str | None = field(default=None, kw_only=True)
+    # units, paper preset: 10 ms frames in each fold that is sampled in parallel; 0 samples in one pass
+    # (default: the model's own setting)
+    fold_frames: int | None = field(default=None, kw_only=True)
 
 
 @dataclass

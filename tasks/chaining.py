@@ -44,8 +44,12 @@ def one_after_another(jobs: Sequence[Job]) -> Job:
 
 def _join(first: Job, second: Job) -> Job:
     if to_units := second.to_units:
-        return Job(first.process, to_units=lambda sound: to_units(first.process(sound)))
-    return replace(_followed_by(first, second.process), stems=second.stems)
+        return Job(first.process, to_units=lambda sound: to_units(first.process(sound)), survey=first.survey)
+    joined = replace(_followed_by(first, second.process), stems=second.stems)
+    if survey := second.survey:
+        require(not first.survey, "--transpose auto_all decides for one singing model: run the next by itself")
+        return replace(joined, survey=lambda sound: survey(first.process(sound)))
+    return joined
 
 
 def at_loudness(job: Job, lufs: float) -> Job:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,8 @@ class Job:
     stems: Sequence[str] = ()
     to_units: Callable[[Sound], np.ndarray] | None = None  # if set, replaces `process`, and unit ids are written
     from_units: Callable[[Path], Sound] | None = None  # if set, decodes the inputs that are text files of unit ids
+    # If set, it is shown every input before any is processed, for a decision that all of them share.
+    survey: Callable[[Sound], None] | None = field(default=None, kw_only=True)
 
     def paths(self, base: Path, kind: str) -> list[Path]:
         """The files to write for one input. `base` is their path without an extension, and `kind` the --format."""
@@ -37,13 +39,18 @@ class Job:
             decoded = self.from_units(file)
             _write_audio(decoded, _duration_seconds(decoded), str(file), paths, kind, bitrate)
             return
-        source = open_sound(file) if isinstance(file, Path) else file.open(lambda message: warn(f"{file}: {message}"))
+        source = open_input(file)
         if self.to_units:
             write_units(paths[0], self.to_units(source))
         else:
             result = self.process(source)
             # The result is computed as it is read, so measuring its own duration would run the model twice.
             _write_audio(result, _duration_seconds(source), str(file), paths, kind, bitrate)
+
+
+def open_input(file: Path | Recording) -> Sound:
+    """Opens a file, or a table's cell."""
+    return open_sound(file) if isinstance(file, Path) else file.open(lambda message: warn(f"{file}: {message}"))
 
 
 def write_units(path: Path, units: np.ndarray) -> None:

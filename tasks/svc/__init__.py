@@ -2,6 +2,8 @@
 
 inference.py   the `VoiceConverter` contract, and converting a vocal of any length
 job.py         infer.py's flags for this task, and what it does with each input
+gate.py        silencing the rests of a vocal, for --gate
+cover.py       separating a song's vocal, and mixing its conversion back in, for --separator
 features.py    extracting F0, loudness and content features, for training and inference alike
 dataset.py     cutting recordings into phrases, and caching their features
 training.py    storing the singers in a model, and making its validation audio

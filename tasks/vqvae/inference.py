@@ -1,8 +1,10 @@
 """Encoding speech of any length as discrete units, and decoding them again. Axes: B batch, T samples, U units."""
 
+import copy
 import math
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -15,6 +17,7 @@ from torch import Tensor
 from common.audio import BLOCK, SILENCE_RMS, Blocks, Sound, pad_or_trim
 from common.chunks import overlap_add, windows
 from common.errors import UserError, require
+from models.vqvae import VQVAE
 from tasks.arrays import device_of
 from tasks.base import AudioModel, Config, InferOptions, speaker_index
 from tasks.job import Job
@@ -70,7 +73,7 @@ class UnitModel(AudioModel, Protocol):
 class IgnoresSilence(Protocol):
     """Marks a `UnitModel` whose units must not depend on how much silence a recording has.
 
-    Its `input_gain` gets the `active_level` as `std`, and its chunks begin at the same places however long the audio is.
+    Its `input_gain` gets the `active_level` as `std`, and its chunks begin at fixed places, whatever the length.
     """
 
     ignores_silence: bool
@@ -257,8 +260,21 @@ def read_units(path: Path, codes: int) -> np.ndarray:
     return units
 
 
+def with_fold_frames(model: UnitModel, fold_frames: int | None) -> UnitModel:
+    """The model, or for --fold_frames a copy that shares its weights and samples in folds of that length."""
+    if fold_frames is None:
+        return model
+    if not isinstance(model, VQVAE):
+        raise UserError("--fold_frames needs a paper model: no other decoder samples in folds")
+    require(0 <= fold_frames <= 1000, f"--fold_frames must be between 0 and 1000, not {fold_frames}")
+    refolded = copy.copy(model)
+    refolded.config = replace(model.config, fold_frames=fold_frames)
+    return refolded
+
+
 def vqvae_job(model: UnitModel, args: InferOptions) -> Job:
     """Builds the job that writes unit ids with --units, and otherwise speech in the voice of --speaker."""
+    model = with_fold_frames(model, args.fold_frames)
     if args.units:
         require(not args.speaker, "--units writes no audio, so it takes no --speaker")
         # Every job has a `process`, though `to_units` takes its place here.

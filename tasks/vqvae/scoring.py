@@ -16,7 +16,7 @@ from common.metrics.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerCla
 from tasks.base import ScoreOptions, Test
 from tasks.conversion_scoring import load_similarity, open_conversion, read_for_scoring, shared_voices
 from tasks.systems import OutputFolder, Scorer, Sounds, match_spellings, networks_among, scoring_device
-from tasks.vqvae.inference import UnitModel, convert, encode
+from tasks.vqvae.inference import UnitModel, convert, encode, with_fold_frames
 from tasks.vqvae.unit_scoring import abx_test, unit_statistics
 
 
@@ -119,6 +119,9 @@ def vqvae_test(systems: Sequence[UnitModel | OutputFolder], args: ScoreOptions) 
     if args.abx:
         return abx_test(systems, Path(args.abx).expanduser(), args)
 
+    systems = [
+        system if isinstance(system, OutputFolder) else with_fold_frames(system, args.fold_frames) for system in systems
+    ]
     items = find(args.dataset, "speech", args, "test")
     networks = networks_among(systems)
     args = match_spellings(items, args, [name for network in networks for name in network.config.speakers])

@@ -1,0 +1,71 @@
+"""--separator: a cover of a whole song. Its vocal is separated, converted, and mixed back into the accompaniment."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from os import fspath
+
+import numpy as np
+
+from common.audio import SILENCE_RMS, Blocks, Sound
+from common.errors import require
+from common.metrics.streams import spooled, stacked
+from tasks.base import InferOptions
+from tasks.job import Job, with_progress_bar
+from tasks.loading import load_checkpoint
+from tasks.separate.inference import separate_job
+from tasks.svc.gate import gated
+
+DEFAULT_GATE = 30.0  # --gate for a separated vocal, in dB
+PARTS = ("cover", "vocals", "original_vocals", "accompaniment")  # the files of --keep_parts
+
+
+def load_vocal_separator(checkpoint: str, device: str, args: InferOptions) -> Callable[[Sound], Sound]:
+    """Loads --separator, and returns a function from a song to its vocal."""
+    model, task = load_checkpoint(fspath(checkpoint), device, args.network_file)
+    require(task == "separate", f"--separator must be a model that separates music, but {checkpoint} is for {task}")
+    stem = args.two_stems or "vocals"
+    sources = model.config.sources
+    remedy = f"name the one that holds the voice as --two_stems, from {', '.join(sources)}"
+    require(stem in sources, f"--separator {checkpoint} has no stem called {stem}: {remedy}")
+    separate = separate_job(model, replace(args, two_stems=stem)).process
+
+    def separate_vocal(song: Sound) -> Sound:
+        vocal_and_rest = separate(song)
+        return Sound(song.rate, song.channels, lambda: (block[: song.channels] for block in vocal_and_rest.blocks()))
+
+    return separate_vocal
+
+
+def remix(song: Sound, vocal: Sound, converted: Sound, keep_parts: bool) -> Sound:
+    """The song with the mono `converted` in place of `vocal`. With `keep_parts`, the channels of all `PARTS` in turn.
+
+    In each channel the new vocal gets the RMS level of the old one, which keeps the balance and the panning.
+    """
+    converted = converted.to(song.rate, 1)
+    gains = vocal.stats.std / max(converted.stats.level, SILENCE_RMS)  # (channels, 1)
+    aligned = stacked([song, vocal, converted], song.stats.samples)
+
+    def blocks() -> Blocks:
+        for block in aligned.blocks():
+            mixture, old_vocal, mono = np.split(block, [song.channels, 2 * song.channels])
+            accompaniment = mixture - old_vocal  # so what the gate took from the vocal stays in the song
+            new_vocal = gains * mono
+            cover = accompaniment + new_vocal
+            yield np.concatenate([cover, new_vocal, old_vocal, accompaniment]) if keep_parts else cover
+
+    return Sound(song.rate, song.channels * (len(PARTS) if keep_parts else 1), blocks)
+
+
+def cover_job(separate_vocal: Callable[[Sound], Sound], convert: Callable[[Sound], Sound], args: InferOptions) -> Job:
+    """Builds the job that covers each song. Each model runs once, and its result waits in a temporary file."""
+    gate = DEFAULT_GATE if args.gate is None else args.gate
+
+    def process(song: Sound) -> Sound:
+        seconds = song.stats.samples / song.rate
+        vocal = spooled(with_progress_bar(separate_vocal(song), seconds, "Separating"))
+        if gate:
+            vocal = gated(vocal, gate)
+        converted = spooled(with_progress_bar(convert(vocal), seconds, "Converting"))
+        return remix(song, vocal, converted, args.keep_parts)
+
+    return Job(process, stems=PARTS if args.keep_parts else ())

@@ -1,0 +1,45 @@
+"""Writing the unit ids of many recordings as one table, a row at a time."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import require
+from common.files import atomic_write
+
+UNIT_TABLE_FORMATS = ("parquet", "jsonl")  # values of --format, and the files' extensions
+_ROWS_PER_GROUP = 1000  # rows that are held in memory before they are written to a parquet file
+
+
+def write_unit_table(path: Path, named_units: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Writes a row with the columns `id` and `units` for each name and its ids. The file is whole or absent."""
+    rows = ({"id": _as_utf8(name), "units": units.tolist()} for name, units in named_units)
+    with atomic_write(path) as temporary:
+        first_row = list(itertools.islice(rows, 1))
+        require(first_row, f"no input could be encoded, so {path} is not written")
+        write = _write_parquet if path.suffix == ".parquet" else _write_jsonl
+        write(temporary, itertools.chain(first_row, rows))
+
+
+def _as_utf8(name: str) -> str:
+    """Escapes the bytes of a file's name that are not UTF-8, which neither format can hold."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _write_jsonl(path: Path, rows: Iterator[dict[str, Any]]) -> None:
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        for row in rows:
+            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+
+
+def _write_parquet(path: Path, rows: Iterator[dict[str, Any]]) -> None:
+    import pyarrow.parquet
+
+    schema = pyarrow.schema({"id": pyarrow.string(), "units": pyarrow.list_(pyarrow.int32())})
+    with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        while group := list(itertools.islice(rows, _ROWS_PER_GROUP)):
+            writer.write_table(pyarrow.Table.from_pylist(group, schema))
