@@ -55,7 +55,7 @@ class Args(TrainArgs):
     decoded_frames: int = 0  # train the decoder on only this many 10 ms frames of each segment; 0 uses all (paper only)
     valid_seconds: float = 10.0  # validate on this many seconds from the start of each file
     # weight of the intonation loss; more spends more of the units' bits on pitch, and fewer on the words (small only)
-    pitch_weight: float = field(default=2.0, kw_only=True)
+    pitch_weight: float = field(default=1.0, kw_only=True)
 
     def check(self) -> None:
         super().check()
@@ -87,7 +87,9 @@ def speech_example(item: Item, rng: np.random.Generator | None, samples: int, ar
     }
 
 
-def frames_example(item: Item, rng: np.random.Generator | None, samples: int, args: Args, cached: FrameCache) -> Example:
+def frames_example(
+    item: Item, rng: np.random.Generator | None, samples: int, args: Args, cached: FrameCache
+) -> Example:
     """As `speech_example`, with the crop's envelopes, pitch and voicing in place of its waveform."""
     units = math.ceil(samples / args.network.unit_samples)
     start = item.parts["audio"].random_start(samples, rng) if rng else 0
@@ -123,7 +125,7 @@ def frame_losses(
     target_envelopes, _, _ = target.split(FRAME_SIZES, -1)
     envelope_error = envelope_error * (0.3 + 0.7 * sounding(target_envelopes))  # few bits should go on pauses
     losses = {
-        "loss_envelope": 2 * envelope_error.abs().mean(),
+        "loss_envelope": 0.7 * envelope_error.abs().mean(),
         **cepstral_losses(envelope_error),
         "loss_pitch": args.pitch_weight * (pitch_error.abs() * (0.1 + voiced(target))).mean(),
         "loss_voicing": 2 * voicing_error.square().mean(),

@@ -38,10 +38,12 @@ _TRACKER_UNITS = 10  # how far the F0 tracker looks ahead, in units
 class PitchedUnitsConfig(FsqUnitsConfig):
     """Settings of the source-filter model of speech units."""
 
-    cepstra: int = 24  # cepstral coefficients of the envelope, out of 80, that the encoder gets
+    # FSQ levels of each latent dimension; their product is the codebook size
+    levels: tuple[int, ...] = (4, 4, 4, 4, 2)
+    cepstra: int = 16  # cepstral coefficients of the envelope, out of 80, that the encoder gets
     phase_iterations: int = 48  # Griffin-Lim iterations (small_v1 only)
     # how much the decoded formants are sharpened, as a fraction, since regression flattens them; training ignores it
-    postfilter: float = field(default=0.2, kw_only=True)
+    postfilter: float = field(default=0.4, kw_only=True)
 
 
 def analyse(wave: np.ndarray, rate: int) -> Tensor:
@@ -173,7 +175,7 @@ class PitchedUnits(FsqAutoencoder):
         return self.ids(self.quantise(frames.to(wave.device)))[:, :units]
 
     def sharpened(self, envelopes: Tensor) -> Tensor:
-        """Applies a cepstral postfilter to envelopes (B, T, P): it deepens all but their tilt, and keeps their power."""
+        """A cepstral postfilter, which deepens all of envelopes (B, T, P) but their tilt, and keeps their power."""
         formant_cosines = self.cosines[:, 2:]
         sharp = envelopes + self.config.postfilter * envelopes @ formant_cosines @ formant_cosines.T
         log_bandwidths = torch.log1p(self.hertz / 1000)  # up to a constant

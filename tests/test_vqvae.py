@@ -106,6 +106,28 @@ def test_the_codebook_starts_from_data_follows_its_formula_and_restarts_dead_cod
     assert len(ids.unique()) == 16
 
 
+def test_a_step_that_overflowed_leaves_the_whole_codebook_as_it_was():
+    book = Codebook(TINY)
+    book(torch.randn(1, 16, 4))
+    book(torch.randn(1, 2, 4))
+    before = {name: tensor.clone() for name, tensor in book.state_dict().items()}
+    book(torch.full((1, 16, 4), torch.inf))
+    assert_same(book.state_dict(), before)
+
+
+def test_on_cuda_the_grus_run_in_fp32_under_autocast(monkeypatch):
+    """The tensors only claim to be on CUDA, where cuDNN would use fp16."""
+    model, calls = VQVAE(TINY), []
+    for gru in (model.context, model.decoder):
+        gru.register_forward_pre_hook(lambda _, x: calls.append((x[0].dtype, torch.is_autocast_enabled("cpu"))))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr("models.vqvae.prefers_own", lambda x: False)
+    with torch.autocast("cpu", torch.bfloat16):
+        logits, *_ = model(torch.from_numpy(hiss(2, 640 + 960)), torch.tensor([0, 0]), slice(1))
+    assert calls == [(torch.float32, False)] * 2
+    assert logits.dtype == torch.bfloat16
+
+
 def test_jitter():
     moves = jittered(torch.arange(5.0).expand(4000, 5)[..., None], 0.5)[..., 0] - torch.arange(5)
     assert [(moves[:, 2] == step).float().mean().item() for step in (-1, 0, 1)] == pytest.approx(
@@ -147,7 +169,10 @@ def test_two_processes_end_with_one_codebook_that_saw_all_data(tmp_path):
     assert_same(weights(tmp_path)["codebook.sums"], book["sums"])
 
 
-@pytest.mark.parametrize(("flags", "steps"), [("--phase_iterations 1 --mixed_precision bf16", 6), (PAPER, 4)])
+@pytest.mark.parametrize(
+    ("flags", "steps"),
+    [("--mixed_precision bf16", 6), ("--preset small_v1 --phase_iterations 1 --mixed_precision bf16", 6), (PAPER, 4)],
+)
 def test_each_preset_resumes_bit_for_bit_infers_and_scores(short_sets, tmp_path, flags, steps):
     run = assert_resumes_exactly("vqvae", tmp_path, flags, steps)
     assert_infers_and_scores("vqvae", run, short_sets, tmp_path)
@@ -253,10 +278,10 @@ def test_a_unit_file_decodes_to_the_conversion(converter, tmp_path, capsys):
     ids = (tmp_path / "units" / "a.txt").read_text().split()
     assert len(ids) == 50
     (tmp_path / "units" / "windows.txt").write_text("\r\n".join(ids), encoding="utf-8-sig")
-    (tmp_path / "units" / "wrong.txt").write_text("1 2 500")
+    (tmp_path / "units" / "wrong.txt").write_text("1 2 512")
     with pytest.raises(SystemExit):
         infer(converter, tmp_path / "units", "--speaker", "tenor", "--output_dir", tmp_path / "decoded")
-    assert "wrong.txt: this model's units lie between 0 and 499" in capsys.readouterr().err
+    assert "wrong.txt: this model's units lie between 0 and 511" in capsys.readouterr().err
     infer(converter, clip, "--speaker", "tenor", "--output_dir", tmp_path / "converted")
     converted, decoded, windows = (
         load(tmp_path / f"{name}.wav")[0][0] for name in ("converted/a", "decoded/a", "decoded/windows")

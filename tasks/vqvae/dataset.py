@@ -3,7 +3,6 @@
 Axes: T frames, P points of an envelope.
 """
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -32,12 +31,13 @@ def _key(item: Item) -> str:
 
 def _analysed_rows(clip: Clip) -> list[dict[str, bytes]]:
     """The one row of the cache that holds a clip's frames, as float16."""
-    gain = np.float32(1 / active_level(clip.sound()))
-    samples = math.ceil(clip.samples / PitchedUnits.unit_samples) * PitchedUnits.unit_samples
+    sound = clip.sound()
+    gain = np.float32(1 / active_level(sound))
     pieces = []
-    for start in range(0, samples, _PIECE_SAMPLES):
-        wave = clip.read(start, min(_PIECE_SAMPLES, samples - start))[0]
-        pieces.append(analyse(wave * gain, clip.rate).half().numpy().tobytes())
+    for start in range(0, clip.samples, _PIECE_SAMPLES):
+        (wave,) = (clip.part(start, _PIECE_SAMPLES).read() - sound.stats.mean) * gain
+        whole_units = np.pad(wave, (0, -len(wave) % PitchedUnits.unit_samples))
+        pieces.append(analyse(whole_units, clip.rate).half().numpy().tobytes())
     return [{"frames": b"".join(pieces)}]
 
 
