@@ -25,6 +25,7 @@ from .htdemucs import HTDemucs, HTDemucsEnsemble
 from .live import LiveEnhancer
 from .mdctgan import MdctGAN
 from .pitched_units import PitchedUnits
+from .singer import Singer
 from .source_filter import SourceFilter
 from .sovits import SoVits
 from .vqvae import VQVAE
