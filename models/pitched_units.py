@@ -22,7 +22,7 @@ from torch import Tensor
 from . import analysis, features
 from .fsq import HOP, FsqAutoencoder, FsqUnitsConfig
 from .layers import check_sizes, fp32, triangular_weights
-from .synthesiser import Synthesiser, gate_by_voicing
+from .synthesiser import Synthesiser, gate_by_voicing, point_frequencies
 
 POINTS = 80  # number of frequency points in an envelope
 FRAME_SIZES = [POINTS, 1, 1]  # a frame's envelope, pitch and voicing
@@ -100,8 +100,7 @@ class PitchedUnits(FsqAutoencoder):
         rate = config.sample_rate
         self.synthesiser = Synthesiser(rate, HOP, POINTS)
         self.register_buffer("mean_pitch", torch.full((len(config.speakers),), math.log2(features.RESTING_HZ)))
-        hertz = 1000 * torch.linspace(0, math.log1p(rate / 2000), POINTS).expm1()  # the scale of `triangles`
-        self.register_buffer("hertz", hertz, persistent=False)
+        self.register_buffer("hertz", point_frequencies(POINTS, rate), persistent=False)
         self.register_buffer("cosines", torchaudio.functional.create_dct(POINTS, POINTS, "ortho"), persistent=False)
 
     def speaker_axes(self) -> dict[str, int]:
