@@ -15,7 +15,8 @@ from common.run import state
 from models import features
 from models.fsq import FsqUnits
 from models.pitched_units import POINTS, PitchedUnits, PitchedUnitsConfig, analyse
-from tasks.vqvae.inference import active_level, encode
+from tasks.vqvae.inference import active_mean_and_level, encode
+from train_vqvae import spectral_losses
 
 RATE = 16000
 
@@ -40,10 +41,10 @@ def model():
 
 
 @pytest.mark.parametrize(("seconds", "chunk_seconds"), [(1.5, 20), (4, 3)])
-@pytest.mark.parametrize("noise_rms", [0, 1e-5])
-def test_trailing_silence_leaves_the_units_alone(model, seconds, chunk_seconds, noise_rms):
+@pytest.mark.parametrize(("offset", "noise_rms"), [(0.01, 0), (0, 1e-5)])
+def test_trailing_silence_leaves_the_units_alone(model, seconds, chunk_seconds, offset, noise_rms):
     model.chunk_seconds = chunk_seconds
-    wave = speech(seconds)
+    wave = speech(seconds) + offset
     silence = noise_rms * np.random.default_rng(0).standard_normal(2 * RATE)
     alone = encode(model, Sound.of(wave, RATE))
     followed = encode(model, Sound.of(np.concatenate([wave, silence]), RATE))
@@ -54,8 +55,8 @@ def test_trailing_silence_leaves_the_units_alone(model, seconds, chunk_seconds, 
 
 def test_the_active_level_is_that_of_the_sound_between_the_pauses():
     tone = 0.2 * np.sin(2 * np.pi * 200 * np.arange(RATE) / RATE)
-    with_pauses = np.concatenate([np.zeros(11 * RATE), tone, tone / 100])
-    assert active_level(Sound.of(with_pauses, RATE)) == pytest.approx(0.2 / 2**0.5, rel=1e-3)
+    with_pauses = np.concatenate([np.zeros(11 * RATE), tone + 0.05, tone / 100])
+    assert active_mean_and_level(Sound.of(with_pauses, RATE)) == pytest.approx((0.05, 0.2 / 2**0.5), rel=1e-3)
 
 
 @pytest.mark.parametrize(("speaker", "hertz"), [(0, 110), (1, 230)])
@@ -116,7 +117,7 @@ def test_a_batch_too_small_for_batch_norm_is_refused():
 @pytest.mark.parametrize("flags", ["", "--preset small"])
 def test_a_model_of_the_first_release_is_fine_tuned_as_small_v1(flags):
     args = arguments("vqvae", "run", f"--init_from {ROOT / 'tests/fixtures/fsq_units'} {flags}")
-    assert (args.preset, args.network) == ("small_v1", FsqUnits)
+    assert (args.network, args.objective, args.model.levels) == (FsqUnits, spectral_losses, (5, 5, 5, 4))
 
 
 def test_a_run_of_the_first_release_carries_on_as_small_v1(short_sets, tmp_path):

@@ -101,7 +101,7 @@ def test_the_codebook_starts_from_data_follows_its_formula_and_restarts_dead_cod
     before = book.vectors.clone()
     book(first * torch.nan)
     assert_same(book.vectors, before)
-    for _ in range(5):
+    for _ in range(6):  # three idle updates for most codes, and three more for the one that took their share
         ids, _ = book(torch.randn(1, 400, 4) + 50)
     assert len(ids.unique()) == 16
 

@@ -13,7 +13,7 @@ from common.data import Clip, Item
 from common.data.store import Entry, Recipe, fetch
 from models.fsq import HOP
 from models.pitched_units import FRAME_SIZES, PitchedUnits, analyse, voiced
-from tasks.vqvae.inference import active_level
+from tasks.vqvae.inference import active_mean_and_level
 
 if TYPE_CHECKING:
     import datasets
@@ -32,7 +32,8 @@ def _key(item: Item) -> str:
 def _analysed_rows(clip: Clip) -> list[dict[str, bytes]]:
     """The one row of the cache that holds a clip's frames, as float16."""
     sound = clip.sound()
-    gain = np.float32(1 / active_level(sound))
+    _, level = active_mean_and_level(sound)
+    gain = np.float32(1 / level)
     pieces = []
     for start in range(0, clip.samples, _PIECE_SAMPLES):
         (wave,) = (clip.part(start, _PIECE_SAMPLES).read() - sound.stats.mean) * gain

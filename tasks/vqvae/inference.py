@@ -73,7 +73,7 @@ class UnitModel(AudioModel, Protocol):
 class IgnoresSilence(Protocol):
     """Marks a `UnitModel` whose units must not depend on how much silence a recording has.
 
-    Its `input_gain` gets the `active_level` as `std`, and its chunks begin at fixed places, whatever the length.
+    Its `input_gain` gets the level without the pauses as `std`, and its chunks begin at fixed places.
     """
 
     ignores_silence: bool
@@ -91,19 +91,15 @@ def convert(model: UnitModel, sound: Sound, speaker: int) -> Sound:
 def encode(model: UnitModel, sound: Sound) -> np.ndarray:
     """Encodes speech to unit ids (U,), one for every `unit_samples`. The last unit may be partial."""
     unit_samples = model.unit_samples
-    speech = sound.to(model.config.sample_rate, 1)
-    stats = speech.stats
-    ignores_silence = isinstance(model, IgnoresSilence) and model.ignores_silence
-    level = active_level(speech) if ignores_silence else max(stats.level, SILENCE_RMS)
-    gain = np.float32(model.input_gain(level, max(stats.peak, SILENCE_RMS)))
-    normalised = ((block - stats.mean) * gain for block in speech.blocks())
+    normalised = _normalised(model, sound.to(model.config.sample_rate, 1))
 
     chunk_units, overlap_units = _chunk_layout(model)
     step_units = chunk_units - overlap_units
     # Ids cannot be cross-faded. Instead, each chunk takes over from the one before in the middle of their overlap.
     takeover = math.ceil(overlap_units / 2)
     chunk_samples = chunk_units * unit_samples
-    align = chunk_samples if ignores_silence else unit_samples  # a whole chunk keeps the last one from moving back
+    # Aligning to a whole chunk keeps the last one from moving back.
+    align = chunk_samples if _ignores_silence(model) else unit_samples
     pieces: list[np.ndarray] = []
     for chunk, context in windows(normalised, chunk_samples, step_units * unit_samples, align):
         ids = model.encode(_to_whole_units(model, chunk))[0].cpu().numpy()
@@ -116,6 +112,23 @@ def encode(model: UnitModel, sound: Sound) -> np.ndarray:
     if not pieces:
         return np.zeros(0, np.int64)
     return np.concatenate(pieces).astype(np.int64)
+
+
+def _ignores_silence(model: UnitModel) -> bool:
+    return isinstance(model, IgnoresSilence) and model.ignores_silence
+
+
+def _normalised(model: UnitModel, speech: Sound) -> Blocks:
+    """Mono speech without its DC offset, at the level that the model expects."""
+    stats = speech.stats
+    peak = max(stats.peak, SILENCE_RMS)
+    if not _ignores_silence(model):
+        gain = np.float32(model.input_gain(max(stats.level, SILENCE_RMS), peak))
+        return ((block - stats.mean) * gain for block in speech.blocks())
+    offset, level = active_mean_and_level(speech)
+    gain = np.float32(model.input_gain(level, peak))
+    # Digital silence has no offset to remove.
+    return (np.where(block == 0, block, (block - offset) * gain) for block in speech.blocks())
 
 
 def decode(
@@ -198,20 +211,24 @@ def _to_whole_units(model: UnitModel, chunk: np.ndarray) -> Tensor:
     return torch.tensor(padded, device=device_of(model))
 
 
-def active_level(sound: Sound) -> float:
-    """The RMS of mono audio over those of its 20 ms frames that are not pauses, and at least `SILENCE_RMS`."""
+def active_mean_and_level(sound: Sound) -> tuple[float, float]:
+    """The DC offset and the RMS of mono audio, over those of its 20 ms frames that are not pauses."""
     frame_samples = sound.rate // 50
     chunk_samples = 500 * frame_samples
-    chunk_powers = [np.zeros(0)]
+    chunk_means = []
+    chunk_powers = [np.zeros(0)]  # there may be no chunk
     for chunk, _ in windows(sound.blocks(), chunk_samples, chunk_samples, chunk_samples):
         padded = pad_or_trim(chunk[0], math.ceil(chunk.shape[1] / frame_samples) * frame_samples)
-        chunk_powers.append(padded.reshape(-1, frame_samples).var(1, dtype=np.float64))
+        frames = padded.reshape(-1, frame_samples).astype(np.float64)
+        chunk_means.append(frames.mean(1))
+        chunk_powers.append(frames.var(1))
     powers = np.concatenate(chunk_powers)
     if not powers.any():
-        return SILENCE_RMS
+        return float(sound.stats.mean.item()), SILENCE_RMS
     # A pause is over 30 dB below the power-weighted mean power, to which silence adds nothing.
     is_active = powers >= 1e-3 * np.average(powers, weights=powers)
-    return max(math.sqrt(powers[is_active].mean()), SILENCE_RMS)
+    offset = float(np.concatenate(chunk_means)[is_active].mean())
+    return offset, max(math.sqrt(powers[is_active].mean()), SILENCE_RMS)
 
 
 def integrated_lufs(sound: Sound) -> float:
