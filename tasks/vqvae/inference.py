@@ -1,11 +1,13 @@
 """Encoding speech of any length as discrete units, and decoding them again. Axes: B batch, T samples, U units."""
 
+import copy
 import math
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import scipy
@@ -15,6 +17,7 @@ from torch import Tensor
 from common.audio import BLOCK, SILENCE_RMS, Blocks, Sound, pad_or_trim
 from common.chunks import overlap_add, windows
 from common.errors import UserError, require
+from models.vqvae import VQVAE
 from tasks.arrays import device_of
 from tasks.base import AudioModel, Config, InferOptions, speaker_index
 from tasks.job import Job
@@ -66,6 +69,16 @@ class UnitModel(AudioModel, Protocol):
         """For --init_from only: the name of each tensor that holds one slice per speaker, and the axis."""
 
 
+@runtime_checkable
+class IgnoresSilence(Protocol):
+    """Marks a `UnitModel` whose units must not depend on how much silence a recording has.
+
+    Its `input_gain` gets the level without the pauses as `std`, and its chunks begin at fixed places.
+    """
+
+    ignores_silence: bool
+
+
 def convert(model: UnitModel, sound: Sound, speaker: int) -> Sound:
     """Resynthesises speech from its units in the voice of `speaker`, with the source's duration and loudness."""
     speech = sound.to(model.config.sample_rate, 1)
@@ -78,17 +91,17 @@ def convert(model: UnitModel, sound: Sound, speaker: int) -> Sound:
 def encode(model: UnitModel, sound: Sound) -> np.ndarray:
     """Encodes speech to unit ids (U,), one for every `unit_samples`. The last unit may be partial."""
     unit_samples = model.unit_samples
-    speech = sound.to(model.config.sample_rate, 1)
-    stats = speech.stats
-    gain = np.float32(model.input_gain(max(stats.level, SILENCE_RMS), max(stats.peak, SILENCE_RMS)))
-    normalised = ((block - stats.mean) * gain for block in speech.blocks())
+    normalised = _normalised(model, sound.to(model.config.sample_rate, 1))
 
     chunk_units, overlap_units = _chunk_layout(model)
     step_units = chunk_units - overlap_units
     # Ids cannot be cross-faded. Instead, each chunk takes over from the one before in the middle of their overlap.
     takeover = math.ceil(overlap_units / 2)
+    chunk_samples = chunk_units * unit_samples
+    # Aligning to a whole chunk keeps the last one from moving back.
+    align = chunk_samples if _ignores_silence(model) else unit_samples
     pieces: list[np.ndarray] = []
-    for chunk, context in windows(normalised, chunk_units * unit_samples, step_units * unit_samples, unit_samples):
+    for chunk, context in windows(normalised, chunk_samples, step_units * unit_samples, align):
         ids = model.encode(_to_whole_units(model, chunk))[0].cpu().numpy()
         ids = ids[context // unit_samples :]
         if pieces:
@@ -99,6 +112,23 @@ def encode(model: UnitModel, sound: Sound) -> np.ndarray:
     if not pieces:
         return np.zeros(0, np.int64)
     return np.concatenate(pieces).astype(np.int64)
+
+
+def _ignores_silence(model: UnitModel) -> bool:
+    return isinstance(model, IgnoresSilence) and model.ignores_silence
+
+
+def _normalised(model: UnitModel, speech: Sound) -> Blocks:
+    """Mono speech without its DC offset, at the level that the model expects."""
+    stats = speech.stats
+    peak = max(stats.peak, SILENCE_RMS)
+    if not _ignores_silence(model):
+        gain = np.float32(model.input_gain(max(stats.level, SILENCE_RMS), peak))
+        return ((block - stats.mean) * gain for block in speech.blocks())
+    offset, level = active_mean_and_level(speech)
+    gain = np.float32(model.input_gain(level, peak))
+    # Digital silence has no offset to remove.
+    return (np.where(block == 0, block, (block - offset) * gain) for block in speech.blocks())
 
 
 def decode(
@@ -181,6 +211,26 @@ def _to_whole_units(model: UnitModel, chunk: np.ndarray) -> Tensor:
     return torch.tensor(padded, device=device_of(model))
 
 
+def active_mean_and_level(sound: Sound) -> tuple[float, float]:
+    """The DC offset and the RMS of mono audio, over those of its 20 ms frames that are not pauses."""
+    frame_samples = sound.rate // 50
+    chunk_samples = 500 * frame_samples
+    chunk_means = []
+    chunk_powers = [np.zeros(0)]  # there may be no chunk
+    for chunk, _ in windows(sound.blocks(), chunk_samples, chunk_samples, chunk_samples):
+        padded = pad_or_trim(chunk[0], math.ceil(chunk.shape[1] / frame_samples) * frame_samples)
+        frames = padded.reshape(-1, frame_samples).astype(np.float64)
+        chunk_means.append(frames.mean(1))
+        chunk_powers.append(frames.var(1))
+    powers = np.concatenate(chunk_powers)
+    if not powers.any():
+        return float(sound.stats.mean.item()), SILENCE_RMS
+    # A pause is over 30 dB below the power-weighted mean power, to which silence adds nothing.
+    is_active = powers >= 1e-3 * np.average(powers, weights=powers)
+    offset = float(np.concatenate(chunk_means)[is_active].mean())
+    return offset, max(math.sqrt(powers[is_active].mean()), SILENCE_RMS)
+
+
 def integrated_lufs(sound: Sound) -> float:
     """The integrated loudness of mono audio in LUFS, measured block by block.
 
@@ -227,8 +277,21 @@ def read_units(path: Path, codes: int) -> np.ndarray:
     return units
 
 
+def with_fold_frames(model: UnitModel, fold_frames: int | None) -> UnitModel:
+    """The model, or for --fold_frames a copy that shares its weights and samples in folds of that length."""
+    if fold_frames is None:
+        return model
+    if not isinstance(model, VQVAE):
+        raise UserError("--fold_frames needs a paper model: no other decoder samples in folds")
+    require(0 <= fold_frames <= 1000, f"--fold_frames must be between 0 and 1000, not {fold_frames}")
+    refolded = copy.copy(model)
+    refolded.config = replace(model.config, fold_frames=fold_frames)
+    return refolded
+
+
 def vqvae_job(model: UnitModel, args: InferOptions) -> Job:
     """Builds the job that writes unit ids with --units, and otherwise speech in the voice of --speaker."""
+    model = with_fold_frames(model, args.fold_frames)
     if args.units:
         require(not args.speaker, "--units writes no audio, so it takes no --speaker")
         # Every job has a `process`, though `to_units` takes its place here.
