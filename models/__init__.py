@@ -5,7 +5,7 @@ speech enhancement          BandSplit        DBAIAT, and LiveEnhancer in the pre
 music source separation     BandSplit        HybridDemucs, and HTDemucs in the preset `htdemucs`
 bandwidth extension         Extender         MdctGAN, and CallExtender in the preset `calls`
 discrete speech units       PitchedUnits     VQVAE, and FsqUnits in the preset `small_v1`
-singing voice conversion    SourceFilter     SoVits
+singing voice conversion    Singer           SoVits, and SourceFilter in the preset `small_v1`
 
 Each is built as `Class(config)` from a dataclass. The fields of that dataclass are command-line flags, unless marked
 `"cmd": False`, and their comments are the text of --help.

@@ -15,7 +15,7 @@ from tasks.enhance.inference import check_strength
 from tasks.enhance.streaming import CausalEnhancer, Stream, require_causal, stream_delay
 from tasks.job import Job
 from tasks.loading import load_checkpoint
-from tasks.vqvae.inference import decode
+from tasks.vqvae.inference import decode, with_fold_frames
 
 Audio = np.ndarray | torch.Tensor
 OPTIONS = [*INFER_FLAGS, "loudness"]
@@ -132,14 +132,15 @@ class Model:
     ) -> None:
         self.checkpoint = fspath(checkpoint)
         self.options = as_flags(options)
-        self.network, self.task = load_checkpoint(self.checkpoint, device, Path(network_file) if network_file else None)
+        self.network_file = Path(network_file) if network_file else None
+        self.network, self.task = load_checkpoint(self.checkpoint, device, self.network_file)
 
     def job(self, options: dict[str, Any]) -> Job:
         """The task's processing, with a call's `options` in place of those given to `load`."""
         flags = self.options | as_flags(options)
         if flags.get("units") and "speaker" not in options:  # the speaker given to `load` is then for `decode`
             flags.pop("speaker", None)
-        return make_job(self.network, self.task, InferOptions(quiet=True, **flags))
+        return make_job(self.network, self.task, InferOptions(quiet=True, network_file=self.network_file, **flags))
 
     def __call__(self, audio: Audio, sample_rate: int, **options: Any) -> tuple[Any, float]:
         """The result and its sample rate. The result is float32, and an array or a tensor laid out as `audio` is.
@@ -152,7 +153,8 @@ class Model:
         require(given.ndim in (1, 2) and given.size, f"audio needs samples along one or two axes, not {given.shape}")
         channels_last = given.ndim == 2 and given.shape[0] > given.shape[1]
         sound = as_sound(np.atleast_2d(given.T if channels_last else given), sample_rate)
-        if self.task in ("vqvae", "svc") and has_unrelated_channels(sound):
+        is_cover = (self.options | options).get("separator")  # which keeps the channels
+        if self.task in ("vqvae", "svc") and not is_cover and has_unrelated_channels(sound):
             warn(f"{sound.channels} rows are mixed into one as channels: for a batch, call once for each recording")
         if job.to_units:
             return like(audio, job.to_units(sound)), self.network.config.sample_rate / self.network.unit_samples
@@ -186,5 +188,5 @@ class Model:
         index = speaker_index(
             self.network.config.speakers, self.options.get("speaker") if speaker is None else str(speaker)
         )
-        speech = decode(self.network, ids, index)
+        speech = decode(with_fold_frames(self.network, self.options.get("fold_frames")), ids, index)
         return like(units, speech.read()[0]), speech.rate

@@ -39,6 +39,11 @@ def cached_extractors(model: VoiceConverter, content_model: str | None) -> Featu
     return FeatureExtractors.of(model, content_model)
 
 
+def require_singers(model: VoiceConverter) -> None:
+    """Refuses a base model, which cannot sing."""
+    require(model.config.singers, "a base model holds no voice: train_svc.py --dataset SINGERS teaches it one")
+
+
 class _OctaveChooser:
     """Chooses the whole octaves that bring a median F0 nearest to the singer's.
 
@@ -82,6 +87,7 @@ def svc_job(model: VoiceConverter, args: InferOptions) -> Job:
     """Checks the singing flags, and builds the job that converts each input to the voice of --speaker."""
     decides_once = args.transpose == "auto_all"
     semitones = parse_conversion_flags("auto" if decides_once else args.transpose, args.blend)  # None for auto
+    require_singers(model)
     singer = speaker_index(model.config.singers, args.speaker)
     if args.auto_f0 or args.noise_scale is not None:
         require(isinstance(model, PredictsPitch), "--auto_f0 and --noise_scale need a paper model")

@@ -33,7 +33,7 @@ from tasks.svc.features import (
     with_gain,
 )
 from tasks.svc.inference import AnalysedVocal, VoiceConverter
-from tasks.svc.job import parse_conversion_flags
+from tasks.svc.job import parse_conversion_flags, require_singers
 from tasks.systems import OutputFolder, Scorer, Sounds, match_spellings, networks_among, scoring_device
 
 if TYPE_CHECKING:
@@ -232,6 +232,8 @@ def svc_test(systems: Sequence[VoiceConverter | OutputFolder], args: ScoreOption
     """Converts each file to every singer, or to --speaker. The conversion to its own singer is a reconstruction."""
     items = find(args.dataset, "speech", args, "test")
     networks = networks_among(systems)
+    for network in networks:
+        require_singers(network)
     args = match_spellings(items, args, [name for network in networks for name in network.config.singers])
     named = [*args.speakers, args.speaker] if args.speaker else args.speakers
     if networks:
