@@ -11,12 +11,13 @@ from collections import Counter
 
 import pytest
 from huggingface_hub import ModelCard
-from linear_run import prediction_error, train_linear
+from linear_run import Predictor, PredictorConfig, prediction_error, train_linear
 from safetensors.torch import load
 from support import ROOT, assert_same, parts, rows, train, weights
 
 from common import checkpoint, data
 from common.errors import UserError
+from common.flags import TrainArgs, parse
 from common.run import backup, state
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -86,6 +87,22 @@ def test_only_its_own_run_or_its_fine_tuning_replaces_a_model_unasked(hub, name,
         train_linear(tmp_path / "second", flags)
     for folder, more in (("second", "--hub_overwrite"), ("third", f"--init_from {name}")):
         assert files_of(train_linear(tmp_path / folder, f"{flags} {more}") / "best") == hub.repos[name]
+
+
+@pytest.mark.parametrize("case", ["finished", "gone back", "another preset"])
+def test_a_run_that_was_uploaded_privately_stays_private(hub, name, tmp_path, case):
+    run = train_linear(tmp_path)
+    budget = "" if case == "finished" else "--max_steps 6"
+    train_linear(run, f"--push_to_hub --hub_model_id {name} --hub_private {budget}")
+
+    words = ["--dataset", "demo", "--output_dir", str(run), "--push_to_hub"]
+    if case == "gone back":
+        words += ["--resume_from", str(state.checkpoint_path(run, 4))]
+    if case == "another preset":
+        words += ["--preset", "other"]
+    preset = TrainArgs(network=Predictor, model=PredictorConfig())
+    args = parse("enhance", {"small": preset, "other": preset}, None, words)
+    assert (args.hub_model_id, args.hub_private) == (name, True)
 
 
 def test_a_released_run_may_go_on_uploading_to_its_repository(hub, name, tmp_path):

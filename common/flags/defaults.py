@@ -119,11 +119,9 @@ def parse(
     words = sys.argv[1:] if words is None else words
     if config_path := peek_flag(words, "config_path"):
         words = read_config_file(Path(config_path)) + words
-    run = find_recorded_run(words, _preset_defaults(task, presets, peek_flag(words, "preset"), None))
-    preset = _preset_meant(presets, words, run)
-    resumes = run is not None
-    if run and preset and preset.removesuffix("_v1") != run.flags.get("preset", preset).removesuffix("_v1"):
-        run = None
+    existing = find_recorded_run(words, _preset_defaults(task, presets, peek_flag(words, "preset"), None))
+    preset = _preset_meant(presets, words, existing)
+    run = existing if existing and existing.has_preset(preset) else None  # the run whose record gives the defaults
 
     init_from = peek_flag(words, "init_from")
     if run and run.last_model:
@@ -145,12 +143,15 @@ def parse(
     if not args.push_to_hub:
         hub_flags = ["hub_model_id", "hub_private", "hub_strategy", "hub_every_minutes", "hub_overwrite"]
         warn_if_set(args, "without --push_to_hub", *hub_flags)
-    if run:
+    if existing:
         without_record = args
-        args = _parse_with_defaults(with_recorded_flags(defaults, run, words), words, description)
+        if run:
+            defaults = with_recorded_flags(defaults, run, words)
+        defaults = replace(defaults, **existing.repository_flags)  # even another preset keeps a private run private
+        args = _parse_with_defaults(defaults, words, description)
         _print_kept_flags(args, without_record)
     args.preset = defaults.preset  # which is NAME_v1 where --preset NAME meant that
     args.init_from = init_from
-    args.resumes = resumes
+    args.resumes = existing is not None
     args.check()
     return args

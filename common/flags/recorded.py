@@ -24,12 +24,17 @@ class RecordedRun:
     folder: Path
     flags: dict[str, Any]  # as they were when its checkpoint was saved
     network: str | None  # the name of its network's class, which release 0.1 did not record
+    repository_flags: dict[str, Any]  # the latest --hub_model_id and --hub_private
 
     @property
     def last_model(self) -> str | None:
         """Its last/ folder, unless a kill came between the first checkpoint and that."""
         folder = self.folder / "last"
         return str(folder) if (folder / checkpoint.WEIGHTS).is_file() else None
+
+    def has_preset(self, name: str | None) -> bool:
+        """False only if `name` and the recorded preset are both known, and differ. NAME_v1 counts as NAME."""
+        return not name or name.removesuffix("_v1") == self.flags.get("preset", name).removesuffix("_v1")
 
 
 def find_recorded_run(words: list[str], preset: TrainArgs) -> RecordedRun | None:
@@ -53,7 +58,7 @@ def find_recorded_run(words: list[str], preset: TrainArgs) -> RecordedRun | None
     if not history.stages:
         return None
     stage = history.stage_at(history.step)
-    return RecordedRun(history.folder, stage["flags"], stage.get("network"))
+    return RecordedRun(history.folder, stage["flags"], stage.get("network"), history.repository_flags())
 
 
 def _with_values(group: Any, recorded: dict[str, Any], names: set[str]) -> Any:

@@ -26,8 +26,9 @@ Stage = dict[str, Any]
 Validation = dict[str, dict[str, Any]]  # what a score depends on: some "flags", and the "baseline" scores of its audio
 
 _LOCATIONS = {"output_dir", "config_path", "resume_from", "init_from"}  # flags whose change is not worth a line
+_REPOSITORY_FLAGS = ("hub_model_id", "hub_private")
 # Flags that a finished run still follows.
-_OUTPUT_FLAGS = {"report", "push_to_hub", "hub_model_id", "hub_private", "hub_strategy", "hub_overwrite"}
+_OUTPUT_FLAGS = {"report", "push_to_hub", "hub_strategy", "hub_overwrite", *_REPOSITORY_FLAGS}
 
 
 def same_validation(first: Validation | None, second: Validation | None) -> bool:
@@ -154,6 +155,15 @@ class History:
                 was = format_flag(name, old[name]).removeprefix(f"--{name}").strip()
                 phrases.append(f"{format_flag(name, value)} (was {was or 'empty'})")
         return phrases
+
+    def repository_flags(self) -> dict[str, Any]:
+        """The latest command's --hub_model_id and --hub_private, which hold whichever step the run resumes at."""
+        flags = self.stages[-1]["flags"]
+        return {name: flags[name] for name in _REPOSITORY_FLAGS if name in flags}
+
+    def record_repository(self, new: Stage) -> None:
+        """Records the Hub repository of a command that begins no stage, so that a later one keeps it private."""
+        self.stages[-1]["flags"] |= {name: new["flags"][name] for name in _REPOSITORY_FLAGS}
 
     def begin(self, new: Stage) -> None:
         """Drops the stages of work that was lost or gone back on, and adds the new one if it differs from the last."""

@@ -61,11 +61,15 @@ def set_aside_later_work(folder: Path, step: int) -> None:
 
 
 def record_start(run: "Run", stage: Stage) -> None:
-    """Says what this command changes, records it in run.json, and starts the trackers. A finished run ignores it."""
+    """Says what this command changes, records it in run.json, and starts the trackers.
+
+    A finished run records only its Hub repository.
+    """
     if run.step:
         print(f"Resuming {run.folder} at step {run.step}.", *run.journal.history(), sep="\n  ")
     changes = ", ".join(run.history.changes(stage, finished=run.done))
     if run.done:
+        run.history.record_repository(stage)
         if changes:
             warn(f"the run has finished, so it ignores {changes}. Raise its budget, or use a new --output_dir")
     else:
