@@ -143,6 +143,14 @@ def test_a_failed_upload_is_tried_again_and_never_stops_training(hub, name, tmp_
     assert uploaded_steps(hub, name) == [3, 5]
 
 
+def test_an_upload_that_finds_no_checkpoint_never_stops_training(hub, name, tmp_path, capsys):
+    earlier = state.checkpoint_path(train_linear(tmp_path, "--save_every 2"), 2)
+    moved = earlier.rename(earlier.with_name(f"set_aside_1_{earlier.name}"))  # and going back sets aside the other
+    train_linear(tmp_path, f"--resume_from {moved} --push_to_hub --hub_strategy checkpoint --hub_model_id {name}")
+    assert "Training goes on" in capsys.readouterr().err
+    assert json.loads(hub.repos[name][backup.STATE])["step"] == 4
+
+
 @pytest.mark.parametrize("eval_every", [2, 100])
 def test_the_same_command_carries_on_in_an_empty_folder(hub, name, tmp_path, eval_every):
     flags = f"--max_steps 8 --eval_every {eval_every} --log_every 1"

@@ -87,7 +87,7 @@ class Uploader:
         self.last_started = time.monotonic()
         try:
             self._stage()
-        except OSError as error:
+        except Exception as error:  # such as a full disk, or no checkpoint yet after --resume_from
             self._report_failure(f"the files for the Hub could not be copied ({first_line(error)})")
             return
         self.thread = threading.Thread(target=self._send_or_warn, args=(step,), daemon=True)
