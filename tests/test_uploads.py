@@ -151,6 +151,16 @@ def test_an_upload_that_finds_no_checkpoint_never_stops_training(hub, name, tmp_
     assert json.loads(hub.repos[name][backup.STATE])["step"] == 4
 
 
+def test_a_backup_never_replaces_later_models_whose_checkpoints_were_deleted(hub, name, tmp_path):
+    flags = f"--push_to_hub --hub_strategy checkpoint --hub_model_id {name}"
+    train_linear(tmp_path, flags)
+    train_linear(tmp_path, "--max_steps 8")
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(UserError):
+        train_linear(tmp_path, flags)
+    assert checkpoint.read_record(tmp_path / "last")["step"] == 8
+
+
 @pytest.mark.parametrize("eval_every", [2, 100])
 def test_the_same_command_carries_on_in_an_empty_folder(hub, name, tmp_path, eval_every):
     flags = f"--max_steps 8 --eval_every {eval_every} --log_every 1"

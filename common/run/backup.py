@@ -5,7 +5,7 @@ import math
 import shutil
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import safetensors.torch
@@ -91,13 +91,31 @@ def run_of_model(folder: Path) -> str | None:
     return ModelCard(card.read_text("utf-8"), ignore_metadata_errors=True).data.get(RUN_KEY) if card.exists() else None
 
 
-def _belongs_in(run: Path, record: dict[str, Any]) -> bool:
-    """Whether a backup was made from a folder of this name, and would replace nothing but a part of itself."""
-    if Path(record["flags"]["output_dir"]).name != run.name:
+class Backup(NamedTuple):
+    """What a repository's resume/ folder is a backup of."""
+
+    run_id: str
+    folder_name: str  # the last part of the run's --output_dir
+    step: int
+
+
+def describe(model_id: str) -> Backup:
+    """Reads the backup that a repository is known to have, without fetching its tensors."""
+    download = hub.download(model_id, [RECORD, STATE])
+    record = json.loads((download / RECORD).read_bytes())
+    step = json.loads((download / STATE).read_bytes())["step"]
+    return Backup(record["id"], Path(record["flags"]["output_dir"]).name, step)
+
+
+def _belongs_in(run: Path, backup: Backup) -> bool:
+    """Whether a backup is from a folder of this name, and would replace no other run's model and no later one."""
+    if backup.folder_name != run.name:
         return False
-    if (run / "best").exists() or (run / "last").exists():
-        return (run / "run.json").is_file() and json.loads((run / "run.json").read_bytes()).get("id") == record["id"]
-    return True
+    if not ((run / "best").exists() or (run / "last").exists()):
+        return True
+    record = run / "run.json"
+    is_same_run = record.is_file() and json.loads(record.read_bytes()).get("id") == backup.run_id
+    return is_same_run and checkpoint.read_record(run / "last").get("step", 0) <= backup.step
 
 
 def restore(run: Path, model_id: str | None) -> None:
@@ -109,7 +127,7 @@ def restore(run: Path, model_id: str | None) -> None:
         return
     hub.require_write_access(model_id)
     with as_user_error(f"the checkpoint in {model_id} could not be restored to {run}"):
-        if not _belongs_in(run, json.loads((hub.download(model_id, [RECORD]) / RECORD).read_bytes())):
+        if not _belongs_in(run, describe(model_id)):
             return
         run.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(run / ".restore.lock"):

@@ -23,9 +23,10 @@ def _holds_another_model(model_id: str, files: list[str], args: TrainArgs, histo
     if base_model and base_model.casefold() == model_id.casefold():
         return False
 
-    remote = hub.download(model_id, [checkpoint.CARD, checkpoint.CONFIG, checkpoint.TRAINED_ON, backup.RECORD])
     if all(name.startswith(_NOT_A_MODEL) for name in files):
-        return backup.RECORD in files and json.loads((remote / backup.RECORD).read_bytes())["id"] != history.id
+        return backup.STATE in files and backup.describe(model_id).run_id != history.id
+
+    remote = hub.download(model_id, [checkpoint.CARD, checkpoint.CONFIG, checkpoint.TRAINED_ON])
     if run_id := backup.run_of_model(remote):
         return run_id != history.id
     # Release 0.1 and `hf upload` of its folders name no run. Such a model is this run's if its network and audio are.
@@ -42,9 +43,8 @@ def _backed_up_step(model_id: str, files: list[str], history: History) -> int:
     """The step of this run's backup in the repository, or 0 if it has none."""
     if backup.STATE not in files:
         return 0
-    remote = hub.download(model_id, [backup.RECORD, backup.STATE])
-    is_this_run = json.loads((remote / backup.RECORD).read_bytes())["id"] == history.id
-    return json.loads((remote / backup.STATE).read_bytes())["step"] if is_this_run else 0
+    remote = backup.describe(model_id)
+    return remote.step if remote.run_id == history.id else 0
 
 
 def open_repository(args: TrainArgs, history: History) -> str:
