@@ -127,7 +127,7 @@ def build(network: type[nn.Module], config: Any, most: int = MAX_PARAMETERS) -> 
     try:
         if most > _SPARE_VALUES:  # too much to allocate before refusing, so the sizes are added up first
             dry_run = _SizeLimit(most + _SPARE_VALUES, message, dry_run=True)
-            # The dry run fails if the constructor reads a large tensor's values. The real one has the limit too.
+            # A constructor that reads a large tensor's values fails here. Then only the real build's limit applies.
             with suppress(RuntimeError, TypeError), torch.random.fork_rng(devices=[]), dry_run:
                 network(config)
         with _SizeLimit(most + _SPARE_VALUES, message):

@@ -105,7 +105,7 @@ def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
         torch.set_num_threads(_cores_per_process())
     if device.type == "cpu":
         keep_freed_memory()
-        load_monitor(torch.get_num_threads())
+        load_monitor(torch.get_num_threads())  # from now on, threads spin less whenever other programs are busy
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # allows TF32
     set_seed(args.seed)

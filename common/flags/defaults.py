@@ -41,8 +41,8 @@ def _preset_meant(presets: dict[str, Args], words: list[str], run: RecordedRun |
         name = run.flags["preset"]
     earlier = f"{name or next(iter(presets))}_v1"
     if earlier in presets:
-        # Release 0.1 recorded only the preset.
-        began_with_it = not run.network and f"{run.flags.get('preset')}_v1" == earlier
+        is_from_first_release = not run.network  # which recorded only the preset
+        began_with_it = is_from_first_release and f"{run.flags.get('preset')}_v1" == earlier
         if began_with_it or run.network == presets[earlier].network.__name__:
             return earlier
     return name
@@ -139,6 +139,7 @@ def parse(
 
     if run:
         defaults = with_recorded_model(defaults, run)
+    # The first pass leaves out the recorded training flags, to tell which values come from the command itself.
     args = _parse_with_defaults(defaults, words, description)
     if not args.push_to_hub:
         hub_flags = ["hub_model_id", "hub_private", "hub_strategy", "hub_every_minutes", "hub_overwrite"]

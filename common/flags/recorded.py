@@ -11,8 +11,17 @@ from .parser import peek_flag
 
 # Flags that belong to one command or one machine, and are never taken from the record.
 _NOT_KEPT = {
-    *("output_dir", "config_path", "preset", "resume_from", "init_from", "dry_run"),
-    *("num_workers", "num_threads", "preview", "push_to_hub", "hub_overwrite"),
+    "output_dir",
+    "config_path",
+    "preset",
+    "resume_from",
+    "init_from",
+    "dry_run",
+    "num_workers",
+    "num_threads",
+    "preview",
+    "push_to_hub",
+    "hub_overwrite",
 }
 _BUDGET = {"max_steps", "max_minutes"}
 
@@ -38,7 +47,10 @@ class RecordedRun:
 
 
 def find_recorded_run(words: list[str], preset: TrainArgs) -> RecordedRun | None:
-    """The run that this command resumes, or None for a new one. With --hub_strategy checkpoint it may be fetched."""
+    """The run that this command resumes, or None for a new one.
+
+    With --hub_strategy checkpoint, a run that is missing here is first restored from the Hub into --output_dir.
+    """
     from ..run import backup  # here, because that package imports the flags
     from ..run.history import History
 
@@ -64,7 +76,8 @@ def find_recorded_run(words: list[str], preset: TrainArgs) -> RecordedRun | None
 def _with_values(group: Any, recorded: dict[str, Any], names: set[str]) -> Any:
     """A copy of a dataclass in which the fields called `names` have their recorded values.
 
-    A field that the record lacks was added later. Its own default, unlike a preset's value, changes nothing.
+    A field that the record lacks was added after the run began. It gets the dataclass's default and not the preset's
+    value, since that default behaves as the code did without the field.
     """
     changes = {}
     for item in fields(group):
@@ -73,7 +86,8 @@ def _with_values(group: Any, recorded: dict[str, Any], names: set[str]) -> Any:
         current = getattr(group, item.name)
         if item.name in recorded:
             value = recorded[item.name]
-            if value != json.loads(json.dumps(current, default=str)):  # otherwise it keeps its type
+            # JSON has no tuples or paths, so a value that equals the record is left as it is.
+            if value != json.loads(json.dumps(current, default=str)):
                 changes[item.name] = tuple(value) if isinstance(value, list) and type(current) is not list else value
         elif item.default is not MISSING:
             changes[item.name] = item.default

@@ -68,7 +68,7 @@ def copy_file(source: Path, target: Path) -> None:
         shutil.copyfile(source, scratch)
 
 
-def stage(run: Path, staging: Path) -> None:
+def copy_checkpoint(run: Path, staging: Path) -> None:
     """Copies the newest checkpoint and its records into `staging`, where training cannot replace them."""
     copy_file(state.list_checkpoints(run)[-1], staging / _CHECKPOINT_COPY)
     copy_file(run / "run.json", staging / RECORD)
@@ -76,8 +76,8 @@ def stage(run: Path, staging: Path) -> None:
     copy_file(run / "last" / checkpoint.TRAINED_ON, staging / DIGESTS)
 
 
-def convert(staging: Path) -> None:
-    """Turns the checkpoint that `stage` copied into JSON and safetensors."""
+def convert_checkpoint(staging: Path) -> None:
+    """Turns the checkpoint that `copy_checkpoint` copied into JSON and safetensors."""
     saved = state.read(staging / _CHECKPOINT_COPY)
     tensors: dict[str, Tensor] = {}
     content = {"step": saved["progress"]["step"], "state": to_json(saved, tensors)}

@@ -141,7 +141,8 @@ class Run:
         earlier_validation = self.history.stage_at(self.step).get("validation")
         self.validation_changed = not same_validation(earlier_validation, self.validation)
 
-        checks.require_same_step(self.step, self.folder)  # also waits until all have read what is now renamed
+        # This also waits until every process has read the files that the main one renames below.
+        checks.require_same_step(self.step, self.folder)
         if self.is_main:
             resuming.set_aside_later_work(self.folder, self.step)
             self.journal = RunLogger(self.args, self.step)
@@ -205,12 +206,13 @@ class Run:
         reseed = torch.default_generator.manual_seed if self.accelerator.device.type == "cpu" else torch.manual_seed
         offset = self.accelerator.process_index * self.args.batch_size
         threads = torch.get_num_threads()
-        # Other thread counts round differently, so only a run that the clock makes unrepeatable anyway changes it.
+        # Another thread count rounds differently, so only a --max_minutes run, which is unrepeatable anyway, adapts it.
         adapts_threads = self.accelerator.device.type == "cpu" and self.args.max_minutes and not self.args.num_threads
+        monitor = load_monitor(threads) if adapts_threads else None
         try:
             while not self.done and not self.stopping:
-                if adapts_threads and load_monitor(threads).free_cores != torch.get_num_threads():
-                    torch.set_num_threads(load_monitor(threads).free_cores)
+                if monitor and monitor.free_cores != torch.get_num_threads():
+                    torch.set_num_threads(monitor.free_cores)
                 batch = next(stream)
                 first_example = offset if repeat else self.progress.samples + offset
                 reseed(int(np.random.default_rng([self.args.seed, first_example, 2]).integers(2**62)))
@@ -223,7 +225,7 @@ class Run:
         finally:
             del stream  # ends the loader's workers
             self.bar.close()
-            if adapts_threads:
+            if monitor:
                 torch.set_num_threads(threads)
             for number, handler in handlers.items():
                 signal.signal(number, handler)
@@ -425,6 +427,7 @@ class Run:
             raise SystemExit(128 + self.stopping)
 
     def _upload_before_exit(self) -> None:
+        """The last upload of an interrupted run. Every process must call it."""
         if self.uploader:
             print(f"Uploading to {self.hub_id}. Ctrl-C skips that.")
             try:

@@ -22,7 +22,7 @@ from ..metrics import Scores
 from . import state
 from .logger import LIBRARIES, command, git_commit, is_installed
 
-Stage = dict[str, Any]
+Stage = dict[str, Any]  # `describe_stage` lists the keys; release 0.1 recorded only some
 Validation = dict[str, dict[str, Any]]  # what a score depends on: some "flags", and the "baseline" scores of its audio
 
 _LOCATIONS = {"output_dir", "config_path", "resume_from", "init_from"}  # flags whose change is not worth a line
@@ -114,6 +114,7 @@ class History:
         write_text(folder / "run.json", json.dumps(content, indent=2) + "\n")
 
     def _stages_until(self, step: int) -> list[Stage]:
+        """The stages that trained the steps up to `step`. Step 0 belongs to the first."""
         return [stage for stage in self.stages if stage["from_step"] < step] or self.stages[:1]
 
     def stage_at(self, step: int) -> Stage:
@@ -136,7 +137,10 @@ class History:
         return record.get("validation") or self.stages[0].get("validation")
 
     def assume_validation(self, new: Stage, args: TrainArgs) -> None:
-        """Fills in the validation that release 0.1 did not record, if none of the script's own flags has changed."""
+        """Takes a release 0.1 run, which recorded no validation, to have had that of `new`.
+
+        It does so only if none of the script's own flags has changed, since any of them might affect the scores.
+        """
         script_flags = own_flags(args).keys() - {item.name for item in fields(TrainArgs)}
         first = self.stages[0]
         # A flag that the record lacks had its default. A data set may move, since its audio is compared anyway.

@@ -12,7 +12,8 @@ from ..flags import TrainArgs
 from . import backup
 from .history import History
 
-_NOT_A_MODEL = (".gitattributes", checkpoint.CARD, "LICENSE", "resume/")  # how the paths of such files begin
+# A repository holds no model if all its paths begin with one of these.
+_NOT_A_MODEL = (".gitattributes", checkpoint.CARD, "LICENSE", "resume/")
 
 
 def _holds_another_model(model_id: str, files: list[str], args: TrainArgs, history: History) -> bool:
@@ -72,7 +73,7 @@ class Uploader:
     def __init__(self, args: TrainArgs, model_id: str) -> None:
         self.model_id = model_id
         self.run = args.output_dir
-        self.staging = self.run / ".upload"
+        self.staging = self.run / ".upload"  # copies of the files that are being uploaded
         self.with_checkpoint = args.hub_strategy == "checkpoint"
         self.pause_seconds = 60 * args.hub_every_minutes
         self.is_outdated = False  # whether the run folder has something that the Hub lacks
@@ -86,7 +87,7 @@ class Uploader:
             return
         self.last_started = time.monotonic()
         try:
-            self._stage()
+            self._copy_files()
         except Exception as error:  # such as a full disk, or no checkpoint yet after --resume_from
             self._report_failure(f"the files for the Hub could not be copied ({first_line(error)})")
             return
@@ -99,23 +100,23 @@ class Uploader:
             self.thread.join()
         if self.is_outdated:
             with as_user_error(f"all is safe in {self.run}, and the same command retries the upload"):
-                self._stage()
+                self._copy_files()
                 self._send(step)
 
-    def _stage(self) -> None:
-        """Copies the files in the training thread, so that they are of one moment."""
+    def _copy_files(self) -> None:
+        """Copies what is to be uploaded. It runs in the training thread, so that all files are of one step."""
         self.is_outdated = False
         shutil.rmtree(self.staging, ignore_errors=True)
         for name in checkpoint.FILES:
             if (self.run / "best" / name).exists():
                 backup.copy_file(self.run / "best" / name, self.staging / name)
         if self.with_checkpoint:
-            backup.stage(self.run, self.staging)
+            backup.copy_checkpoint(self.run, self.staging)
 
     def _send(self, step: int) -> None:
         try:
             if self.with_checkpoint:
-                backup.convert(self.staging)
+                backup.convert_checkpoint(self.staging)
             hub.upload(self.staging, self.model_id, [*checkpoint.FILES, *backup.FILES], f"Upload at step {step}")
         finally:
             shutil.rmtree(self.staging, ignore_errors=True)
