@@ -11,12 +11,13 @@ from collections import Counter
 
 import pytest
 from huggingface_hub import ModelCard
-from linear_run import prediction_error, train_linear
+from linear_run import Predictor, PredictorConfig, prediction_error, train_linear
 from safetensors.torch import load
 from support import ROOT, assert_same, parts, rows, train, weights
 
 from common import checkpoint, data
 from common.errors import UserError
+from common.flags import TrainArgs, parse
 from common.run import backup, state
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -88,6 +89,22 @@ def test_only_its_own_run_or_its_fine_tuning_replaces_a_model_unasked(hub, name,
         assert files_of(train_linear(tmp_path / folder, f"{flags} {more}") / "best") == hub.repos[name]
 
 
+@pytest.mark.parametrize("case", ["finished", "gone back", "another preset"])
+def test_a_run_that_was_uploaded_privately_stays_private(hub, name, tmp_path, case):
+    run = train_linear(tmp_path)
+    budget = "" if case == "finished" else "--max_steps 6"
+    train_linear(run, f"--push_to_hub --hub_model_id {name} --hub_private {budget}")
+
+    words = ["--dataset", "demo", "--output_dir", str(run), "--push_to_hub"]
+    if case == "gone back":
+        words += ["--resume_from", str(state.checkpoint_path(run, 4))]
+    if case == "another preset":
+        words += ["--preset", "other"]
+    preset = TrainArgs(network=Predictor, model=PredictorConfig())
+    args = parse("enhance", {"small": preset, "other": preset}, None, words)
+    assert (args.hub_model_id, args.hub_private) == (name, True)
+
+
 def test_a_released_run_may_go_on_uploading_to_its_repository(hub, name, tmp_path):
     run = shutil.copytree(FIXTURES / "run", tmp_path / "run")
     hub.repos[name] = files_of(run / "best")
@@ -124,6 +141,24 @@ def test_a_failed_upload_is_tried_again_and_never_stops_training(hub, name, tmp_
     train_linear(tmp_path, flags, loss_that_calls({3: recover}))
     assert "Training goes on" in capsys.readouterr().err
     assert uploaded_steps(hub, name) == [3, 5]
+
+
+def test_an_upload_that_finds_no_checkpoint_never_stops_training(hub, name, tmp_path, capsys):
+    earlier = state.checkpoint_path(train_linear(tmp_path, "--save_every 2"), 2)
+    moved = earlier.rename(earlier.with_name(f"set_aside_1_{earlier.name}"))  # and going back sets aside the other
+    train_linear(tmp_path, f"--resume_from {moved} --push_to_hub --hub_strategy checkpoint --hub_model_id {name}")
+    assert "Training goes on" in capsys.readouterr().err
+    assert json.loads(hub.repos[name][backup.STATE])["step"] == 4
+
+
+def test_a_backup_never_replaces_later_models_whose_checkpoints_were_deleted(hub, name, tmp_path):
+    flags = f"--push_to_hub --hub_strategy checkpoint --hub_model_id {name}"
+    train_linear(tmp_path, flags)
+    train_linear(tmp_path, "--max_steps 8")
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(UserError):
+        train_linear(tmp_path, flags)
+    assert checkpoint.read_record(tmp_path / "last")["step"] == 8
 
 
 @pytest.mark.parametrize("eval_every", [2, 100])

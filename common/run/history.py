@@ -22,12 +22,13 @@ from ..metrics import Scores
 from . import state
 from .logger import LIBRARIES, command, git_commit, is_installed
 
-Stage = dict[str, Any]
+Stage = dict[str, Any]  # `describe_stage` lists the keys; release 0.1 recorded only some
 Validation = dict[str, dict[str, Any]]  # what a score depends on: some "flags", and the "baseline" scores of its audio
 
 _LOCATIONS = {"output_dir", "config_path", "resume_from", "init_from"}  # flags whose change is not worth a line
+_REPOSITORY_FLAGS = ("hub_model_id", "hub_private")
 # Flags that a finished run still follows.
-_OUTPUT_FLAGS = {"report", "push_to_hub", "hub_model_id", "hub_private", "hub_strategy", "hub_overwrite"}
+_OUTPUT_FLAGS = {"report", "push_to_hub", "hub_strategy", "hub_overwrite", *_REPOSITORY_FLAGS}
 
 
 def same_validation(first: Validation | None, second: Validation | None) -> bool:
@@ -113,6 +114,7 @@ class History:
         write_text(folder / "run.json", json.dumps(content, indent=2) + "\n")
 
     def _stages_until(self, step: int) -> list[Stage]:
+        """The stages that trained the steps up to `step`. Step 0 belongs to the first."""
         return [stage for stage in self.stages if stage["from_step"] < step] or self.stages[:1]
 
     def stage_at(self, step: int) -> Stage:
@@ -135,7 +137,10 @@ class History:
         return record.get("validation") or self.stages[0].get("validation")
 
     def assume_validation(self, new: Stage, args: TrainArgs) -> None:
-        """Fills in the validation that release 0.1 did not record, if none of the script's own flags has changed."""
+        """Takes a release 0.1 run, which recorded no validation, to have had that of `new`.
+
+        It does so only if none of the script's own flags has changed, since any of them might affect the scores.
+        """
         script_flags = own_flags(args).keys() - {item.name for item in fields(TrainArgs)}
         first = self.stages[0]
         # A flag that the record lacks had its default. A data set may move, since its audio is compared anyway.
@@ -154,6 +159,15 @@ class History:
                 was = format_flag(name, old[name]).removeprefix(f"--{name}").strip()
                 phrases.append(f"{format_flag(name, value)} (was {was or 'empty'})")
         return phrases
+
+    def repository_flags(self) -> dict[str, Any]:
+        """The latest command's --hub_model_id and --hub_private, which hold whichever step the run resumes at."""
+        flags = self.stages[-1]["flags"]
+        return {name: flags[name] for name in _REPOSITORY_FLAGS if name in flags}
+
+    def record_repository(self, new: Stage) -> None:
+        """Records the Hub repository of a command that begins no stage, so that a later one keeps it private."""
+        self.stages[-1]["flags"] |= {name: new["flags"][name] for name in _REPOSITORY_FLAGS}
 
     def begin(self, new: Stage) -> None:
         """Drops the stages of work that was lost or gone back on, and adds the new one if it differs from the last."""
