@@ -111,7 +111,8 @@ class ContentEncoder:
         self.digest = _fingerprint(model)
         if device.type == "cpu":
             _keep_channels_last(model)
-        self.dtype = torch.bfloat16 if bf16 else torch.float32
+        # A narrow encoder is quick anyway, and AMX processors get bf16 convolutions of few channels wrong.
+        self.dtype = torch.bfloat16 if bf16 and config.hidden_size >= 512 else torch.float32
         self.model = model.to(device, self.dtype).eval()
         self.width = config.hidden_size
         self.stride = math.prod(config.conv_stride)  # samples between the encoder's frames

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import ENCODER, arguments, assert_same, hiss, infer, load, rows, save, train, weights
+import transformers
+from support import ENCODER, arguments, assert_same, band, hiss, infer, load, rows, save, train, weights
 
 from common import checkpoint, demo
 from common.audio import Sound
@@ -53,12 +54,18 @@ def test_the_gate_turns_harmonics_into_noise_of_the_same_power():
 
 
 @pytest.mark.parametrize("name", ["source_filter", "singer"])
-def test_a_stored_model_does_not_buzz_on_an_s(name, tmp_path):
+def test_a_stored_model_does_not_buzz_on_an_s(name, tmp_path, monkeypatch):
     vowel = sung(200, 0.01)[0].sum(0)
-    source = np.concatenate([vowel, np.diff(hiss(RATE // 2)) / 3, vowel])
+    source = np.concatenate([vowel, band(hiss(RATE // 2), RATE, 4000, 9000), vowel])
     flags = ["--speaker", "bass", "--content_model", ENCODER, "--output_dir", tmp_path / "out"]
-    infer(ENCODER.parent / name, save(tmp_path / "in.wav", source, RATE), *flags)
-    assert buzz(Sound.of(source, RATE), Sound.of(load(tmp_path / "out/in.wav")[0], RATE)) < 0.08
+
+    def added_periodicity():
+        infer(ENCODER.parent / name, save(tmp_path / "in.wav", source, RATE), *flags)
+        return buzz(Sound.of(source, RATE), Sound.of(load(tmp_path / "out/in.wav")[0], RATE))
+
+    assert added_periodicity() < 0.08
+    monkeypatch.setattr(f"models.{name}.gate_by_voicing", lambda envelopes, voicing: envelopes)
+    assert added_periodicity() > 0.2
 
 
 def test_a_stranger_sings_other_notes_for_longer_and_stays_on_the_frames():
@@ -81,10 +88,15 @@ def test_a_stranger_sings_other_notes_for_longer_and_stays_on_the_frames():
     assert max(notes) > 1.5 * min(notes)
 
 
-def test_bf16_features_are_close_to_fp32s():
+@pytest.mark.parametrize("width", [16, 512])
+def test_bf16_features_are_close_to_fp32s(tmp_path, width):
+    sizes = {"hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    sizes |= {"conv_dim": [8] * 7, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
+    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes)).save_pretrained(tmp_path)
     audio, times = 10 * hiss(10240), np.arange(20) / 50
-    exact, rough = (features.ContentEncoder(str(ENCODER), 2, torch.device("cpu"), x)(audio, times) for x in (0, 1))
-    assert 0 < np.std(rough - exact) < 0.05 * exact.std()
+    exact, rough = (features.ContentEncoder(str(tmp_path), 1, torch.device("cpu"), x)(audio, times) for x in (0, 1))
+    assert np.std(rough - exact) < 0.05 * exact.std()
+    assert np.array_equal(rough, exact) == (width == 16)
 
 
 @pytest.fixture(scope="module")

@@ -42,10 +42,9 @@ def test_they_are_small_and_none_is_a_voice():
     configs = [checkpoint.read_config(str(folder)) for folder in folders]
     assert [config["task"] for config in configs] == ["bwe", "bwe", "enhance", "enhance", "svc"]
     assert not configs[-1]["settings"]["singers"]
+    limits = {"enhance": 6e6, "svc": 12e6}
     for folder in folders:
-        assert sum(path.stat().st_size for path in folder.iterdir()) < {"enhance": 6e6, "svc": 12e6}.get(
-            folder.name, 4e6
-        )
+        assert sum(path.stat().st_size for path in folder.iterdir()) < limits.get(folder.name, 4e6)
 
 
 @pytest.mark.parametrize(

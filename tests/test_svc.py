@@ -285,7 +285,7 @@ def test_features_are_extracted_once_and_again_for_a_changed_encoder(tmp_path, c
             os.utime(encoder / "model.safetensors", (1, 1))
         train("svc", tmp_path / name, f"{choir} --content_model {encoder} --max_steps 1")
         counts.append(len(calls))
-    assert counts == [2, 2, 4]
+    assert counts == [3, 3, 6]  # two phrases for training, and one for validation
 
 
 def test_small_learns_and_is_scored(singer, choir, tmp_path):
