@@ -39,7 +39,7 @@ from models.synthesiser import voiced_share
 from models.voices import HOP, Frames, Voices
 from tasks.base import check_contract
 from tasks.released import resolve_checkpoint
-from tasks.svc.base_model import choose_base, load_shared_and_known
+from tasks.svc.base_model import choose_base, load_initial_weights
 from tasks.svc.dataset import CachedFeatures, cache_features, feature_key, read_normalised, split_on_silence
 from tasks.svc.features import FeatureExtractors, frame_phases
 from tasks.svc.inference import VoiceConverter
@@ -89,7 +89,7 @@ class Args(TrainArgs):
     objective: LossFn = without_flag()
     speeds: tuple[float, ...] = ()  # speed-perturbation factors for the content features, which hide the singer
     swap_share: float = 0.0  # probability of blending an example's content features with a random singer's
-    envelope_weight: float = 0.0  # weight of the spectral-envelope loss (small only)
+    envelope_weight: float = 0.0  # weight of the spectral-envelope loss (not in paper)
     mel_weight: float = 45.0  # weight of the mel and STFT losses on the generated waveform
     wave_critic: float = 0.0  # weight of the GAN losses from the multi-period discriminator; 0 omits it
     critic_width: int = 64  # base channel count of the discriminator; 64 is the published size
@@ -122,6 +122,10 @@ class Args(TrainArgs):
         require(self.swap_share <= 1, "--swap_share must lie between 0 and 1")
         require(0 < self.epoch_decay <= 1, "--epoch_decay must be above 0 and at most 1")
         gan.check_width(self.critic_width)
+        if self.init_from and not self.resumes:
+            warn_if_set(self, "with --init_from", "from_scratch")
+        if self.from_scratch or self.network is not Singer:
+            warn_if_set(self, "without a base model", "base_rate")
         if self.objective is cvae_losses:
             warn_if_set(self, "with --preset paper", "envelope_weight")
 
@@ -343,7 +347,7 @@ def load_model_and_data(
     if args.network is Singer and not (args.init_from or args.from_scratch or args.resumes):
         args.init_from = choose_base(args.model, accelerator.print)
     if args.init_from:
-        accelerator.print(load_shared_and_known(raw_model, args.init_from))
+        accelerator.print(load_initial_weights(raw_model, args.init_from))
 
     cached = cache_features(phrases.train, extractors, args.model, HOP, args.speeds, args.strangers)
     store_singers(raw_model, phrases.train, cached)
@@ -375,12 +379,13 @@ def main(args: Args) -> None:
     # The raw modules are only for attributes and for methods other than `forward`.
     model, optimizer = accelerator.prepare(raw_model, make_optimizer(args, *groups))
     discriminator = accelerator.prepare(raw_discriminator) if args.wave_critic else raw_discriminator
-    extracted = raw_model.voices.kept[:, :4].clone()
+    extracted = raw_model.voices.kept[:, :4].clone()  # a few content frames, to compare with the restored ones
     # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.
     run = Run(accelerator, args, TASK, phrases, raw_model, baseline={}, optimizer=optimizer, critic=raw_discriminator)
-    require_same_content(extracted, raw_model.voices.kept[:, :4])
+    if not isinstance(raw_model, Singer):  # whose settings hold a fingerprint of its encoder
+        require_same_content(extracted, raw_model.voices.kept[:, :4])
     began_from_base = run.history.init_settings.get("singers") == []
-    rate_factor = args.base_rate if began_from_base else 1  # or it would forget the base model's other voices
+    rate_factor = args.base_rate if began_from_base else 1  # a low rate keeps what the base has learned
 
     def validate_and_keep_best() -> None:
         raw_model.eval()

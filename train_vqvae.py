@@ -306,7 +306,7 @@ def main(args: Args) -> None:
 
     for batch in run.batches(examples):  # reseeds torch for each batch, and ends at the budget or on Ctrl-C or SIGTERM
         with accelerator.accumulate(model):
-            losses, ids = args.objective(model, raw_model, batch, args)  # batch: wave (B, T), speaker (B,)
+            losses, ids = args.objective(model, raw_model, batch, args)  # batch: frames or wave, and speaker
             accelerator.backward(losses["loss"])
         run.log(**losses, perplexity=perplexity(ids, raw_model.codes))  # averaged until the next --log_every
         if not accelerator.sync_gradients:  # gradients are still accumulating

@@ -76,7 +76,9 @@ def _mean_over_time(x: Tensor, weights: Tensor) -> Tensor:
 def intonation(frames: Tensor) -> Tensor:
     """The pitch (B, T, 1) of frames (B, T, P + 2), in octaves from the mean of each example's voiced frames."""
     _, pitch, _ = frames.split(FRAME_SIZES, -1)
-    return (pitch - _mean_over_time(pitch, voiced(frames))).clamp(-MAX_OCTAVES, MAX_OCTAVES)
+    mean_pitch = _mean_over_time(pitch, voiced(frames))
+    has_pitch = mean_pitch > 0  # a pause or a whisper has none
+    return has_pitch * (pitch - mean_pitch).clamp(-MAX_OCTAVES, MAX_OCTAVES)
 
 
 def _uniform(envelopes: Tensor) -> Tensor:
@@ -168,7 +170,7 @@ class PitchedUnits(FsqAutoencoder):
         """Encodes audio (B, 320 * U) to unit ids (B, U)."""
         units = wave.shape[1] // self.unit_samples
         # The last units are given silence to look ahead into, so they are the same whether or not silence follows.
-        look_ahead = _TRACKER_UNITS + 3 * self.config.encoder_depth
+        look_ahead = _TRACKER_UNITS + 3 * self.config.encoder_depth  # each block sees three units ahead
         padded = F.pad(wave, (0, look_ahead * self.unit_samples)).cpu().numpy()
         frames = torch.stack([analyse(example, self.config.sample_rate) for example in padded])
         return self.ids(self.quantise(frames.to(wave.device)))[:, :units]

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import ROOT, arguments, assert_same, band, parts, rows, train, weights
+from support import ROOT, arguments, assert_same, band, hiss, parts, rows, train, weights
 
 from common import checkpoint, demo
 from common.audio import Sound, resample
@@ -14,7 +14,7 @@ from common.errors import UserError
 from common.run import state
 from models import features
 from models.fsq import FsqUnits
-from models.pitched_units import POINTS, PitchedUnits, PitchedUnitsConfig, analyse
+from models.pitched_units import POINTS, PitchedUnits, PitchedUnitsConfig, analyse, intonation
 from tasks.vqvae.inference import active_mean_and_level, encode
 from train_vqvae import spectral_losses
 
@@ -133,3 +133,9 @@ def test_a_run_of_the_first_release_carries_on_as_small_v1(short_sets, tmp_path)
     train("vqvae", run, flags)
     assert_same(parts(run), finished)
     assert checkpoint.read_config(str(run / "last")) == config
+
+
+def test_speech_with_no_voiced_frame_has_a_flat_intonation():
+    frames = analyse(hiss(8000).astype(np.float32), 16000)[None]
+    frames[..., -1] = 0
+    assert not intonation(frames).any()

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.errors import require
 from common.files import atomic_write
 from tasks.enhance.streaming import CausalEnhancer, require_causal
 
@@ -93,6 +94,7 @@ def _write_int8(graph: "onnx.ModelProto", fixed: set[str], path: Path) -> None:
 
     large = {weight.name for weight in graph.graph.initializer if math.prod(weight.dims) >= 10_000} - fixed
     layers = [node.name for node in graph.graph.node if large.intersection(node.input)]
+    require(layers, "this model is too small to gain by --int8: export it without")
     layers += [f"{name}_MatMul" for name in layers]  # what the quantiser calls a Gemm that it has split
     del graph.graph.value_info[:]  # it transposes weights, and would trip over their recorded shapes
     logging.disable(logging.WARNING)  # it recommends a preprocessing step that this graph does not need

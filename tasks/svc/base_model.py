@@ -29,6 +29,8 @@ def choose_base(config: VoiceConfig, say: Callable[[str], None]) -> str | None:
     different = [name for name in _SHARED_SETTINGS if asdict(config)[name] != base[name]]
     if not different:
         return BASE_MODEL
+    if {"content_layer", "content_digest"} <= set(different):  # the digest depends on the layer too
+        different.remove("content_digest")
     flags = ", ".join("--content_model" if name == "content_digest" else f"--{name}" for name in different)
     say(f"Training from scratch, since the base model {BASE_MODEL} has another {flags}.")
     return None
@@ -39,13 +41,13 @@ def is_base(name: str) -> bool:
     return not checkpoint.read_config(name)["settings"]["singers"]
 
 
-def load_shared_and_known(model: Any, name: str) -> str:
+def load_initial_weights(model: Any, name: str) -> str:
     """Loads a checkpoint's shared weights, and those singers that it knows. Returns a line that says so."""
     if not is_base(name):
         return checkpoint.transfer(model, name, "singers", model.singer_axes())
     new_singers = {key: model.state_dict()[key] for key in model.singer_axes()}
     checkpoint.load_weights(model, checkpoint.read_weights(name) | new_singers, name)
-    return f"Starting from the base model {name}. --from_scratch true, without --init_from, starts from random weights."
+    return f"Starting from the base model {name}, at --base_rate times the learning rate. --from_scratch would not."
 
 
 def save_without_singers(run: str, folder: Path) -> None:

@@ -138,23 +138,24 @@ def cache_features(
     A phrase is extracted once, and again only if its audio, the encoder or a setting changes.
     """
     views = 1 + len(speeds) + strangers
-    points = config.points if isinstance(config, SingerConfig) else SingerConfig.points
-    has_spectra = isinstance(config, SingerConfig) or strangers > 0
+    points = SingerConfig.points if strangers else 0  # of the spectra, from which strangers are synthesised too
+    if isinstance(config, SingerConfig):
+        points = config.points
 
     def estimate_bytes(clips: list[Clip]) -> list[float]:
-        frame_bytes = 2 * views * extractors.content.width + 4 * len(TRACKS) + 4 * points * has_spectra
+        frame_bytes = 2 * views * extractors.content.width + 4 * len(TRACKS) + 4 * points
         return [clip.samples / hop * frame_bytes for clip in clips]
 
     # An encoder in a local folder can change under the same name. For a Hub id, this list is empty.
     encoder_files = [(path.name, path.stat().st_mtime_ns) for path in sorted(Path(config.content_model).glob("*"))]
     settings = [VERSION, config.sample_rate, hop, config.content_model, encoder_files, config.content_layer, speeds]
-    if has_spectra:
+    if points:
         settings += [points, strangers, extractors.content.digest, str(extractors.content.dtype)]
     recipe: Recipe[Clip] = Recipe(
         title="Analysing",
         settings=settings,
-        columns=FEATURES | SPECTRA if has_spectra else FEATURES,
-        make_rows=lambda clip: [_extract_row(clip, extractors, hop, speeds, strangers, points * has_spectra)],
+        columns=FEATURES | SPECTRA if points else FEATURES,
+        make_rows=lambda clip: [_extract_row(clip, extractors, hop, speeds, strangers, points)],
         estimate_bytes=estimate_bytes,
     )
     cached = {}

@@ -29,7 +29,9 @@ def parse_conversion_flags(text: str, blend: float | None) -> float | None:
     except ValueError:
         semitones = math.nan  # which fails the check below
     limits = f"a number of semitones from -{MAX_SEMITONES} to {MAX_SEMITONES}"
-    require(abs(semitones) <= MAX_SEMITONES, f"--transpose takes auto or {limits}, not {text!r}")
+    require(
+        abs(semitones) <= MAX_SEMITONES, f"--transpose takes auto or {limits} (infer.py also auto_all), not {text!r}"
+    )
     return semitones
 
 
