@@ -34,8 +34,9 @@ TUNING = "--segment_seconds 0.1 --valid_seconds 0.1 --batch_size 1 --ema --slow_
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    """An empty cache of converted models."""
+    """An empty cache of converted models, and of downloads."""
     monkeypatch.setattr(constants, "HF_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
     return tmp_path / "cache/fivefold"
 
 
