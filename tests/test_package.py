@@ -99,8 +99,8 @@ def test_a_wheel_and_a_git_url_install_the_same_and_only_fivefold(home, tmp_path
     entry_points = {"fivefold/__init__.py", "fivefold/__main__.py", "fivefold/api.py"}
     assert found.keys() == {f"fivefold/{path.relative_to(ROOT)}" for path in wanted} | entry_points
     required = map(Requirement, Distribution.at(next(from_git.glob("*.dist-info"))).requires)
-    listed = map(Requirement, (ROOT / "requirements.txt").read_text().replace("_", "-").split())
-    assert {str(item) for item in required if "extra" not in str(item.marker)} == set(map(str, listed))
+    listed = map(Requirement, (ROOT / "requirements.txt").read_text().split())
+    assert {item for item in required if "extra" not in str(item.marker)} == set(listed)
 
 
 def test_the_commands_work_from_another_folder(home, tmp_path):

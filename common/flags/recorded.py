@@ -20,6 +20,7 @@ _NOT_KEPT = {
     "num_workers",
     "num_threads",
     "preview",
+    "report",
     "push_to_hub",
     "hub_overwrite",
 }

@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import sys
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +17,7 @@ from common.files import atomic_write
 from tasks.enhance.streaming import CausalEnhancer, require_causal
 
 if TYPE_CHECKING:
-    import onnx
+    import onnxscript
 
 
 def _rotations(rows: int, columns: int, period: int) -> tuple[Tensor, Tensor]:
@@ -88,10 +89,14 @@ class OneStep(nn.Module):
         return output[0], torch.cat([named[name].flatten() for name in self.shapes])
 
 
-def _write_int8(graph: "onnx.ModelProto", fixed: set[str], path: Path) -> None:
+def _write_int8(model: "onnxscript.ir.Model", fixed: set[str], path: Path) -> None:
     """Writes the graph with 8-bit weights in its large layers, but not in the `fixed` matrices that shape spectra."""
-    from onnxruntime.quantization import quantize_dynamic  # slow to import
+    import onnxscript  # both are slow to import
+    from onnxruntime.quantization import quantize_dynamic
 
+    # The exporter reorders a large LSTM's gates within the graph, but the quantiser needs weights that are constants.
+    onnxscript.optimizer.optimize(model, input_size_limit=sys.maxsize, output_size_limit=sys.maxsize)
+    graph = onnxscript.ir.to_proto(model)
     large = {weight.name for weight in graph.graph.initializer if math.prod(weight.dims) >= 10_000} - fixed
     layers = [node.name for node in graph.graph.node if large.intersection(node.input)]
     require(layers, "this model is too small to gain by --int8: export it without")
@@ -128,7 +133,7 @@ def export_onnx(model: object, path: Path, int8: bool = False) -> dict[str, int]
         node.metadata_props.clear()  # stack traces, which hold the paths of the user's files
     with atomic_write(path) as scratch:
         if int8:
-            _write_int8(program.model_proto, {name for name, _ in step.named_buffers()}, scratch)
+            _write_int8(program.model, {name for name, _ in step.named_buffers()}, scratch)
         else:
             scratch.write_bytes(program.model_proto.SerializeToString())
     return metadata
