@@ -10,7 +10,7 @@ import torch
 import torchaudio
 from authors import HYBRID, SOURCES, TRANSFORMER, demucs_safetensors, run_script, save_demucs_pickle, segment
 from huggingface_hub import ModelCard, constants
-from support import arguments, assert_same, hiss, infer, load, save, score, snr, weights
+from support import ENCODER, ROOT, arguments, assert_same, hiss, infer, load, save, score, snr, weights
 
 import train_bwe
 from common import checkpoint, data
@@ -113,6 +113,15 @@ def test_each_network_of_the_fine_tuned_ensemble_gives_one_stem(hub, monkeypatch
         torch.testing.assert_close(load_checkpoint("htdemucs_ft", "cpu")[0].infer(mixture), expected)
     with pytest.raises(SystemExit, match="HTDemucsEnsemble, for which this script does not train"):
         run_script("separate", tmp_path / "run", "--init_from htdemucs_ft")
+
+
+def test_a_cover_takes_a_name_as_its_separator(htdemucs, tmp_path):
+    song = save(tmp_path / "song.wav", hiss(2, 20_000), 44100)
+    infer("htdemucs", song, "--output_dir", tmp_path / "stems")
+    flags = ["--speaker", "alto", "--content_model", ENCODER, "--separator", "htdemucs", "--keep_parts", "--gate", 0]
+    infer(ROOT / "tests/fixtures/singer", song, *flags, "--output_dir", tmp_path / "out")
+    separated, _ = load(tmp_path / "out/song/original_vocals.wav")
+    np.testing.assert_allclose(separated, load(tmp_path / "stems/song/vocals.wav")[0], atol=1e-6)
 
 
 def test_score_takes_a_name_and_a_folder_as_published(htdemucs, hub, tmp_path):

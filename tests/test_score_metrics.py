@@ -3,6 +3,7 @@
 import itertools
 import math
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from common.data.sources import folder_items
 from common.metrics import streams
 from common.metrics.comparison import excludes_zero, group_means, group_of, paired_differences
 from common.metrics.neural import QualityEstimators, SpeakerSimilarity
+from common.metrics.voice import Recogniser, without_loops
 from common.metrics.waveform import ratio_db, segmental_snr, windowed_frames
 from tasks.bwe.envelope import HeldOutEnvelopes, extend_with_envelope
 from tasks.bwe.scoring import bandwidth_scores, power_spectrum
@@ -232,3 +234,35 @@ def test_an_equaliser_does_not_pass_for_another_speaker(real):
     assert equalised["similarity_source"] > equalised["similarity_target"] + 0.1
     assert genuine["similarity_target"] > genuine["similarity_source"] + 0.1
     assert math.isnan(similarity(source, np.zeros(100, np.float32), "slt")["similarity_target"])
+
+
+@pytest.mark.parametrize(
+    ("transcript", "expected"),
+    [
+        ("HOLD ME " + "OH MY " * 40 + "NOW", "HOLD ME OH MY NOW"),
+        ("LA LA LA LA", "LA"),
+        ("N" + "O" * 200, "NO"),
+        ("NO NO NO I WILL NOT", "NO NO NO I WILL NOT"),
+        ("", ""),
+    ],
+)
+def test_a_loop_in_a_transcript_counts_once(transcript, expected):
+    assert without_loops(transcript) == expected
+
+
+def test_a_recogniser_that_loops_is_stopped_and_asked_once_for_each_recording(monkeypatch):
+    whisper = Mock(generate=Mock(side_effect=lambda max_new_tokens: max_new_tokens))
+    whisper.to().eval.return_value = whisper
+    processor = Mock(batch_decode=lambda count, **_: ["Sing, " + "la " * count])
+    processor().to.return_value = {}
+    parts = {
+        "AutoConfig": Mock(is_encoder_decoder=True),
+        "AutoProcessor": processor,
+        "AutoModelForSpeechSeq2Seq": whisper,
+    }
+    for name, part in parts.items():
+        monkeypatch.setattr(f"transformers.{name}.from_pretrained", Mock(return_value=part))
+
+    recogniser = Recogniser("stub", torch.device("cpu"))
+    assert [recogniser(hiss(40_000, seed=seed)) for seed in (0, 1, 0)] == ["SING LA"] * 3
+    assert [call.kwargs["max_new_tokens"] for call in whisper.generate.call_args_list] == [42, 42]

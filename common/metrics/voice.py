@@ -22,16 +22,26 @@ SCORING_RATE = 16000
 MAX_REFERENCE_FILES = 40  # the most files of one speaker that a classifier is fitted on
 
 
+def without_loops(transcript: str) -> str:
+    """Keeps one copy of whatever comes four or more times in a row.
+
+    On singing, Whisper often repeats a syllable or a phrase until it is stopped. One such file would outweigh the rest.
+    """
+    return re.sub(r"(.+?)\1{3,}", r"\1", f"{transcript} ").strip()
+
+
 class Recogniser:
     """Any transformers CTC or Whisper model, by Hub id or folder. Transcripts are in capitals, without punctuation."""
 
     PIECE_SECONDS = 30  # the most audio that Whisper reads at once
+    TOKENS_PER_SECOND = 14  # Whisper's own limit for a full piece, which also ends a loop early on a short one
 
     def __init__(self, name: str, device: torch.device) -> None:
         from transformers import AutoConfig, AutoModelForCTC, AutoModelForSpeechSeq2Seq, AutoProcessor, logging
 
         logging.set_verbosity_error()  # it reports a missing weight that only training uses
         logging.disable_progress_bar()
+        self.transcripts: dict[int, str] = {}  # by the audio's hash: a source is asked for with each of its conversions
         remedy = "name a CTC or Whisper model, or pass --recogniser none"
         with as_user_error(f"the recogniser {name} could not be loaded: {remedy}"):
             self.is_seq2seq = AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder
@@ -39,18 +49,28 @@ class Recogniser:
             model_class = AutoModelForSpeechSeq2Seq if self.is_seq2seq else AutoModelForCTC
             self.model = model_class.from_pretrained(name, trust_remote_code=False).to(device).eval()
 
-    @torch.no_grad()
     def __call__(self, audio: np.ndarray) -> str:
+        key = hash(audio.tobytes())
+        if key not in self.transcripts:
+            self.transcripts[key] = self._transcribe(audio)
+        return self.transcripts[key]
+
+    @torch.no_grad()
+    def _transcribe(self, audio: np.ndarray) -> str:
         texts = []
         count = len(audio) // (self.PIECE_SECONDS * SCORING_RATE) + 1
         for piece in np.array_split(audio, count):
             padded = pad_or_trim(piece, max(len(piece), SCORING_RATE // 10))
             inputs = self.processor(padded, sampling_rate=SCORING_RATE, return_tensors="pt").to(self.model.device)
-            tokens = self.model.generate(**inputs) if self.is_seq2seq else self.model(**inputs).logits.argmax(-1)
+            if self.is_seq2seq:
+                seconds = len(piece) // SCORING_RATE + 1
+                tokens = self.model.generate(**inputs, max_new_tokens=self.TOKENS_PER_SECOND * seconds)
+            else:
+                tokens = self.model(**inputs).logits.argmax(-1)
             # A CTC model's blank is a special token, and must stay until repeats are merged.
             texts += self.processor.batch_decode(tokens, skip_special_tokens=self.is_seq2seq)
-        words = re.findall(r"[\w']+", " ".join(texts).upper())
-        return " ".join(words)
+        transcript = " ".join(re.findall(r"[\w']+", " ".join(texts).upper()))
+        return without_loops(transcript) if self.is_seq2seq else transcript
 
 
 class CharacterErrorRate:
