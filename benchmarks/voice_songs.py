@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from common.audio import open_sound
+from common.audio import SILENCE_RMS, open_sound
 from common.data.sources import audio_files
 from common.degrade.effects import Clipping, Effect, Room, Segment, TransformCodec
 from common.errors import plain_errors, require
@@ -38,7 +38,7 @@ def sing(voices: list[Path], samples: int, rng: np.random.Generator) -> Tensor:
         speech = read(voices[rng.integers(len(voices))], 1)
         tempo = rng.uniform(0.35, 0.9)
         phrase = repitch(speech, semitones=rng.uniform(0, 7), tempo=tempo, samples=int(speech.shape[1] / tempo))
-        vocals = torch.cat([vocals, phrase / phrase.std()], 1)
+        vocals = torch.cat([vocals, phrase / phrase.std().clamp(min=SILENCE_RMS)], 1)
     return vocals[:, :samples].expand(2, -1)
 
 
@@ -74,18 +74,22 @@ def main(words: list[str] | None = None) -> None:
     songs = sorted({path.parent for path in audio_files(args.songs) if path.stem == "vocals"})
     require(voices, f"{args.voices} holds no audio files")
     require(songs, f"{args.songs} holds no song with a stem named vocals")
+    require(not args.out.exists(), f"{args.out} exists already: name a new folder")
     for index, song in enumerate(songs):
         rng = np.random.default_rng(index)
-        (args.out / song.name).mkdir(parents=True, exist_ok=True)
+        folder = args.out / song.relative_to(args.songs)
+        folder.mkdir(parents=True, exist_ok=True)
         for path in audio_files(song):
+            if path.stem == "mixture":  # it would no longer be the sum of the stems
+                continue
             stem = read(path, 2)
             level = stem.std()
             if path.stem == "vocals" and index % 2 == 0:
                 stem = sing(voices, stem.shape[1], np.random.default_rng([index, 1]))
             if args.degrade and level > 0:
                 stem = degrade(path.stem, stem, rng)
-            stem = stem * level / stem.std().clamp(min=1e-9)
-            soundfile.write(args.out / song.name / f"{path.stem}.wav", stem.T.numpy(), RATE, "FLOAT")
+            stem = stem * level / stem.std().clamp(min=SILENCE_RMS)
+            soundfile.write(folder / f"{path.stem}.wav", stem.T.numpy(), RATE, "FLOAT")
 
 
 if __name__ == "__main__":

@@ -52,11 +52,14 @@ def test_fit_sets_mixes_at_10_db_and_cuts_two_seconds(tmp_path):
 def test_voice_songs_gives_every_other_song_new_vocals_at_the_same_level(tmp_path):
     save(tmp_path / "voices/a.wav", tone(200))
     stem = hiss(2, 44100)
-    for name in ("one/vocals", "one/other", "two/vocals", "two/other"):
+    for name in ("one/vocals", "one/other", "two/vocals", "two/other", "two/mixture"):
         save(tmp_path / f"songs/{name}.wav", stem, 44100)
     for out, flags in (("plain", []), ("degraded", ["--degrade"])):
         voice_songs.main([str(tmp_path / "songs"), str(tmp_path / "voices"), str(tmp_path / out), *flags])
+    with pytest.raises(UserError, match="exists already"):
+        voice_songs.main([str(tmp_path / "songs"), str(tmp_path / "voices"), str(tmp_path / "songs")])
 
+    assert not (tmp_path / "plain/two/mixture.wav").exists()
     vocals, _ = load(tmp_path / "plain/one/vocals.wav")
     assert 199 <= np.abs(np.fft.rfft(vocals[0])).argmax() <= 300  # in Hz, raised by up to seven semitones
     for name in ("one/other", "two/vocals", "two/other"):
