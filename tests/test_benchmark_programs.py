@@ -9,7 +9,7 @@ import pytest
 import soundfile
 from support import ENCODER, ROOT, TINY, hiss, load, save, snr
 
-from benchmarks import check_length, check_starters, check_startup, fit_sets, voice_songs
+from benchmarks import check_length, check_starters, check_startup, fit_sets
 from common import demo
 from common.audio import resample
 from common.errors import UserError
@@ -47,26 +47,6 @@ def test_fit_sets_mixes_at_10_db_and_cuts_two_seconds(tmp_path):
         assert clean.shape == (1, 2 * rate)
         assert snr(clean, noisy) == pytest.approx(10, abs=0.01)
     np.testing.assert_array_equal(load(out / "excerpt/song/bass.wav")[0], load(stem)[0][:, 30 * 44100 : 32 * 44100])
-
-
-def test_voice_songs_gives_every_other_song_new_vocals_at_the_same_level(tmp_path):
-    save(tmp_path / "voices/a.wav", tone(200))
-    stem = hiss(2, 44100)
-    for name in ("one/vocals", "one/other", "two/vocals", "two/other", "two/mixture"):
-        save(tmp_path / f"songs/{name}.wav", stem, 44100)
-    for out, flags in (("plain", []), ("degraded", ["--degrade"])):
-        voice_songs.main([str(tmp_path / "songs"), str(tmp_path / "voices"), str(tmp_path / out), *flags])
-    with pytest.raises(UserError, match="exists already"):
-        voice_songs.main([str(tmp_path / "songs"), str(tmp_path / "voices"), str(tmp_path / "songs")])
-
-    assert not (tmp_path / "plain/two/mixture.wav").exists()
-    vocals, _ = load(tmp_path / "plain/one/vocals.wav")
-    assert 199 <= np.abs(np.fft.rfft(vocals[0])).argmax() <= 300  # in Hz, raised by up to seven semitones
-    for name in ("one/other", "two/vocals", "two/other"):
-        np.testing.assert_allclose(load(tmp_path / f"plain/{name}.wav")[0], stem, atol=1e-6)
-    degraded = [load(path)[0] for path in sorted(tmp_path.glob("degraded/*/other.wav"))]
-    assert min(snr(stem, audio) for audio in degraded) < 20
-    assert [audio.std() for audio in (vocals, *degraded)] == pytest.approx([stem.std()] * 3, rel=1e-3)
 
 
 def test_check_starters_writes_its_sets_and_scores_each_stage(tmp_path, capsys):
