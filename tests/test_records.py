@@ -91,7 +91,7 @@ def test_the_run_folder_alone_gives_every_flag_but_those_of_one_command(tmp_path
     def again(*words):
         return parse("enhance", train_enhance.PRESETS, None, ["--output_dir", str(tmp_path), *words])
 
-    own = {"num_threads": None, "preview": [], "push_to_hub": False, "resumes": True}
+    own = {"num_threads": None, "preview": [], "report": True, "push_to_hub": False, "resumes": True}
     assert again() == replace(first, max_steps=None, max_minutes=5, **own)
     assert (again("--max_steps", "9").max_steps, again("--max_steps", "9").max_minutes) == (9, None)
 
