@@ -57,7 +57,7 @@ class LocalFilter(nn.Module):
     def forward(self, features: Tensor, bands: Tensor) -> tuple[Tensor, Tensor]:
         """Maps features (B, 2 + T, LOW_BINS, 4) and embeddings (K, T, B, W) to mask logits and complex taps.
 
-        The logits are (B, T, LOW_BINS). The taps are (3, 2, B, 1, T, LOW_BINS): the previous, this and the next frame.
+        The logits are (B, T, LOW_BINS). The taps are (2, 3, B, 1, T, LOW_BINS): the previous, this and the next frame.
         """
         _, frames, batch, _ = bands.shape
         x = self.neighbours(features.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # (B, T, LOW_BINS, local_width)
@@ -65,7 +65,7 @@ class LocalFilter(nn.Module):
         context = context.view(self.low_bands, frames, batch, -1).permute(2, 1, 0, 3).reshape(x.shape)
         x = self.out(F.relu(self.hidden(F.relu(x + context))))
         logits, taps = x.permute(3, 0, 1, 2).contiguous().float().split([1, 6])
-        return logits[0], taps.view(3, 2, batch, 1, frames, LOW_BINS)
+        return logits[0], taps.view(3, 2, batch, 1, frames, LOW_BINS).transpose(0, 1)
 
 
 class LiveEnhancer(nn.Module):
@@ -147,8 +147,8 @@ class LiveEnhancer(nn.Module):
         levels = torch.stack([level - 1, 2 * relative.clamp(-3, 3)], -1)
 
         # The phase advance since the previous frame tells how far a harmonic lies from the bin's centre.
-        real, imaginary = spectrum[..., :-1, :LOW_BINS]
-        advance = complex_product(spectrum[..., 1:, :LOW_BINS], torch.stack([real, -imaginary])).sum(2)
+        real, imaginary = spectrum[..., :-1, :LOW_BINS].chunk(2)
+        advance = complex_product(spectrum[..., 1:, :LOW_BINS], torch.cat([real, -imaginary])).sum(2)
         magnitude = bin_power[..., :LOW_BINS].sqrt()
         scale = level[..., :LOW_BINS].clamp(max=2) / (magnitude[:, 1:] * magnitude[:, :-1]).clamp(min=1e-20)
         return levels, (advance * scale * self.phase_correction).permute(1, 2, 3, 0)
@@ -182,9 +182,8 @@ class LiveEnhancer(nn.Module):
         present = low[..., 1:-1, :]
         previous = low[..., :-2, :] * self.phase_correction
         following = low[..., 2:, :] * self.phase_correction
-        filtered = present
-        for tap, frames in zip(taps, (previous, present, following), strict=True):
-            filtered = filtered + complex_product(tap, frames)
+        frames = torch.stack([previous, present, following], 1)
+        filtered = present + complex_product(taps, frames).sum(1)
         low_mask, high_points = mask.split([LOW_BINS, HIGH_POINTS], -1)
 
         high_mask = high_points @ self.spread

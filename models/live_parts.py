@@ -53,9 +53,9 @@ class Fourier(nn.Module):
 
 def complex_product(a: Tensor, b: Tensor) -> Tensor:
     """Multiplies complex numbers that are held as (2, ...)."""
-    a_real, a_imaginary = a.unbind()
-    b_real, b_imaginary = b.unbind()
-    return torch.stack([a_real * b_real - a_imaginary * b_imaginary, a_real * b_imaginary + a_imaginary * b_real])
+    a_real, a_imaginary = a.chunk(2)
+    b_real, b_imaginary = b.chunk(2)
+    return torch.cat([a_real * b_real - a_imaginary * b_imaginary, a_real * b_imaginary + a_imaginary * b_real])
 
 
 class CausalConv(nn.Conv2d):
