@@ -243,6 +243,9 @@ def test_an_equaliser_does_not_pass_for_another_speaker(real):
         ("LA LA LA LA", "LA"),
         ("N" + "O" * 200, "NO"),
         ("NO NO NO I WILL NOT", "NO NO NO I WILL NOT"),
+        ("".join(f"OH {'LA ' * count}" for count in (4, 5, 6, 7)) + "END", "OH LA END"),
+        ("FOR 10000 YEARS", "FOR 10000 YEARS"),
+        ("1 2 " * 9, "1 2"),
         ("", ""),
     ],
 )

@@ -23,18 +23,22 @@ MAX_REFERENCE_FILES = 40  # the most files of one speaker that a classifier is f
 
 
 def without_loops(transcript: str) -> str:
-    """Keeps one copy of whatever comes four or more times in a row.
+    """Keeps one copy of whatever comes four or more times in a row, except of the digits within a number.
 
     On singing, Whisper often repeats a syllable or a phrase until it is stopped. One such file would outweigh the rest.
     """
-    return re.sub(r"(.+?)\1{3,}", r"\1", f"{transcript} ").strip()
+    text = f"{transcript} "  # so that the last word repeats like the others
+    loops = 1
+    while loops:  # a phrase that loops may have a looping syllable within it
+        text, loops = re.subn(r"(\d*\D.*?)\1{3,}", r"\1", text)
+    return text.strip()
 
 
 class Recogniser:
     """Any transformers CTC or Whisper model, by Hub id or folder. Transcripts are in capitals, without punctuation."""
 
     PIECE_SECONDS = 30  # the most audio that Whisper reads at once
-    TOKENS_PER_SECOND = 14  # Whisper's own limit for a full piece, which also ends a loop early on a short one
+    TOKENS_PER_SECOND = 14  # ends a loop early; a full piece stays just under Whisper's limit of 448 tokens
 
     def __init__(self, name: str, device: torch.device) -> None:
         from transformers import AutoConfig, AutoModelForCTC, AutoModelForSpeechSeq2Seq, AutoProcessor, logging
