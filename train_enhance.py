@@ -1,6 +1,6 @@
 """Speech enhancement: learns to remove noise from speech.
 
-    accelerate launch train_enhance.py --dataset demo --max_minutes 2 --output_dir runs/demo
+    accelerate launch train_enhance.py --dataset demo --max_minutes 2 --output_dir runs/first
     accelerate launch train_enhance.py --dataset SPEECH --noise_dataset NOISE --max_minutes 10 --output_dir runs/small
     accelerate launch train_enhance.py --preset live --dataset SPEECH --noise_dataset NOISE --output_dir runs/live
     accelerate launch train_enhance.py --preset paper --dataset VOICEBANK --output_dir runs/paper

@@ -57,7 +57,8 @@ class LocalFilter(nn.Module):
     def forward(self, features: Tensor, bands: Tensor) -> tuple[Tensor, Tensor]:
         """Maps features (B, 2 + T, LOW_BINS, 4) and embeddings (K, T, B, W) to mask logits and complex taps.
 
-        The logits are (B, T, LOW_BINS). The taps are (2, 3, B, 1, T, LOW_BINS): the previous, this and the next frame.
+        The logits are (B, T, LOW_BINS). The taps are (2, 3, B, 1, T, LOW_BINS): real and imaginary parts, for the
+        previous, this and the next frame.
         """
         _, frames, batch, _ = bands.shape
         x = self.neighbours(features.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # (B, T, LOW_BINS, local_width)
@@ -65,7 +66,8 @@ class LocalFilter(nn.Module):
         context = context.view(self.low_bands, frames, batch, -1).permute(2, 1, 0, 3).reshape(x.shape)
         x = self.out(F.relu(self.hidden(F.relu(x + context))))
         logits, taps = x.permute(3, 0, 1, 2).contiguous().float().split([1, 6])
-        return logits[0], taps.view(3, 2, batch, 1, frames, LOW_BINS).transpose(0, 1)
+        taps = taps.view(3, 2, batch, 1, frames, LOW_BINS)  # the order in which stored weights give them
+        return logits[0], taps.transpose(0, 1)
 
 
 class LiveEnhancer(nn.Module):
@@ -182,8 +184,8 @@ class LiveEnhancer(nn.Module):
         present = low[..., 1:-1, :]
         previous = low[..., :-2, :] * self.phase_correction
         following = low[..., 2:, :] * self.phase_correction
-        frames = torch.stack([previous, present, following], 1)
-        filtered = present + complex_product(taps, frames).sum(1)
+        neighbours = torch.stack([previous, present, following], 1)  # (2, 3, B, C, T, LOW_BINS)
+        filtered = present + complex_product(taps, neighbours).sum(1)
         low_mask, high_points = mask.split([LOW_BINS, HIGH_POINTS], -1)
 
         high_mask = high_points @ self.spread

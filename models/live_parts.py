@@ -53,7 +53,7 @@ class Fourier(nn.Module):
 
 def complex_product(a: Tensor, b: Tensor) -> Tensor:
     """Multiplies complex numbers that are held as (2, ...)."""
-    a_real, a_imaginary = a.chunk(2)
+    a_real, a_imaginary = a.chunk(2)  # exports to fewer ONNX nodes than `unbind`
     b_real, b_imaginary = b.chunk(2)
     return torch.cat([a_real * b_real - a_imaginary * b_imaginary, a_real * b_imaginary + a_imaginary * b_real])
 
