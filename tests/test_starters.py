@@ -120,7 +120,7 @@ def test_the_extender_scores_what_its_card_says(real, tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "source", "gain_db", "shortfall_db"),
-    [("", "real", 9.1, 8.0), ("_v1", "real", 9.5, 9.3), ("_v1", "demo", 5.1, 12.6)],
+    [("", "real", 9.1, 9.6), ("_v1", "real", 9.5, 9.3), ("_v1", "demo", 5.1, 12.6)],
 )
 def test_denoising_and_then_extending(request, tmp_path, version, source, gain_db, shortfall_db):
     """The gain in SNR and the shortfall of the treble are as measured. Plain resampling is 100 dB short."""
