@@ -171,12 +171,12 @@ def autoregressive_losses(
 PRESETS = {
     "small": Args(
         network=PitchedUnits,
-        model=PitchedUnitsConfig(),
+        model=PitchedUnitsConfig(width=128, depth=6, encoder_depth=4, dropout=0.1),
         objective=frame_losses,
         max_steps=20_000,
         batch_size=12,
         segment_seconds=1.92,
-        learning_rate=3e-3,
+        learning_rate=1.2e-2,
         weight_decay=0.2,
         decay_share=0.7,
     ),
