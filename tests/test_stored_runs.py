@@ -1,8 +1,11 @@
 """Runs that users began with an earlier release must resume with their discriminators, EMAs and bit widths.
 
-Each fixtures/run_TASK holds synthetic audio, a run that release 0.1.0 trained on it for two steps, and in
-carried_on.json what that release gave in two more. The fixtures are never regenerated: add a folder when a
-checkpoint gains a part.
+Each fixtures/run_* holds synthetic audio, a run that a release trained on it for two steps, and in carried_on.json
+what that release gave in two more. Those named run_0.2_* are from release 0.2.0, and the others from 0.1.0. Where
+there is an output/, it is what that release made of fixtures/input.wav, and units/ has its unit file and the audio that
+it decoded from that. The fixtures are never regenerated: add a folder when a checkpoint gains a part.
+
+run_0.2_live takes its flags from a config file. run_0.2_svc began from the base model, of which it had a tiny one.
 
 To keep them small, the checkpoints are compressed, and in those with discriminators the discriminators' weights and
 the optimiser's moments were rounded to bfloat16's precision just before saving.
@@ -19,7 +22,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import ENCODER, assert_same, infer, load, rows, run_main, voice_flags
+from support import ENCODER, assert_same, infer, load, rows, run_main, snr, voice_flags
 
 from common import checkpoint
 from common.flags import parse
@@ -27,22 +30,39 @@ from common.run import Run
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PARTS = {
-    "bwe": {"model", "optimizer", "critic"},
-    "svc": {"model", "optimizer", "critic"},
-    "separate": {"model", "optimizer", "ema_0.5", "ema_0.9", "slow_ema_0.8", "bit_widths"},
+    "run_bwe": {"model", "optimizer", "critic"},
+    "run_svc": {"model", "optimizer", "critic"},
+    "run_separate": {"model", "optimizer", "ema_0.5", "ema_0.9", "slow_ema_0.8", "bit_widths"},
+    "run_vqvae": {"model", "optimizer"},
+    "run_0.2_enhance": {"model", "optimizer", "plateau"},
+    "run_0.2_live": {"model", "optimizer", "plateau"},
+    "run_0.2_bwe": {"model", "optimizer"},
+    "run_0.2_svc": {"model", "optimizer"},
+    "run_0.2_separate": {"model", "optimizer", "ema_0.999"},
+    "run_0.2_vqvae": {"model", "optimizer"},
 }
 
 
 @pytest.fixture
-def run(task, tmp_path, monkeypatch, hub):
+def run(name, tmp_path, monkeypatch, hub):
     """A copy of the stored run, in the working folder where its command's relative paths hold."""
-    monkeypatch.chdir(shutil.copytree(FIXTURES / f"run_{task}", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / "copy"))
     for path in list(Path("run/checkpoints").glob("*.xz")):
         path.with_suffix("").write_bytes(lzma.decompress(path.read_bytes()))
         path.unlink()
     # The singing run names its encoder by a Hub id, since a folder would be stored as an absolute path.
     monkeypatch.setitem(hub.repos, "fixtures/encoder", {path.name: path.read_bytes() for path in ENCODER.iterdir()})
     return Path("run")
+
+
+@pytest.fixture
+def task(run):
+    return checkpoint.read_config(str(run))["task"]
+
+
+def with_content(parts):
+    """A run without a discriminator has stored an empty one."""
+    return {name: state for name, state in parts.items() if state}
 
 
 def resume(task, run, monkeypatch):
@@ -58,11 +78,11 @@ def resume(task, run, monkeypatch):
     _, flags = json.loads((run / "run.json").read_text())["command"].split(f"train_{task}.py")
     presets = importlib.import_module(f"train_{task}").PRESETS
     run_main(task, parse(task, presets, None, [*shlex.split(flags), "--max_steps", "4", "--report", "false"]))
-    return restored
+    return with_content(restored)
 
 
 def parts_at(run, step):
-    return torch.load(run / "checkpoints" / f"step_{step:09d}.pt", weights_only=True)["parts"]
+    return with_content(torch.load(run / "checkpoints" / f"step_{step:09d}.pt", weights_only=True)["parts"])
 
 
 def tensors_of(state):
@@ -75,10 +95,10 @@ def distance(first, second):
     return torch.dist(torch.cat(tensors_of(first)), torch.cat(tensors_of(second))).item()
 
 
-@pytest.mark.parametrize("task", PARTS)
-def test_a_stored_run_carries_on_as_it_did_in_its_release(task, run, monkeypatch):
+@pytest.mark.parametrize("name", PARTS)
+def test_a_stored_run_carries_on_as_it_did_in_its_release(name, task, run, monkeypatch):
     stored = parts_at(run, 2)
-    assert stored.keys() == PARTS[task]
+    assert stored.keys() == PARTS[name]
     restored = resume(task, run, monkeypatch)
     assert_same(restored, stored)
     groups = zip(restored["optimizer"]["param_groups"], stored["optimizer"]["param_groups"], strict=True)
@@ -92,14 +112,14 @@ def test_a_stored_run_carries_on_as_it_did_in_its_release(task, run, monkeypatch
     for row, expected_row in zip(steps[2:], expected["rows"], strict=True):
         assert {key: row[key] for key in expected_row} == pytest.approx(expected_row, rel=0.01)
     final = parts_at(run, 4)
-    distances = {name: distance(stored[name], final[name]) for name in PARTS[task] - {"optimizer"}}
+    distances = {part: distance(stored[part], final[part]) for part in PARTS[name] - {"optimizer", "plateau"}}
     assert distances == pytest.approx(expected["distances"], rel=0.01)
     assert {moments["step"].item() for moments in final["optimizer"]["state"].values()} == {4}
-    assert checkpoint.read_config(str(run / "best"), task) == checkpoint.read_config(str(FIXTURES / f"run_{task}/run"))
+    assert checkpoint.read_config(str(run / "best"), task) == checkpoint.read_config(str(FIXTURES / name / "run"))
     assert_best_model_runs(task, run)
 
 
-@pytest.mark.parametrize("task", PARTS)
+@pytest.mark.parametrize("name", PARTS)
 def test_the_best_model_of_a_stored_run_loads(task, run):
     assert checkpoint.read_record(run / "best")["step"] == 2
     assert_best_model_runs(task, run)
@@ -113,3 +133,25 @@ def assert_best_model_runs(task, run):
         samples, _ = load(path)
         assert np.isfinite(samples).all()
         assert samples.std() > 0
+
+
+def assert_same_audio(found, expected):
+    """The tolerance allows for another CPU's rounding."""
+    assert snr(load(expected)[0], load(found)[0]) > 40
+
+
+@pytest.mark.parametrize("name", [name for name in PARTS if (FIXTURES / name / "output").exists()])
+def test_a_stored_run_gives_the_output_that_it_gave_in_its_release(task, run):
+    infer(run, FIXTURES / "input.wav", "--output_dir", "out", *voice_flags(task))
+    expected = sorted(Path("output").rglob("*.wav"))
+    assert len(expected) == len(list(Path("out").rglob("*.wav"))) > 0
+    for path in expected:
+        assert_same_audio("out" / path.relative_to("output"), path)
+
+
+@pytest.mark.parametrize("name", ["run_vqvae", "run_0.2_vqvae"])
+def test_a_stored_unit_file_is_still_written_and_decoded_alike(run):
+    infer(run, FIXTURES / "input.wav", "--output_dir", "out", "--units")
+    assert Path("out/input.txt").read_text() == Path("units/input.txt").read_text()
+    infer(run, "units/input.txt", "--output_dir", "out", "--speaker", "alto")
+    assert_same_audio("out/input.wav", "units/input.wav")
