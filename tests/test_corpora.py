@@ -1,6 +1,5 @@
-"""Public corpora as they unpack, metadata files, songs whose files do not add up, and runs of release 0.1.0."""
+"""Public corpora as they unpack, metadata files, and songs whose files do not add up."""
 
-import json
 import os
 import re
 import shlex
@@ -11,7 +10,7 @@ import av
 import numpy as np
 import pytest
 from support import ROOT, arguments, hiss, load, reset_accelerate, save, score, train
-from test_damaged_files import encoded, packet_starts, packets, pitch, sweep, tone
+from test_damaged_files import packets, pitch, sweep, tone
 
 import train_separate
 from common import data, demo
@@ -334,30 +333,3 @@ def test_a_mixture_with_more_than_its_stems_is_named(tmp_path, capsys, extra_gai
     assert "mixture" in load_song(tmp_path).parts
     score_song(tmp_path)
     assert capsys.readouterr().err.count("song: the stems do not add up to the mixture") == warnings
-
-
-def test_a_run_of_the_first_release_keeps_its_audio_through_every_resume(tmp_path):
-    """That release saw one speaker here, skipped the damaged MP3 and the overstated WAV, and did not know .m4b."""
-    for index in range(9):
-        save(tmp_path / f"set/wrapper/p{index}/a.wav", hiss(4000, seed=index))
-    content = bytearray(encoded(sweep(1)))
-    start = packet_starts(bytes(content))[10]
-    content[start : start + 40] = b"\x55" * 40
-    (tmp_path / "set/wrapper/p0/damaged.mp3").write_bytes(content)
-    (tmp_path / "set/wrapper/p0/book.m4b").write_bytes(encoded(sweep(1), "mp4", "aac"))
-
-    content = bytearray(save(tmp_path / "set/wrapper/p0/large.wav", hiss(4000, seed=9)).read_bytes())
-    content[4:8] = (len(content) + 900).to_bytes(4, "little")
-    (tmp_path / "set/wrapper/p0/large.wav").write_bytes(content)
-
-    def found(flags=""):
-        args = arguments("vqvae", tmp_path / "run", f"--dataset {tmp_path / 'set'} {flags}")
-        audio = data.load(args, "speech", 16000)
-        items = audio.train + audio.valid
-        return args.data_version, len(items), len({item.group for item in items})
-
-    assert found() == (2, 12, 9)
-    touch(tmp_path / "run", "checkpoints/step_000000002.pt")
-    for recorded, expected in (({}, (1, 9, 1)), ({"data_version": 1}, (1, 9, 1)), ({"data_version": 2}, (2, 12, 9))):
-        (tmp_path / "run/run.json").write_text(json.dumps({"flags": recorded}))
-        assert found() == expected

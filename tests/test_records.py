@@ -199,7 +199,6 @@ def test_a_released_runs_best_model_stays_unless_the_scripts_flags_change(tmp_pa
     train("enhance", run, f"{MIXED} --valid_seconds 15 {flags}")
     assert bool(list(run.glob("set_aside_*_best"))) == is_replaced
     assert [step for step, _ in stages(run, "max_steps")] == [0, 2]
-    assert recorded(run)["flags"]["data_version"] == 1
 
 
 @pytest.mark.parametrize(

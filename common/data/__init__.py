@@ -7,7 +7,6 @@ sources.py        `find`, which lists the audio of any source:
   folders.py        items from files, with files.py (listing), layouts.py (paths) and metadata.py (metadata.csv)
   tables.py         items from rows, with table_loading.py (splits) and row_names.py
   hub.py            listing and fetching a repository
-  legacy.py         the rules of release 0.1.0, for the runs that it began
 cache.py          decodes each recording once, into a memory-mapped `Clip`
   store.py          the cache on disk, with shards.py (its files) and leases.py (which are in use)
 items.py          measures, cuts and checks cached items

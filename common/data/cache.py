@@ -222,10 +222,10 @@ def _rows_at(rate: int, channels: int, recording: Recording) -> Iterator[dict[st
     return decoded_rows(recording, rate, channels)
 
 
-def _decoding_recipe(recordings: list[Recording], rate: int, channels: int) -> Recipe[Recording]:
+def _decoding_recipe(rate: int, channels: int) -> Recipe[Recording]:
     return Recipe(
         title="Decoding",
-        settings=[VERSION, rate, channels, any(recording.legacy for recording in recordings)],
+        settings=[VERSION, rate, channels],
         columns=FEATURES,
         make_rows=partial(_rows_at, rate, channels),
         estimate_bytes=partial(_estimate_bytes, rate=rate, channels=channels),
@@ -238,7 +238,7 @@ def require_cache_space(by_source: dict[str, list[Recording]], rate: int, channe
     """Refuses sources whose new recordings do not fit on the disk. A changed one takes its old version's place."""
     needed_bytes = 0.0
     for source, recordings in by_source.items():
-        stored = stored_origins(_decoding_recipe(recordings, rate, channels), source)
+        stored = stored_origins(_decoding_recipe(rate, channels), source)
         new = [recording for recording in recordings if recording.origin not in stored]
         needed_bytes += sum(_estimate_bytes(new, rate, channels))
     if needed_bytes:
@@ -247,7 +247,7 @@ def require_cache_space(by_source: dict[str, list[Recording]], rate: int, channe
 
 def cache_recordings(recordings: list[Recording], rate: int, channels: int, source: str = "") -> list[Clip | str]:
     """Caches recordings of one source. Returns for each one its clip, or the reason why it is unusable."""
-    recipe = _decoding_recipe(recordings, rate, channels)
+    recipe = _decoding_recipe(rate, channels)
     entries = [Entry(recording, recording.origin, recording.version) for recording in recordings]
 
     results: list[Clip | str] = []

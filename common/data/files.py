@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 
 from ..errors import warn_in_main_process
-from .legacy import LEGACY_EXTENSIONS
 from .recordings import listing
 
-EXTENSIONS = LEGACY_EXTENSIONS | {  # files with any other extension are not taken for audio
+EXTENSIONS = {  # files with any other extension are not taken for audio
+    *(".wav", ".wave", ".rf64", ".w64", ".flac", ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph", ".wv", ".amr"),
+    *(".mp3", ".m4a", ".aac", ".ogg", ".oga", ".opus", ".wma", ".mp4", ".mov", ".mkv", ".mka", ".webm"),
     *(".bwf", ".snd", ".voc", ".ape", ".tta", ".tak", ".mpc", ".dsf", ".dff", ".m4b", ".m4r", ".mp2", ".mpga", ".weba"),
     *(".ac3", ".eac3", ".dts", ".spx", ".gsm", ".awb", ".ra", ".3ga", ".3gp", ".3gpp", ".3g2", ".m4v", ".avi", ".flv"),
     *(".wmv", ".asf", ".ogv", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".vob", ".mxf"),

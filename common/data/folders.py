@@ -17,7 +17,6 @@ from .layouts import (
     named_split,
     voicebank_split,
 )
-from .legacy import LEGACY_EXTENSIONS
 from .metadata import METADATA_NAMES, Row, read_metadata
 from .recordings import Item, Layout, Recording, Split, from_file, listing, typed_form
 from .request import Request
@@ -32,15 +31,12 @@ class Folder:
     paths: list[PurePosixPath]  # from the root, in a fixed order
 
     @classmethod
-    def scan(cls, source: Path, output_dir: Path | None = None, legacy: bool = False) -> "Folder":
+    def scan(cls, source: Path) -> "Folder":
         """Lists a folder, or takes one file. What training runs have written within it is not data."""
         if not source.is_dir():
             return cls(source.parent, source.parent.resolve().name, [PurePosixPath(source.name)])
-        own_run = output_dir.resolve() if output_dir else None
 
         def is_run(folder: Path) -> bool:
-            if legacy and folder.resolve() != own_run:
-                return False
             return (folder / "run.json").is_file() and (folder / "checkpoints").is_dir()
 
         def is_written_by_run(folder: Path) -> bool:
@@ -63,9 +59,9 @@ class _File:
     speaker: str | None = None  # from a metadata file, in place of what the path says
 
 
-def _declare_splits(folder: Folder, paths: list[PurePosixPath], legacy: bool) -> list[_File]:
+def _declare_splits(folder: Folder, paths: list[PurePosixPath]) -> list[_File]:
     """Each file with the split that its folders declare."""
-    depth, splits = find_split_folders(paths, legacy)
+    depth, splits = find_split_folders(paths)
     files = []
     for path in paths:
         parts = path.parts
@@ -117,24 +113,24 @@ def _items_from_rows(folder: Folder, matched: list[tuple[Row, dict[str, _File]]]
     return items
 
 
-def _items_from_paths(folder: Folder, files: list[_File], layout: Layout, legacy: bool) -> list[tuple[str, Item]]:
+def _items_from_paths(folder: Folder, files: list[_File], layout: Layout) -> list[tuple[str, Item]]:
     """The items that the layout makes of the files, each with the name of its split."""
-    wrappers = 0 if legacy or layout == "songs" else count_wrappers([file.inner_path for file in files])
+    wrappers = 0 if layout == "songs" else count_wrappers([file.inner_path for file in files])
     items: dict[tuple[str, Split | None], tuple[str, Item]] = {}
     for file in files:
         path = file.inner_path
         name, group, role = PLACES[layout](path, folder.name)
         if wrappers:
             _, group, _ = PLACES[layout](PurePosixPath(*path.parts[wrappers:]), folder.name)
-        tracks: dict[str, int | None] = {role if legacy else typed_form(role): None}
+        tracks: dict[str, int | None] = {typed_form(role): None}
         if layout != "songs":
             group = file.speaker or group
-        elif is_stem_file(path) and not legacy:
+        elif is_stem_file(path):
             name = group = str(path.with_suffix("").with_suffix(""))
             tracks = {stem: track for track, stem in enumerate(STEM_TRACKS)}
 
         # The two files of a pair may come from systems that store accents differently.
-        key = typed_form(name) if layout == "pairs" and not legacy else name
+        key = typed_form(name) if layout == "pairs" else name
         _, item = items.setdefault((key, file.split), (file.split_name, Item(name, group, {}, file.split)))
         if layout == "pairs" and file.speaker:
             item.group = file.speaker
@@ -182,15 +178,14 @@ def _select_requested(items: list[tuple[str, Item]], request: Request) -> list[I
 
 def group_files(folder: Folder, layout: Layout, request: Request) -> list[Item[Recording]]:
     """Groups a folder's audio files into items, with the speakers and splits that it declares."""
-    extensions = LEGACY_EXTENSIONS if request.legacy else EXTENSIONS
     is_one_file = request.path.is_file()  # which is tried as audio, whatever it is called
-    paths = [path for path in folder.paths if is_one_file or path.suffix.lower() in extensions]
+    paths = [path for path in folder.paths if is_one_file or path.suffix.lower() in EXTENSIONS]
     if not paths:
         return []
-    tables = [] if request.legacy or is_one_file else [path for path in folder.paths if path.name in METADATA_NAMES]
+    tables = [] if is_one_file else [path for path in folder.paths if path.name in METADATA_NAMES]
     report_other_files(request.location, set(folder.paths) - {*paths, *tables})
 
-    files = _declare_splits(folder, paths, request.legacy)
+    files = _declare_splits(folder, paths)
     columns = {} if layout == "noise" else request.columns
     rows = [row for table in tables for row in read_metadata(folder.root, table, columns)]
     matched = _apply_metadata(folder, files, rows)
@@ -206,9 +201,9 @@ def group_files(folder: Folder, layout: Layout, request: Request) -> list[Item[R
             omitted = {file.path: file for file in undescribed if table_folders.intersection(file.path.parents)}
             _report_undescribed(folder, list(omitted.values()))
             files = [file for file in files if file.path not in omitted]
-        items = _items_from_paths(folder, files, layout, request.legacy)
+        items = _items_from_paths(folder, files, layout)
 
-    if request.slices and not request.legacy:
+    if request.slices:
         return _select_requested(items, request)
     return [item for _, item in items]
 

@@ -85,7 +85,7 @@ def count_wrappers(paths: Sequence[PurePosixPath]) -> int:
     return 0
 
 
-def find_split_folders(paths: Sequence[PurePosixPath], legacy: bool) -> tuple[int, dict[str, Split | None]]:
+def find_split_folders(paths: Sequence[PurePosixPath]) -> tuple[int, dict[str, Split | None]]:
     """The depth of the folders that hold the splits, and the split of each. There may be none."""
     for depth in itertools.count():
         folders = {path.parts[depth] for path in paths if len(path.parts) > depth + 1}
@@ -93,8 +93,6 @@ def find_split_folders(paths: Sequence[PurePosixPath], legacy: bool) -> tuple[in
         # Without a training folder beside it, a folder called "dev" or "test" is just a speaker or a song.
         if "train" in splits.values():
             return depth, dict(splits)
-        if legacy:
-            break
         if len(splits) == len(folders) > 1:  # as in LibriSpeech without its training set, where dev takes its place
             return depth, {folder: split if split == "test" else None for folder, split in splits.items()}
         if len(folders) != 1 or any(len(path.parts) == depth + 1 for path in paths):

@@ -117,7 +117,7 @@ def _decode_items(items: list[Item[Recording]], rate: int, channels: int) -> tup
 def _with_clips(item: Item, parts: dict[str, Clip]) -> Item[Clip]:
     """A copy of the item with cached clips in place of its recordings."""
     cached = replace(item, parts=parts)
-    return pad_stems(cached) if item.is_song and not item.legacy else cached
+    return pad_stems(cached) if item.is_song else cached
 
 
 def _warn_of_flaws(items: list[Item[Clip]]) -> None:
@@ -236,24 +236,6 @@ def _keep_to_known_speakers(found: dict[Split, list[Item[Recording]]], known: Se
         found["train"] = kept
 
 
-def _keep_name_of_moved_speaker(items: list[Item[Recording]], config: object) -> None:
-    """A flat folder is a speaker of the folder's name. If that has changed, a resumed run keeps the name that it knows.
-
-    Whether the audio is the same is checked later, when the run compares its fingerprints.
-    """
-    names = "speakers" if hasattr(config, "speakers") else "singers"
-    placeholders = getattr(type(config), names, ())  # the field's default, which is no recorded name
-    recorded = set(getattr(config, names, ())) - set(placeholders)
-    found = {item.group for item in items}
-    if len(found - recorded) == len(recorded - found) == 1:
-        (new_name,) = found - recorded
-        (old_name,) = recorded - found
-        warn_in_main_process(f"{new_name} is taken to be the run's speaker {old_name}")
-        for item in items:
-            if item.group == new_name:
-                item.group = old_name
-
-
 def _require_space_for_all(items: list[Item[Recording]], rate: int, channels: int) -> None:
     """Refuses sources that would fill the disk together. The cache checks each by itself only when its turn comes."""
     by_source: dict[str, list[Recording]] = defaultdict(list)
@@ -310,10 +292,8 @@ def load(
     all_found = found["train"] + found["valid"]
     with _tables_named_by_row(all_found):
         prepare(list(all_found))
-    if known_speakers is not None and not all_found[0].legacy:
+    if known_speakers is not None:
         _keep_to_known_speakers(found, known_speakers)
-    if args.resumes:
-        _keep_name_of_moved_speaker(found["train"] + found["valid"], args.model)
     for split_items in found.values():
         for source in dict.fromkeys(item.source for item in split_items):
             source_items = [item for item in split_items if item.source == source]

@@ -14,7 +14,6 @@ import numpy as np
 from ..audio import Sound, open_sound
 from ..audio.decoding import check_format
 from ..errors import UserError, require
-from .legacy import open_legacy_sound
 
 if TYPE_CHECKING:
     import datasets
@@ -38,7 +37,6 @@ class Recording:
     origin: Origin = ("", "")  # by this the cache tells which of its entries a new version supersedes
     size: int = 0  # the file's size in bytes, or 0 if it is not one file
     track: int | None = None  # index of the audio track, in place of the file's default one
-    legacy: bool = False  # decode it as release 0.1.0 did
 
     def __str__(self) -> str:
         return self.label
@@ -51,8 +49,6 @@ class Recording:
         content = self.file if isinstance(self.file, Path) else _read_cell(*self.file)
         if isinstance(content, Sound):
             return content
-        if self.legacy:
-            return open_legacy_sound(content)
         return open_sound(content, self.track, on_warning)
 
 
@@ -122,7 +118,6 @@ class Item(Generic[_Part]):
     _: KW_ONLY
     row: int | None = None  # its row, if it is one row of a table
     wrapper: str | None = None  # the top folder of its path, if that was passed over in naming its speaker
-    legacy: bool = False  # it was found by the rules of release 0.1.0, for a run that began with them
 
     @property
     def is_song(self) -> bool:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ..errors import UserError, require
 from ..flags import DataArgs, TrainArgs
-from .legacy import is_legacy
 from .recordings import Split
 
 # LOCATION:CONFIG or LOCATION:CONFIG:SPLITS. A location has two characters or more, so C: is not one.
@@ -44,7 +43,6 @@ class Request:
     config: str | None = None
     slices: list[SplitSlice] = field(default_factory=list)  # empty to take what suits the purpose
     columns: dict[str, str] = field(default_factory=dict)  # the column for each role
-    legacy: bool = False  # follow the rules of release 0.1.0
 
     @property
     def path(self) -> Path:
@@ -87,4 +85,4 @@ def make_request(source: str, args: DataArgs, purpose: Split) -> Request:
         raise UserError(f"--speaker_pattern is not a regular expression ({error})") from None
     require(all("=" in pair for pair in args.columns), "--columns takes ROLE=COLUMN, such as clean=target")
     columns = dict(pair.split("=", 1) for pair in args.columns)
-    return Request(location, purpose, config, slices, columns, is_legacy(args))
+    return Request(location, purpose, config, slices, columns)

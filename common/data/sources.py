@@ -43,12 +43,12 @@ def _has_shards(folder: Folder) -> bool:
     return any(path.suffix in SHARD_EXTENSIONS and path.stem != "metadata" for path in folder.paths)
 
 
-def _local_items(request: Request, layout: Layout, args: DataArgs) -> list[Item[Recording]]:
+def _local_items(request: Request, layout: Layout) -> list[Item[Recording]]:
     """Reads a folder as audio files if it has any, and otherwise as a table."""
     path = demo.folder(layout, request.purpose) if request.location == "demo" else request.path
     if path.is_file() and path.suffix in TABLE_FORMATS:
         return group_rows(load_table(request, path), layout, request, path.parent)
-    folder = Folder.scan(path, args.output_dir if isinstance(args, TrainArgs) else None, request.legacy)
+    folder = Folder.scan(path)
     items = group_files(folder, layout, request)
     if not items and _has_shards(folder):
         return group_rows(load_table(request, path), layout, request, path)
@@ -66,13 +66,13 @@ def _hub_items(request: Request, layout: Layout, repository: Repository | None) 
         return group_rows(load_table(request, None), layout, request, Path())
 
     folder = repository.folder()
-    if not _has_shards(folder) and not request.legacy:
+    if not _has_shards(folder):
         repository.fetch(str(path) for path in folder.paths if path.name in METADATA_NAMES)
         if request.config:  # repositories of audio files keep each configuration in a folder of its name
             folder = _subfolder(folder, request.config, request.location)
         if items := group_files(folder, layout, request):
             return items
-    is_saved = any(marker in repository.files for marker in SAVED_MARKERS) and not request.legacy
+    is_saved = any(marker in repository.files for marker in SAVED_MARKERS)
     if is_saved:
         repository.fetch(repository.files)
     return group_rows(load_table(request, repository.root if is_saved else None), layout, request, repository.root)
@@ -130,7 +130,7 @@ def _find_in_source(source: str, layout: Layout, args: DataArgs, split: Split) -
     request = make_request(source, args, split)
     repository = None
     if request.location == "demo" or request.path.exists():
-        items = _local_items(request, layout, args)
+        items = _local_items(request, layout)
     else:
         require(is_hub_id(source), f"{source} does not exist: give a folder, a Hub dataset id, or demo")
         repository = Repository.find(request.location)
@@ -146,11 +146,7 @@ def _find_in_source(source: str, layout: Layout, args: DataArgs, split: Split) -
 
     for item in items:
         item.source = source
-        item.legacy = request.legacy
-        if not request.legacy:
-            item.group = typed_form(item.group)
-        for recording in item.parts.values():
-            recording.legacy = request.legacy
+        item.group = typed_form(item.group)
     return items
 
 

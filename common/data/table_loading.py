@@ -50,7 +50,7 @@ def _load_file(path: Path, request: Request) -> dict[str, "datasets.Dataset"]:
 
     options = {"delimiter": "\t"} if path.suffix == ".tsv" else {}
     table = datasets.load_dataset(TABLE_FORMATS[path.suffix], data_files=str(path), split="train", **options)
-    return {"test" if _TEST_SHARD.match(path.name) and not request.legacy else "train": table}
+    return {"test" if _TEST_SHARD.match(path.name) else "train": table}
 
 
 def _load_saved(path: Path) -> dict[str, "datasets.Dataset"]:
@@ -93,8 +93,6 @@ def load_table(request: Request, path: Path | None) -> Table:
             splits = _load_file(path, request)
         elif path and any((path / marker).is_file() for marker in SAVED_MARKERS):
             splits = _load_saved(path)
-        elif request.legacy:
-            splits = dict(datasets.load_dataset(location, name=request.config))
         else:
             splits = _load_chosen_splits(location, request)
         slices = _choose_slices(list(map(str, splits)), request)

@@ -101,7 +101,7 @@ def _recordings(table: Table, column: str, request: Request, folder: Path) -> li
     cells = zip(table.places, audio_paths(table.rows, column), _has_content(table.rows, column), strict=True)
     for row, (place, path, has_content) in enumerate(cells):
         if path and not has_content:
-            from_working_folder = Path(path).exists() and (request.legacy or not (folder / path).exists())
+            from_working_folder = Path(path).exists() and not (folder / path).exists()
             recordings.append(from_file(Path(path) if from_working_folder else folder / path))
         else:
             label = f"{request.location} row {row}, {column}"

@@ -91,9 +91,6 @@ class TrainArgs(DataArgs):
     keep_snapshots: int = field(default=4, kw_only=True)
     # print the speakers or sources that are found in the data, and stop before decoding anything
     dry_run: bool = field(default=False, kw_only=True)
-    # rules by which audio is found and decoded: 1 for those of release 0.1.0, or 2
-    # (default: 2, or those with which the run began)
-    data_version: int | None = field(default=None, kw_only=True)
     # also keep the model in snapshots/ every N optimiser steps, whatever --keep_snapshots says
     snapshot_every: int | None = field(default=None, kw_only=True)
     # what --push_to_hub uploads: best, the best model, or checkpoint, which adds what another machine needs to resume
@@ -134,7 +131,6 @@ class TrainArgs(DataArgs):
         require(max(self.betas) < 1, "--betas must be under 1")
         require(self.segment_seconds >= 0.01, "--segment_seconds must be at least 0.01")
         require(self.seed < 2**32, f"--seed must be under {2**32}")
-        require(self.data_version in (None, 1, 2), "--data_version must be 1 or 2")
         for name in self.report_to:
             require(name in (*TRACKERS, "tensorboard"), f"--report_to takes {', '.join(TRACKERS)}, not {name!r}")
         for path in self.preview:

@@ -99,7 +99,6 @@ def _print_kept_flags(args: Args, without_record: Args) -> None:
     """Names the flags whose values come from the run's record, and not from the command or the preset."""
     others = own_flags(without_record)
     kept = {name: value for name, value in own_flags(args).items() if value != others[name]}
-    kept.pop("data_version", None)  # which every run records, and few commands give
     if kept:
         print_in_main_process(f"Keeping the run's {', '.join(format_flag(*flag) for flag in kept.items())}.")
 

@@ -36,8 +36,6 @@ MUSDB_VALIDATION = {
 
 def set_aside_sums(item: Item, wanted: Sequence[str]) -> None:
     """Removes the files that are sums of other stems, unless they are `wanted`, in place. A mix becomes the mixture."""
-    if item.legacy:
-        return
     for name in _MIXTURE_NAMES:
         if name in item.parts and name not in wanted:
             item.parts.setdefault("mixture", item.parts.pop(name))
@@ -89,7 +87,7 @@ def describe_wrong_sum(mixture: np.ndarray, total: np.ndarray) -> str | None:
 
 def check_mixture(item: Item) -> list[Item]:
     """Warns if a cached song's mixture is not the sum of its stems. The sum takes the place of a shifted mixture."""
-    if "mixture" not in item.parts or item.legacy:
+    if "mixture" not in item.parts:
         return [item]
     rate = item.parts["mixture"].rate
     samples = min(CHECKED_SECONDS * rate, length(item))
