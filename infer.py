@@ -73,7 +73,7 @@ def is_table(path: Path) -> bool:
         has_shards = any(file.suffix in SHARD_EXTENSIONS for file in location.rglob("*"))
         return location != path or (has_shards and not audio_files(location))
     if location.exists():
-        return location.suffix in TABLE_FORMATS
+        return location.suffix.lower() in TABLE_FORMATS
     is_file_name = location.suffix.lower() in {*EXTENSIONS, *TABLE_FORMATS, ".txt"}
     return is_hub_id(path.as_posix()) and not is_file_name
 

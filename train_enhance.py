@@ -124,7 +124,7 @@ def load_data(args: Args) -> tuple[data.Data, Callable[..., Example]]:
 
     noise_items = data.find(args.noise_dataset, "noise", args, "train")
     speech = data.load(args, "speech", rate, prepare=require_clean_only)
-    speech.extra = data.cache_items(noise_items, "Noise", rate)
+    speech.add_extra(data.cache_items(noise_items, "Noise", rate))
     mixer = Mixer(
         noises=data.clips(speech.extra),
         talkers=data.clips(speech.train),
@@ -143,8 +143,8 @@ def load_data_to_degrade(args: Args) -> tuple[data.Data, Chain]:
     sources = {"Noise": args.noise_dataset, "Music": args.music_dataset, "Rooms": args.room_dataset}
     found = {title: data.find(names, "noise", args, "train") for title, names in sources.items()}
     speech = data.load(args, "speech", rate, prepare=require_clean_only)
-    noise, music, rooms = (data.cache_items(items, title, rate) if items else [] for title, items in found.items())
-    speech.extra = noise + music + rooms
+    cached = [data.cache_items(items, title, rate) if items else [] for title, items in found.items()]
+    noise, music, rooms = map(speech.add_extra, cached)
     return speech, make_chain(args, speech.train, noise, music, rooms)
 
 

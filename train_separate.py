@@ -150,7 +150,15 @@ def load_data(args: Args) -> tuple[data.Data, list[Item]]:
     # `join` trains on the validation songs too.
     check = data.reject_unequal_lengths
     songs = data.load(
-        args, "songs", rate, channels, prepare=before_decoding, check=check, cut=check_mixture, join=args.train_on_valid
+        args,
+        "songs",
+        rate,
+        channels,
+        prepare=before_decoding,
+        check=check,
+        cut=check_mixture,
+        join=args.train_on_valid,
+        test=test_songs,
     )
     if args.valid_each_dataset and not args.valid_dataset and not args.train_on_valid:
         validation.hold_out_from_each_dataset(songs, args.valid_share)
@@ -210,7 +218,6 @@ PRESETS = {
         redraw_silence=3,
         gain=(0.3, 1.4),
         ema=(0.999,),
-        valid_each_dataset=True,
     ),
     "paper": Args(  # an epoch of MUSDB is about 4,800 steps at this batch size
         network=HybridDemucs,
@@ -233,7 +240,6 @@ PRESETS = {
         save_every=2400,
         diverged_loss=(0.25, 0.18),
         diverged_after=(100 * 4800, 180 * 4800),
-        valid_each_dataset=True,
     ),
 }
 PRESETS["htdemucs"] = replace(  # the same solver, without what is tuned to Hybrid Demucs

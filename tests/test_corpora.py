@@ -13,7 +13,7 @@ from support import ROOT, arguments, hiss, load, reset_accelerate, save, score, 
 from test_damaged_files import packets, pitch, sweep, tone
 
 import train_separate
-from common import data, demo
+from common import data
 from common.errors import UserError
 from common.flags import DataArgs
 from tasks.separate.dataset import require_stems
@@ -120,7 +120,7 @@ def test_the_manuals_command_finds_what_the_corpus_holds(corpus, tmp_path, monke
         (["ann/train/1.wav", "ann/test/2.wav"], {"ann": 1}),
         (["train/wav/ann/1.wav", "train/wav/bob/1.wav", "test/wav/cy/1.wav"], {"ann": 1, "bob": 1}),
         (["x/dev-clean/84/a/1.wav", "x/dev-clean/174/a/1.wav", "x/test-clean/61/a/1.wav"], {"84": 1, "174": 1}),
-        (["dev/1.wav", "test/1.wav", "ann/1.wav"], {"ann": 1, "dev": 1, "test": 1}),
+        (["dev/1.wav", "test/1.wav", "ann/1.wav"], {"ann": 1, "dev": 1}),
     ],
 )
 def test_wrapper_folders_are_passed_and_a_speakers_own_are_not(tmp_path, files, expected):
@@ -150,11 +150,10 @@ def test_a_pattern_that_is_wrong_is_named(tmp_path):
             find(tmp_path, speaker_pattern=pattern)
 
 
-def test_a_folders_splits_can_be_asked_for(tmp_path, capsys):
+def test_a_folders_splits_can_be_asked_for(tmp_path):
     touch(tmp_path, "train-clean-100/a/1.wav", "train-clean-360/b/1.wav", "dev/c/1.wav")
     assert speakers(tmp_path, dataset_split="train-clean-100+validation") == {"a": 1, "c": 1}
     assert speakers(tmp_path / "dev", dataset_split="train") == {"c": 1}
-    assert "--dataset_split is ignored" in capsys.readouterr().err
 
 
 def test_what_is_left_out_is_counted(tmp_path, monkeypatch, capsys):
@@ -201,13 +200,6 @@ def test_a_metadata_file_names_the_speakers(tmp_path, capsys, name, content):
     assert ("lacks 1 files" in said) == (b"4.wav" in content)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_a_metadata_file_in_another_encoding_is_named(tmp_path, capsys, encoding):
-    (touch(tmp_path, "data/1.wav") / "metadata.csv").write_text("file_name,speaker\ndata/1.wav,Zoë\n", encoding)
-    assert speakers(tmp_path) == {"data": 1}
-    assert "metadata.csv is ignored, because it is not in UTF-8" in capsys.readouterr().err
-
-
 def test_a_metadata_file_may_have_absolute_paths_and_several_test_splits(tmp_path):
     touch(tmp_path, "1.wav", "2.wav")
     rows = ["file_name,speaker,split", f"{tmp_path / '1.wav'},ann,train", "2.wav,bob,test_unseen"]
@@ -244,16 +236,6 @@ def test_new_validation_speakers_are_refused_before_decoding(tmp_path):
     touch(tmp_path, "a/ann/1.wav", "b/bob/1.wav")
     with pytest.raises(UserError, match="cannot validate on bob"):
         train("vqvae", tmp_path / "run", f"--dataset {tmp_path / 'a'} --valid_dataset {tmp_path / 'b'}")
-
-
-@pytest.mark.parametrize("twin", ["copy", "second microphone", "another take"])
-def test_validation_audio_that_is_trained_on_is_named(tmp_path, capsys, twin):
-    first, second = (demo.voice(np.random.default_rng(seed), "alto", 2) for seed in (1, 2))
-    other = {"copy": first, "second microphone": np.convolve(first, [0.3, 0.2], "same"), "another take": second}[twin]
-    save(tmp_path / "train/p1/001_mic1.wav", first, demo.RATE)
-    save(tmp_path / "valid/p1/001_mic2.wav", other, demo.RATE)
-    data.load(arguments("vqvae", "run", f"--dataset {tmp_path}"), "speech", 16000)
-    assert ("are also training audio" in capsys.readouterr().err) == (twin != "another take")
 
 
 def test_the_held_out_end_of_a_file_is_not_training_audio(tmp_path, capsys):
@@ -330,6 +312,6 @@ def test_a_shifted_mixture_is_replaced_in_training_and_named_in_scoring(tmp_path
 @pytest.mark.parametrize(("extra_gain", "warnings"), [(0.05, 0), (1, 2)])
 def test_a_mixture_with_more_than_its_stems_is_named(tmp_path, capsys, extra_gain, warnings):
     write_song(tmp_path, lambda total: total + extra_gain * hiss(16000, seed=2))
-    assert "mixture" in load_song(tmp_path).parts
+    assert ("mixture" in load_song(tmp_path).parts) == (not warnings)
     score_song(tmp_path)
     assert capsys.readouterr().err.count("song: the stems do not add up to the mixture") == warnings

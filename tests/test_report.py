@@ -179,7 +179,7 @@ def two_sets(tmp_path):
 
 
 def test_separation_scores_and_samples_each_data_set(two_sets, tmp_path):
-    run = train("separate", tmp_path / "run", two_sets)
+    run = train("separate", tmp_path / "run", f"{two_sets} --valid_each_dataset true")
     row = rows(run, "valid/nsdr")[0]
     (few,) = (value for name, value in row.items() if re.fullmatch("valid/nsdr_on_.*few", name))
     assert row["valid/nsdr"] == pytest.approx((row["valid/nsdr_on_demo"] + 2 * few) / 3)

@@ -4,13 +4,13 @@ loading.py        `load`, which does all that follows for a training script, up 
 sources.py        `find`, which lists the audio of any source:
   recordings.py     a file or cell (`Recording`), and those that belong together (`Item`)
   request.py        the configuration, splits and columns that are asked of a source
-  folders.py        items from files, with files.py (listing), layouts.py (paths) and metadata.py (metadata.csv)
-  tables.py         items from rows, with table_loading.py (splits) and row_names.py
+  folders.py        items from files, with files.py (listing) and layouts.py (paths and splits)
+  tables.py         items from rows, and metadata files, with table_loading.py (reading)
   hub.py            listing and fetching a repository
 cache.py          decodes each recording once, into a memory-mapped `Clip`
   store.py          the cache on disk, with shards.py (its files) and leases.py (which are in use)
 items.py          measures, cuts and checks cached items
-splits.py         holds out validation audio, and overlap.py notices what is also training audio
+splits.py         holds out validation audio, and keeps its copies out of training
 sampler.py        samples training examples from the items, and batches them
 """
 

@@ -1,25 +1,17 @@
 """Grouping the audio files of a folder, or of a Hub repository, into items."""
 
+import os
 import re
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from ..errors import UserError, require, warn_in_main_process
 from .files import EXTENSIONS, all_files, report_other_files
-from .layouts import (
-    PLACES,
-    STEM_TRACKS,
-    count_wrappers,
-    find_split_folders,
-    is_stem_file,
-    named_split,
-    voicebank_split,
-)
-from .metadata import METADATA_NAMES, Row, read_metadata
-from .recordings import Item, Layout, Recording, Split, from_file, listing, typed_form
+from .layouts import PLACES, STEM_TRACKS, VOICEBANK_FOLDER, count_wrappers, find_splits, is_stem_file, strictest_split
+from .recordings import Item, Layout, Recording, from_file, listing, typed_form
 from .request import Request
+from .table_loading import TABLE_FORMATS, WORKBOOKS
+from .tables import read_metadata
 
 
 @dataclass
@@ -49,131 +41,110 @@ class Folder:
         paths = [PurePosixPath("/".join(file.parts[depth:])) for file in all_files(source, is_written_by_run)]
         return cls(source, source.resolve().name, paths)
 
+    def tables(self) -> list[PurePosixPath]:
+        """The metadata files. A workbook counts only where it has not been saved in another format."""
+        found = [
+            path for path in self.paths if path.stem.lower() == "metadata" and path.suffix.lower() in TABLE_FORMATS
+        ]
+        saved = {path.parent for path in found if path.suffix.lower() not in WORKBOOKS}
+        return [path for path in found if path.suffix.lower() not in WORKBOOKS or path.parent not in saved]
+
 
 @dataclass
 class _File:
     path: PurePosixPath  # from the root
-    inner_path: PurePosixPath  # the same without the folder of its split
-    split: Split | None
-    split_name: str  # what a request calls its split
+    inner_path: PurePosixPath  # the same without the folders of splits
+    split_names: tuple[str, ...]
     speaker: str | None = None  # from a metadata file, in place of what the path says
+    is_omitted: bool = False  # a metadata file gives the speakers or splits of its neighbours, but not its own
 
 
-def _declare_splits(folder: Folder, paths: list[PurePosixPath]) -> list[_File]:
-    """Each file with the split that its folders declare."""
-    depth, splits = find_split_folders(paths)
-    files = []
-    for path in paths:
-        parts = path.parts
-        if len(parts) > depth + 1 and parts[depth] in splits:
-            inner_path = PurePosixPath(*parts[:depth], *parts[depth + 1 :])
-            files.append(_File(path, inner_path, splits[parts[depth]], parts[depth]))
-        else:
-            split = voicebank_split([folder.name, *parts[:-1]])
-            files.append(_File(path, path, split, split or ""))
-    return files
+def _apply_metadata(folder: Folder, files: list[_File], layout: Layout, request: Request) -> list[dict[str, _File]]:
+    """Gives the files the speakers and splits of their rows, in place. Returns each row's files by role."""
+    by_path = {typed_form(os.path.abspath(folder.root / file.path)): file for file in files}
+    is_one_folder = len({file.inner_path.parent for file in files}) == 1
+    rows = []
+    described = set()
+    for table in folder.tables():
+        title = folder.root / table
+        columns, labels = read_metadata(title, request, is_one_folder)
+        if not columns:
+            warn_in_main_process(f"{title} is taken for transcripts, so the folders name the speakers and splits")
+            continue
+        missing = []
+        found = []
+        for index, cells in enumerate(zip(*columns.values(), strict=True)):
+            names = {role: cell.replace("\\", "/") for role, cell in zip(columns, cells, strict=True) if cell}
+            paths = {role: typed_form(os.path.abspath(title.parent / name)) for role, name in names.items()}
+            missing += [names[role] for role, path in paths.items() if path not in by_path]
+            row = {role: by_path[path] for role, path in paths.items() if path in by_path}
+            speaker = labels["speaker"][index]
+            split = labels["split"][index]
+            for file in row.values():
+                described.add(file.path)
+                file.speaker = speaker or file.speaker
+                if split:  # it settles a folder whose name is unknown
+                    file.split_names = (*(name for name in file.split_names if strictest_split([name])), split)
+            if row and len(row) == len(paths):
+                found.append({role: replace(file, speaker=speaker) for role, file in row.items()})
+        rows += found
 
-
-def _apply_metadata(folder: Folder, files: list[_File], rows: list[Row]) -> list[tuple[Row, dict[str, _File]]]:
-    """Gives the files the speakers and splits of their rows. Returns each row whose files exist, with those by role."""
-    by_path = {typed_form(str(file.path)): file for file in files}
-    missing = [path for row in rows for path in row.files.values() if path not in by_path]
-    if missing:
-        warn_in_main_process(f"{folder.root} lacks {len(missing)} files that its metadata names: {listing(missing)}")
-
-    matched = []
-    for row in rows:
-        if all(path in by_path for path in row.files.values()):
-            matched.append((row, {role: by_path[path] for role, path in row.files.items()}))
-    for row, row_files in matched:
-        for file in row_files.values():
-            file.speaker = row.speaker
-            if row.split:
-                file.split = "test" if row.split.lower().startswith("test") else named_split(row.split)
-                file.split_name = row.split
-    return matched
-
-
-def _report_undescribed(folder: Folder, files: Sequence[_File]) -> None:
-    if files:
-        names = listing([str(file.path) for file in files])
-        warn_in_main_process(f"{folder.root}: {len(files)} files are left out, as its metadata omits them: {names}")
-
-
-def _items_from_rows(folder: Folder, matched: list[tuple[Row, dict[str, _File]]]) -> list[tuple[str, Item]]:
-    """An item for each row that names several files, with the name of its split. It is named after its input."""
-    items = []
-    for row, files in matched:
-        file = files.get("noisy") or files.get("mixture") or next(iter(files.values()))
-        is_named_by_folder = file.path.stem.lower() in files and len(file.inner_path.parts) > 1  # as SONG/vocals.wav
-        name = str(file.inner_path.parent if is_named_by_folder else file.inner_path.with_suffix(""))
-        parts = {role.lower(): from_file(folder.root / files[role].path) for role in sorted(files)}
-        group = (row.speaker or folder.name) if "clean" in parts else name
-        items.append((file.split_name, Item(name, group, parts, file.split)))
-    return items
-
-
-def _items_from_paths(folder: Folder, files: list[_File], layout: Layout) -> list[tuple[str, Item]]:
-    """The items that the layout makes of the files, each with the name of its split."""
-    wrappers = 0 if layout == "songs" else count_wrappers([file.inner_path for file in files])
-    items: dict[tuple[str, Split | None], tuple[str, Item]] = {}
+        if any(labels["split"]) or (layout == "speech" and any(labels["speaker"])):
+            require(
+                found, f"{title} names no file that exists, such as {listing(missing, 1)}: give paths from its folder"
+            )
+            for file in files:
+                file.is_omitted |= table.parent in file.path.parents
+        if missing:
+            warn_in_main_process(
+                f"{folder.root} lacks {len(missing)} files that its metadata names: {listing(missing)}"
+            )
+    has_sets = layout in ("pairs", "songs") and any(len(row) > 1 for row in rows)
     for file in files:
-        path = file.inner_path
+        file.is_omitted = (file.is_omitted or has_sets) and file.path not in described
+    return rows if has_sets else []
+
+
+def _item_from_row(folder: Folder, files: dict[str, _File]) -> Item[Recording]:
+    """The pair or song of a row that names several files. It is named after its input."""
+    file = files.get("noisy") or files.get("mixture") or next(iter(files.values()))
+    is_named_by_folder = file.path.stem.lower() in files and len(file.inner_path.parts) > 1  # as SONG/vocals.wav
+    name = str(file.inner_path.parent if is_named_by_folder else file.inner_path.with_suffix(""))
+    parts = {role.lower(): from_file(folder.root / files[role].path) for role in sorted(files)}
+    group = (file.speaker or folder.name) if "clean" in parts else name
+    return Item(name, group, parts, split_names=file.split_names)
+
+
+def _items_from_paths(folder: Folder, files: list[_File], layout: Layout) -> list[Item[Recording]]:
+    """The items that the layout makes of the files. Each takes the speaker and split of any of its files."""
+    wrappers = 0 if layout == "songs" else count_wrappers([file.inner_path for file in files])
+    items: dict[tuple[str, object], Item[Recording]] = {}
+    described = set()
+    for file, (path, folders) in zip(files, find_splits([file.path for file in files], layout), strict=True):
         name, group, role = PLACES[layout](path, folder.name)
         if wrappers:
             _, group, _ = PLACES[layout](PurePosixPath(*path.parts[wrappers:]), folder.name)
         tracks: dict[str, int | None] = {typed_form(role): None}
-        if layout != "songs":
-            group = file.speaker or group
-        elif is_stem_file(path):
+        if layout == "songs" and is_stem_file(path):
             name = group = str(path.with_suffix("").with_suffix(""))
             tracks = {stem: track for track, stem in enumerate(STEM_TRACKS)}
 
-        # The two files of a pair may come from systems that store accents differently.
-        key = typed_form(name) if layout == "pairs" else name
-        _, item = items.setdefault((key, file.split), (file.split_name, Item(name, group, {}, file.split)))
-        if layout == "pairs" and file.speaker:
+        # The two files of a pair may differ in how they store accents, and in the name of their split's folder.
+        key = (typed_form(name), strictest_split(folders) or folders) if layout == "pairs" else (name, folders)
+        item = items.setdefault(key, Item(name, group, {}))
+        item.split_names += file.split_names
+        if not file.is_omitted:
+            described.add(key)
+        if file.speaker and layout != "songs":
             item.group = file.speaker
-        if layout == "speech" and wrappers and not file.speaker:
+        elif layout == "speech" and wrappers:
             item.wrapper = path.parts[0]
         for role, track in tracks.items():
             recording = from_file(folder.root / file.path, track)
             if role in item.parts:
                 raise UserError(f"{recording} and {item.parts[role]} are both {role} of {name}: remove one")
             item.parts[role] = recording
-    return list(items.values())
-
-
-def _matching_split(wanted: str, names: Collection[str]) -> str | None:
-    """The split that is called `wanted`, or else by another plain word for it, as dev is for validation."""
-    if wanted in names:
-        return wanted
-    split = named_split(wanted) if wanted.isalpha() else None  # train-clean-100 has no other name
-    return next((name for name in names if split and name.isalpha() and named_split(name) == split), None)
-
-
-def _select_requested(items: list[tuple[str, Item]], request: Request) -> list[Item]:
-    """Keeps the splits that were asked for by name. They then serve the request's purpose, whatever they are called."""
-    by_name = defaultdict(list)
-    for split_name, item in items:
-        by_name[split_name or "train"].append(item)
-
-    is_undivided = not any(split_name for split_name, _ in items)
-    if is_undivided and request.path.exists() and not any(term.start or term.stop for term in request.slices):
-        warn_in_main_process(f"{request.location} has no splits, so --dataset_split is ignored for it")
-        return [item for _, item in items]
-
-    selected = []
-    for term in request.slices:
-        name = _matching_split(term.name, by_name)
-        if name is None:
-            warn_in_main_process(f"{request.location} has no split {term.name}, so --dataset_split is ignored for it")
-            return [item for _, item in items]
-        selected += [by_name[name][row] for row in term.rows(len(by_name[name]))]
-    require(selected, f"{request.location} has nothing in the part of its split that was asked for")
-    for item in selected:
-        item.split = None
-    return selected
+    return [item for key, item in items.items() if key in described]
 
 
 def group_files(folder: Folder, layout: Layout, request: Request) -> list[Item[Recording]]:
@@ -182,35 +153,24 @@ def group_files(folder: Folder, layout: Layout, request: Request) -> list[Item[R
     paths = [path for path in folder.paths if is_one_file or path.suffix.lower() in EXTENSIONS]
     if not paths:
         return []
-    tables = [] if is_one_file else [path for path in folder.paths if path.name in METADATA_NAMES]
-    report_other_files(request.location, set(folder.paths) - {*paths, *tables})
+    report_other_files(request.location, set(folder.paths) - {*paths, *folder.tables()})
+    own_split = (folder.name,) if VOICEBANK_FOLDER.fullmatch(folder.name) else ()
+    placed = zip(paths, find_splits(paths, layout), strict=True)
+    files = [_File(path, inner_path, own_split + names) for path, (inner_path, names) in placed]
 
-    files = _declare_splits(folder, paths)
-    columns = {} if layout == "noise" else request.columns
-    rows = [row for table in tables for row in read_metadata(folder.root, table, columns)]
-    matched = _apply_metadata(folder, files, rows)
-    described = {file.path for _, row_files in matched for file in row_files.values()}
-    undescribed = [file for file in files if file.path not in described]
-    if layout in ("pairs", "songs") and any(len(row.files) > 1 for row, _ in matched):
-        _report_undescribed(folder, undescribed)
-        items = _items_from_rows(folder, matched)
-    else:
-        # Beside files whose speakers are given, the others would make up a speaker named after their folder.
-        if layout == "speech" and matched and (columns or any(file.speaker for file in files)):
-            table_folders = {table.parent for table in tables}
-            omitted = {file.path: file for file in undescribed if table_folders.intersection(file.path.parents)}
-            _report_undescribed(folder, list(omitted.values()))
-            files = [file for file in files if file.path not in omitted]
-        items = _items_from_paths(folder, files, layout)
-
-    if request.slices:
-        return _select_requested(items, request)
-    return [item for _, item in items]
+    rows = _apply_metadata(folder, files, layout, request)
+    items = [_item_from_row(folder, row) for row in rows] or _items_from_paths(folder, files, layout)
+    used = {recording.file for item in items for recording in item.parts.values()}
+    if omitted := [str(file.path) for file in files if file.is_omitted and folder.root / file.path not in used]:
+        problem = f"{len(omitted)} files are left out, as its metadata omits them"
+        warn_in_main_process(f"{folder.root}: {problem}: {listing(omitted)}")
+    return items
 
 
 def folder_items(source: Path, layout: Layout) -> list[Item[Recording]]:
     """Groups the audio files below a folder into items, with the splits that it declares. One file is one item."""
-    return group_files(Folder.scan(source), layout, Request(str(source)))
+    items = group_files(Folder.scan(source), layout, Request(str(source)))
+    return [replace(item, split=strictest_split(item.split_names)) for item in items]
 
 
 def apply_speaker_pattern(items: list[Item], pattern: str, folder_name: str) -> list[Item]:

@@ -1,18 +1,28 @@
 """What a file's path says of it: its item, its speaker or song, its role and its split."""
 
+import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePosixPath
 
 from .recordings import Layout, Split
 
-# The split meant by the word that either pattern below captures.
-SPLITS: dict[str, Split] = {"train": "train", "val": "valid", "dev": "valid", "test": "test"}
-# A folder that holds a split, such as train, validation or LibriSpeech's dev-clean.
-SPLIT_FOLDER = re.compile(r"(train|val|dev|test)(ing|id|idation)?(-(clean|other)(-\d+)?)?", re.IGNORECASE)
+# The words for each split, from the most strictly held out to the least.
+SPLITS: dict[Split, str] = {
+    "test": r"test(ing)?|eval(uation)?|(hold|held)[-_ ]?out",
+    "valid": r"val(id(ation|ate)?)?|dev(el(opment)?)?",
+    "train": r"train(ing)?",
+}
+_WORD = "|".join(SPLITS.values())
+_QUALIFIER = r"[\W_\d]|set|split|data|wav|audio|file|clip|song|speaker|spk|s|clean|noisy|other|(un)?seen"
+# A folder whose name says nothing but its split, such as test, eval_set, dev-clean or clean_trainset_28spk_wav.
+SPLIT_FOLDER = re.compile(rf"([\W_\d]|clean|noisy|wav|audio|data)*({_WORD})({_QUALIFIER})*", re.IGNORECASE)
+# A name that is a person's as well as a split's.
+_FIRST_NAME = re.compile(r"[\W_\d]*(dev|val)([\W_\d]|wavs?|audio|songs)*", re.IGNORECASE)
 # A folder of VoiceBank-DEMAND, such as clean_trainset_28spk_wav.
-VOICEBANK_FOLDER = re.compile(r"(?:(?:clean|noisy)_)?(train|val|test)set_\w+")
+VOICEBANK_FOLDER = re.compile(r"(?:(?:clean|noisy)_)?(?:train|val|test)set_\w+")
 # The word "clean" or "noisy" in a folder's name.
 ROLE = re.compile(r"(?<![a-z])(clean|noisy)(?![a-z])", re.IGNORECASE)
 # The tracks of a Native Instruments stem file, as MUSDB18 fills them.
@@ -58,18 +68,20 @@ def is_stem_file(path: PurePosixPath) -> bool:
     return path.name.lower().endswith((".stem.mp4", ".stem.m4a"))
 
 
+@functools.cache
 def named_split(name: str) -> Split | None:
-    """The split that a folder of this name holds, if any."""
-    match = SPLIT_FOLDER.fullmatch(name)
-    return SPLITS[match[1].lower()] if match else None
-
-
-def voicebank_split(folders: Sequence[str]) -> Split | None:
-    """The split of the first of these folders that is named as in VoiceBank-DEMAND, if any."""
-    for folder in folders:
-        if match := VOICEBANK_FOLDER.fullmatch(folder):
-            return SPLITS[match[1]]
+    """The split for which a name has a whole word, if any: test_unseen is a test split, and latest is none."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    for split, word in SPLITS.items():
+        if re.search(rf"(?<![a-z])({word})(s|set|data|split)?(?![a-z])", words):
+            return split
     return None
+
+
+def strictest_split(names: Iterable[str]) -> Split | None:
+    """The split of audio that has all these names: the one that holds it out the most."""
+    splits = set(map(named_split, names))
+    return next((split for split in SPLITS if split in splits), None)
 
 
 def count_wrappers(paths: Sequence[PurePosixPath]) -> int:
@@ -85,16 +97,38 @@ def count_wrappers(paths: Sequence[PurePosixPath]) -> int:
     return 0
 
 
-def find_split_folders(paths: Sequence[PurePosixPath]) -> tuple[int, dict[str, Split | None]]:
-    """The depth of the folders that hold the splits, and the split of each. There may be none."""
-    for depth in itertools.count():
-        folders = {path.parts[depth] for path in paths if len(path.parts) > depth + 1}
-        splits = {folder: split for folder in folders if (split := named_split(folder))}
-        # Without a training folder beside it, a folder called "dev" or "test" is just a speaker or a song.
-        if "train" in splits.values():
-            return depth, dict(splits)
-        if len(splits) == len(folders) > 1:  # as in LibriSpeech without its training set, where dev takes its place
-            return depth, {folder: split if split == "test" else None for folder, split in splits.items()}
-        if len(folders) != 1 or any(len(path.parts) == depth + 1 for path in paths):
-            break
-    return 0, {}
+def _split_folders(siblings: set[str], may_be_content: set[str]) -> set[str]:
+    """Which of the folders within one parent are splits. Beside a training split all are, whatever they are called."""
+    named = {name for name in siblings if SPLIT_FOLDER.fullmatch(name) and named_split(name)}
+    first_names = set(filter(_FIRST_NAME.fullmatch, named))
+    certain = named - first_names - may_be_content
+    is_all_splits = len(named) == len(siblings) > 1 and named != first_names
+    return siblings if is_all_splits or "train" in map(named_split, certain) else certain
+
+
+def find_splits(paths: Sequence[PurePosixPath], layout: Layout) -> list[tuple[PurePosixPath, tuple[str, ...]]]:
+    """For each file, its path without the folders of splits, and the names of those folders, at any depth."""
+    subfolders = defaultdict(set)
+    may_be_content = defaultdict(set)  # a song may have any title, and a train is a kind of noise
+    for path in paths:
+        for depth, name in enumerate(path.parts[:-1]):
+            subfolders[path.parts[:depth]].add(name)
+            is_song = layout == "songs" and depth == len(path.parts) - 2 and not is_stem_file(path)
+            if is_song or (layout == "noise" and name.lower() == "train"):
+                may_be_content[path.parts[:depth]].add(name)
+    splits = {parent: _split_folders(names, may_be_content[parent]) for parent, names in subfolders.items()}
+    # Folders such as clean_trainset and noisy_trainset stay in the path, which needs their roles.
+    with_roles = {parent for parent, names in splits.items() if any("noisy" in name.lower() for name in names)}
+
+    found = []
+    for path in paths:
+        kept = []
+        names = []
+        for depth, name in enumerate(path.parts[:-1]):
+            parent = path.parts[:depth]
+            if name in splits[parent]:
+                names.append(name)
+            if name not in splits[parent] or (parent in with_roles and ROLE.search(name)):
+                kept.append(name)
+        found.append((PurePosixPath(*kept, path.name), tuple(names)))
+    return found

@@ -1,11 +1,11 @@
 """From sources to cached training and validation items."""
 
 import hashlib
+import os
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,10 +16,9 @@ from ..errors import require, warn_in_main_process
 from ..flags import TrainArgs
 from .cache import VERSION, Clip, cache_recordings, require_cache_space
 from .items import Check, clips, length, pad_stems, reject_silence
-from .overlap import repeated_in_training
 from .recordings import Item, Layout, Recording, Split, listing, respell_groups
-from .sources import find
-from .splits import hold_out
+from .sources import find_with_test
+from .splits import hold_out, without_held_out
 from .store import Entry, Recipe, fetch
 
 
@@ -31,6 +30,31 @@ class Data:
     valid: list[Item[Clip]]  # at most --max_eval_files items
     summary: str  # a sentence on the amount of audio, for the log and the report
     extra: list[Item[Clip]] = field(default_factory=list)  # other audio that training uses, such as noise
+    held_out: list[Item[Clip]] = field(default_factory=list)  # all the validation and test audio
+
+    def drop_held_out(self, items: list[Item[Clip]]) -> list[Item[Clip]]:
+        """The items that may be trained on. The others are named, and there must be some left."""
+        kept = without_held_out(items, self.held_out)
+        kept_ids = set(map(id, kept))
+        if dropped := [clips([item])[0].label for item in items if id(item) not in kept_ids]:
+            require(kept, f"nothing is left to train on, since all is validation or test audio too: {listing(dropped)}")
+            warn_in_main_process(f"{len(dropped)} items are not trained on, as they are held out: {listing(dropped)}")
+        return kept
+
+    def add_extra(self, items: list[Item[Clip]]) -> list[Item[Clip]]:
+        """Adds noise or other audio that training mixes in, without what is held out. Returns what it added."""
+        items = [item for item in items if item.split != "valid"]
+        sources = {item.source for item in self.valid}
+        if (
+            items
+            and all(_has_source_of(item, sources) for item in items)
+            and not without_held_out(items, self.held_out)
+        ):
+            self.summary += " The validation audio also serves as noise in training, as its source was named for both."
+        else:
+            items = self.drop_held_out(items)
+        self.extra += items
+        return items
 
     def identity(self) -> dict[str, str]:
         """Fingerprints of the training and the validation audio, which a resumed run compares with its own.
@@ -41,6 +65,11 @@ class Data:
             "training audio": _fingerprint(self.train + self.extra),
             "validation audio": _fingerprint(self.valid),
         }
+
+
+def _has_source_of(item: Item[Clip], sources: set[str]) -> bool:
+    """Whether an item's source is among these, however their paths are spelled."""
+    return any(os.path.realpath(item.source) == os.path.realpath(source) for source in sources)
 
 
 def _fingerprint(items: list[Item[Clip]]) -> str:
@@ -169,22 +198,6 @@ def cache_items(
     return usable
 
 
-@contextmanager
-def _tables_named_by_row(items: list[Item[Recording]]) -> Iterator[None]:
-    """Within the block, the items of a table are named SOURCE/ROW, whatever ids the table has.
-
-    Tasks read meaning into the names of files, such as MUSDB's validation songs or a noisy/ folder. Those rules are for
-    folders. Applied to a table's ids they would change its split, and runs that were trained on it could not resume.
-    """
-    names = [item.name for item in items]
-    for item in items:
-        if item.row is not None:
-            item.name = f"{Path(item.source).name}/{item.row}"
-    yield
-    for item, name in zip(items, names, strict=True):
-        item.name = name
-
-
 def _describe_split(train: list[Item[Clip]], valid: list[Item[Clip]], rate: int, joined: bool, is_demo: bool) -> str:
     """A sentence on how much audio is used for training and for validation."""
     summary = f"Training on {describe_size(train, rate)}; validating on "
@@ -245,12 +258,13 @@ def _require_space_for_all(items: list[Item[Recording]], rate: int, channels: in
         require_cache_space(by_source, rate, channels)
 
 
-def _warn_of_overlap(valid: list[Item[Clip]], train: list[Item[Clip]]) -> None:
-    pairs = repeated_in_training(valid, train)
-    if pairs:
-        example = " and ".join(clip.label for clip in pairs[0])
-        problem = f"{len(pairs)} of the {len(valid)} validation items are also training audio, such as {example}"
-        warn_in_main_process(f"{problem}. The validation scores will flatter the model")
+def _decode_test(items: list[Item[Recording]], rate: int, channels: int) -> list[Item[Clip]]:
+    """Caches test items, to compare the training audio with. Files that were left on the Hub are passed over."""
+    by_source = defaultdict(list)
+    for item in items:
+        if all(not isinstance(part.file, Path) or part.file.exists() for part in item.parts.values()):
+            by_source[item.source].append(item)
+    return [item for members in by_source.values() for item in _decode_items(members, rate, channels)[0]]
 
 
 def load(
@@ -265,6 +279,7 @@ def load(
     join: bool = False,
     cut: Callable[[Item[Clip]], list[Item[Clip]]] = lambda item: [item],
     known_speakers: Sequence[str] | None = None,
+    test: Sequence[Item[Recording]] = (),
 ) -> Data:
     """Finds, caches and splits the audio of --dataset and --valid_dataset, at this sample rate and channel count.
 
@@ -283,15 +298,16 @@ def load(
     generalise to unseen ones. `join` trains on the validation audio too. `known_speakers` is for a model that can
     validate only on speakers that it has learned, and names those that it knows before this training.
 
+    Training audio that is also validation audio, in a declared test split or among `test` is dropped, unless the very
+    same source was named for both.
+
     What was found is printed before anything is decoded, and --dry_run exits there.
     """
-    found: dict[Split, list[Item[Recording]]] = {
-        "train": find(args.dataset, layout, args, "train"),
-        "valid": find(args.valid_dataset, layout, args, "valid"),
-    }
-    all_found = found["train"] + found["valid"]
-    with _tables_named_by_row(all_found):
-        prepare(list(all_found))
+    found: dict[Split, list[Item[Recording]]] = {}
+    needs_speakers = known_speakers is not None
+    found["train"], test_split = find_with_test(args.dataset, layout, args, "train", needs_speakers)
+    found["valid"], other_test_split = find_with_test(args.valid_dataset, layout, args, "valid", needs_speakers)
+    prepare(found["train"] + found["valid"])
     if known_speakers is not None:
         _keep_to_known_speakers(found, known_speakers)
     for split_items in found.values():
@@ -309,19 +325,34 @@ def load(
     items = cache_and_cut("train", "Data")
     train = [item for item in items if item.split != "valid"]
     valid = [item for item in items if item.split == "valid"]
+    named = _decode_test(list(test), rate, channels)  # what a flag holds out
+    held_out = _decode_test(test_split + other_test_split, rate, channels)
     if args.valid_dataset:
+        held_out += [] if join else valid
         valid = cache_and_cut("valid", "Validation data")
-    elif not valid:
-        train, valid = hold_out(train, args.valid_share, new_groups)
+        named += [] if join else valid
+    else:
+        if not valid:
+            train, valid = hold_out(train, args.valid_share, new_groups)
+        held_out += [] if join else valid
     if join:
-        train = list(items)  # includes whatever was declared or held out for validation
-        if args.valid_dataset:
-            train += valid
+        train = items + valid if args.valid_dataset else items
     require(train, "nothing is left to train on: --dataset holds only validation audio")
 
-    summary = _describe_split(train, valid, rate, joined=join, is_demo="demo" in args.dataset)
-    PartialState().print(summary)
-    scored = _evenly_spaced(valid or train, args.max_eval_files)
-    if valid and not join:
-        _warn_of_overlap(scored, train)
-    return Data(train, scored, summary)
+    # Scoring on training audio is meant only where both flags name one source, and that declares no such split.
+    sources = defaultdict(set)
+    for item in items:
+        sources[clips([item])[0].digest].add(item.source)
+    apart = [
+        item
+        for item in named
+        if item.split in ("valid", "test") or not _has_source_of(item, sources[clips([item])[0].digest])
+    ]
+    audio = Data(train, [], "", held_out=held_out + apart)
+    audio.train = audio.drop_held_out(train)
+    audio.valid = _evenly_spaced(valid or audio.train, args.max_eval_files)
+    audio.summary = _describe_split(audio.train, valid, rate, joined=join, is_demo="demo" in args.dataset)
+    if len(apart) < len(named):
+        audio.summary += " The same source was named for training and for scoring, so the scores are on training audio."
+    PartialState().print(audio.summary)
+    return audio

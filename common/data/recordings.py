@@ -116,6 +116,7 @@ class Item(Generic[_Part]):
     split: Split | None = None  # the split that the data set itself puts it in, if any
     source: str = ""  # the folder, file or Hub id that it came from, as the user gave it
     _: KW_ONLY
+    split_names: tuple[str, ...] = ()  # what its folders and its table call its split
     row: int | None = None  # its row, if it is one row of a table
     wrapper: str | None = None  # the top folder of its path, if that was passed over in naming its speaker
 

@@ -2,11 +2,13 @@
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import UserError, require
 from ..flags import DataArgs, TrainArgs
+from .layouts import named_split
 from .recordings import Split
 
 # LOCATION:CONFIG or LOCATION:CONFIG:SPLITS. A location has two characters or more, so C: is not one.
@@ -22,6 +24,12 @@ class SplitSlice:
     name: str
     start: str | None = None
     stop: str | None = None
+
+    def matches(self, names: Collection[str]) -> set[str]:
+        """Its own name among `names`. Failing that, a plain word such as dev takes each split of its kind."""
+        same = {name for name in names if name.lower() == self.name.lower()}
+        split = named_split(self.name) if self.name.isalpha() else None
+        return same or {name for name in names if split and named_split(name) == split}
 
     def rows(self, count: int) -> range:
         """The rows that it takes from a split of `count` rows."""
@@ -42,7 +50,8 @@ class Request:
     purpose: Split = "train"  # what the audio is wanted for
     config: str | None = None
     slices: list[SplitSlice] = field(default_factory=list)  # empty to take what suits the purpose
-    columns: dict[str, str] = field(default_factory=dict)  # the column for each role
+    columns: dict[str, str] = field(default_factory=dict)  # the column for each role, or "" for none
+    needs_speakers: bool = False  # the model learns each voice, so speakers that are in doubt are refused
 
     @property
     def path(self) -> Path:
@@ -77,7 +86,8 @@ def make_request(source: str, args: DataArgs, purpose: Split) -> Request:
             splits = splits or args.dataset_split
     slices = _parse_splits(splits) if splits else []
     for term in slices:
-        require(purpose == "test" or "test" not in term.name, f"{source}, split {splits}: a test split is only scored")
+        is_allowed = purpose == "test" or named_split(term.name) != "test"
+        require(is_allowed, f"{source}, split {splits}: a test split is only scored")
 
     try:
         re.compile(args.speaker_pattern or "")

@@ -1,5 +1,8 @@
 """Finding the audio in a folder, a table, a Hub dataset or `demo`, and grouping it into items. Nothing is decoded."""
 
+import re
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from .. import demo
@@ -8,29 +11,15 @@ from ..flags import DataArgs, TrainArgs
 from .files import EXTENSIONS, audio_files
 from .folders import Folder, apply_speaker_pattern, folder_items, group_files
 from .hub import Repository
-from .layouts import ROLE
-from .metadata import METADATA_NAMES
+from .layouts import ROLE, SPLIT_FOLDER, named_split, strictest_split
 from .recordings import Item, Layout, Recording, Split, from_file, listing, require_roles, typed_form
 from .request import Request, make_request, split_source
-from .table_loading import SAVED_MARKERS, SHARD_EXTENSIONS, TABLE_FORMATS, load_table
-from .tables import group_rows
+from .table_loading import SAVED_MARKERS, SHARD_EXTENSIONS, TABLE_FORMATS
+from .tables import table_items
 
-__all__ = [
-    "EXTENSIONS",
-    "ROLE",
-    "Item",
-    "Layout",
-    "Recording",
-    "Split",
-    "audio_files",
-    "find",
-    "folder_items",
-    "from_file",
-    "is_hub_id",
-    "listing",
-    "require_roles",
-    "table_items",
-]
+__all__ = ["EXTENSIONS", "ROLE", "Recording", "audio_files", "find", "folder_items", "from_file", "require_roles"]
+# The name of a folder or table that says what it holds, and not whose voice that is.
+_CONTAINER = re.compile(r"(wav|wave|flac|mp3|audio|clip|recording|vocal|raw|clean|data|metadata|list|train)s?[\d_k]*")
 
 
 def is_hub_id(source: str) -> bool:
@@ -40,34 +29,33 @@ def is_hub_id(source: str) -> bool:
 
 
 def _has_shards(folder: Folder) -> bool:
-    return any(path.suffix in SHARD_EXTENSIONS and path.stem != "metadata" for path in folder.paths)
+    return any(path.suffix in SHARD_EXTENSIONS and path.stem.lower() != "metadata" for path in folder.paths)
 
 
-def _local_items(request: Request, layout: Layout) -> list[Item[Recording]]:
+def _local_items(request: Request, layout: Layout, is_only_source: bool) -> list[Item[Recording]]:
     """Reads a folder as audio files if it has any, and otherwise as a table."""
     path = demo.folder(layout, request.purpose) if request.location == "demo" else request.path
-    if path.is_file() and path.suffix in TABLE_FORMATS:
-        return group_rows(load_table(request, path), layout, request, path.parent)
+    if path.is_file() and path.suffix.lower() in TABLE_FORMATS:
+        return table_items(request, layout, path, path.parent)
     folder = Folder.scan(path)
     items = group_files(folder, layout, request)
     if not items and _has_shards(folder):
-        return group_rows(load_table(request, path), layout, request, path)
-
-    if request.config:
-        warn_in_main_process(f"{request.location} holds audio files, so --dataset_config is ignored for it")
-    if request.columns and layout != "noise" and not any(path.name in METADATA_NAMES for path in folder.paths):
-        warn_in_main_process(f"{request.location} has no table, so --columns is ignored for it")
+        return table_items(request, layout, path, path)
+    if is_only_source:  # among several, the flags may be meant for another
+        require(not request.config, f"{request.location} holds audio files, so it has no --dataset_config")
+        has_labels = request.columns.get("speaker") or request.columns.get("split")
+        require(not has_labels or folder.tables(), f"{request.location} has no metadata.csv for --columns to describe")
     return items
 
 
 def _hub_items(request: Request, layout: Layout, repository: Repository | None) -> list[Item[Recording]]:
     """Reads a repository as a table if it has shards, and otherwise as the same folder. No audio file is fetched."""
     if repository is None:  # `datasets` may have it in its cache, and otherwise gives the reason
-        return group_rows(load_table(request, None), layout, request, Path())
+        return table_items(request, layout, None, Path())
 
     folder = repository.folder()
     if not _has_shards(folder):
-        repository.fetch(str(path) for path in folder.paths if path.name in METADATA_NAMES)
+        repository.fetch(map(str, folder.tables()))
         if request.config:  # repositories of audio files keep each configuration in a folder of its name
             folder = _subfolder(folder, request.config, request.location)
         if items := group_files(folder, layout, request):
@@ -75,7 +63,7 @@ def _hub_items(request: Request, layout: Layout, repository: Repository | None) 
     is_saved = any(marker in repository.files for marker in SAVED_MARKERS)
     if is_saved:
         repository.fetch(repository.files)
-    return group_rows(load_table(request, repository.root if is_saved else None), layout, request, repository.root)
+    return table_items(request, layout, repository.root if is_saved else None, repository.root)
 
 
 def _subfolder(folder: Folder, name: str, source: str) -> Folder:
@@ -86,28 +74,50 @@ def _subfolder(folder: Folder, name: str, source: str) -> Folder:
     return Folder(folder.root / name, name, paths) if paths else folder
 
 
-def table_items(source: str, layout: Layout, args: DataArgs, split: Split) -> list[Item[Recording]]:
-    """Makes an item of each row of a Hub dataset or a table's file, named by the row's id or file if it has one."""
-    request = make_request(source, args, split)
-    path = request.path
-    table = load_table(request, path if path.exists() else None)
-    return group_rows(table, layout, request, path.parent if path.is_file() else path)
+def _take_requested(items: list[Item[Recording]], request: Request) -> list[Item[Recording]]:
+    """The splits that were asked for by name. They lose that name, and so serve the request's purpose."""
+    is_undivided = not any(item.split_names for item in items)
+    unnamed = ("train", request.purpose) if is_undivided else ("train",)
+    names = {name for item in items for name in item.split_names or unnamed}
+    selected = []
+    for term in request.slices:
+        wanted = term.matches(names)
+        require(wanted, f"{request.location} has no split {term.name}, only {listing(sorted(names), 20)}")
+        members = [item for item in items if wanted.intersection(item.split_names or unnamed)]
+        for row in term.rows(len(members)):
+            item = members[row]
+            others = [name for name in item.split_names if name not in wanted]
+            others = [name for name in others if not named_split(name) or named_split(name) != named_split(term.name)]
+            selected.append(replace(item, split=strictest_split(others), split_names=tuple(others)))
+    require(selected, f"{request.location} has nothing in the part of its split that was asked for")
+    return selected
 
 
-def _select_split(items: list[Item[Recording]], source: str, split: Split) -> list[Item[Recording]]:
-    """Keeps the items of one source that may be used for `split`.
+def _select_split(items: list[Item[Recording]], request: Request) -> list[Item[Recording]]:
+    """Keeps the items of one source that may be used for the request's purpose.
 
     Validation and testing take the split that the source declares for them, if it does. Training keeps the declared
     validation items too, for `load` to set apart. Only testing ever gets test items.
     """
-    declared = [item for item in items if item.split == split]
-    if split != "train" and declared:
+    source = request.location
+    if request.slices:
+        items = _take_requested(items, request)
+    declared = [item for item in items if item.split == request.purpose]
+    if request.purpose != "train" and declared:
+        if len(declared) < len(items) and items[0].row is not None:
+            warn_in_main_process(f"{source}: only the {len(declared)} rows of its {request.purpose} split are used")
         return declared
-    not_test = [item for item in items if item.split != "test"]
-    require(not_test, f"{source} holds only a test split, which is never trained or validated on")
-    if len(not_test) < len(items):
-        warn_in_main_process(f"{source}: its test split ({len(items) - len(not_test)} items) is left for score.py")
-    return not_test
+    kept = [item for item in items if item.split != "test"]
+    require(kept, f"{source} holds only a test split, which is never trained or validated on")
+    unknown = listing(sorted({name for item in kept for name in item.split_names if not named_split(name)}))
+    remedy = "call it train, valid or test, or name the splits to use, as in --dataset_split train or SOURCE::train"
+    require(not unknown, f"{source} has the unknown split {unknown}: {remedy}")
+    if len(kept) < len(items):
+        warn_in_main_process(f"{source}: its test split ({len(items) - len(kept)} items) is left for score.py")
+    if request.purpose == "train" and all(item.split == "valid" for item in kept):  # as in LibriSpeech's dev-clean
+        warn_in_main_process(f"{source} has no training split, so its validation split serves as one")
+        return [replace(item, split=None) for item in kept]
+    return kept
 
 
 def _select_by_pattern(items: list[Item[Recording]], request: Request, args: DataArgs) -> list[Item[Recording]]:
@@ -126,30 +136,69 @@ def _select_by_pattern(items: list[Item[Recording]], request: Request, args: Dat
     return matched
 
 
-def _find_in_source(source: str, layout: Layout, args: DataArgs, split: Split) -> list[Item[Recording]]:
-    request = make_request(source, args, split)
+def _keep_speakers_apart(items: list[Item[Recording]], needs_speakers: bool) -> None:
+    """Where several sources have a speaker such as wavs, names each after the nearest other folder, in place."""
+    speakers = defaultdict(set)
+    for item in items:
+        speakers[item.source].add(item.group)
+    for item in items:
+        sharing = [source for source, names in speakers.items() if item.group in names]
+        if len(sharing) > 1 and _CONTAINER.fullmatch(item.group.lower()):
+            path = Path(split_source(item.source)[0]).expanduser().absolute()
+            folders = path.parent.parts if path.is_file() else path.parts
+            item.group = typed_form([name for name in folders if not _CONTAINER.fullmatch(name.lower())][-1])
+        elif len(sharing) > 1 and needs_speakers and item.row is None and item.name.startswith(f"{item.group}/"):
+            problem = f"{' and '.join(sharing)} each hold only the folder {item.group}, which may be one speaker or not"
+            remedy = "give those folders themselves if it is, or else --speaker_pattern '^([^/]+)/'"
+            require(any(len(speakers[source]) > 1 for source in sharing), f"{problem}: {remedy}")
+
+
+def _find_in_source(source: str, layout: Layout, request: Request, args: DataArgs) -> tuple[list[Item], list[Item]]:
     repository = None
     if request.location == "demo" or request.path.exists():
-        items = _local_items(request, layout)
+        found = _local_items(request, layout, args.dataset == [source])
     else:
         require(is_hub_id(source), f"{source} does not exist: give a folder, a Hub dataset id, or demo")
         repository = Repository.find(request.location)
-        items = _hub_items(request, layout, repository)
-    require(items, f"{source} holds no audio files")
+        found = _hub_items(request, layout, repository)
+    require(found, f"{source} holds no audio files")
+    for item in found:
+        item.source = source
+        item.group = typed_form(item.group)
+        item.split = strictest_split(item.split_names)
 
-    items = _select_split(items, source, split)
+    items = _select_split(found, request)
     if args.speaker_pattern and layout != "noise":
         require(layout != "songs", "--speaker_pattern does not apply to songs")
         items = _select_by_pattern(items, request, args)
     if repository and not (isinstance(args, TrainArgs) and args.dry_run):
         repository.fetch_items(items)
+    return items, [item for item in found if item.split == "test"]
 
-    for item in items:
-        item.source = source
-        item.group = typed_form(item.group)
-    return items
+
+def find_with_test(
+    sources: list[str], layout: Layout, args: DataArgs, split: Split, needs_speakers: bool = False
+) -> tuple[list[Item[Recording]], list[Item[Recording]]]:
+    """What `find` gives, and the test items that the sources declare. `needs_speakers` refuses doubtful speakers."""
+    needs_speakers = needs_speakers and not args.speaker_pattern
+    items = []
+    test = []
+    for source in sources:
+        request = make_request(source, args, split)
+        request.needs_speakers = needs_speakers
+        if layout == "noise":
+            request.columns = {}
+        is_test = SPLIT_FOLDER.fullmatch(request.path.stem) and named_split(request.path.stem) == "test"
+        if is_test and split == "train":  # as a shell gives it for CORPUS/*
+            require(len(sources) == 1, f"{source} is a test split, which is never trained on: leave it out")
+        found, declared_test = _find_in_source(source, layout, request, args)
+        items += found
+        test += declared_test
+    if layout == "speech":
+        _keep_speakers_apart(items, needs_speakers)
+    return items, test
 
 
 def find(sources: list[str], layout: Layout, args: DataArgs, split: Split) -> list[Item[Recording]]:
     """Lists the items in folders, files, Hub datasets or `demo`. A source with splits gives only what suits `split`."""
-    return [item for source in sources for item in _find_in_source(source, layout, args, split)]
+    return find_with_test(sources, layout, args, split)[0]

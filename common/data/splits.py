@@ -1,14 +1,22 @@
-"""Holding out validation audio from a data set that declares none."""
+"""Holding out validation audio from a data set that declares none, and keeping its copies out of training."""
 
+import bisect
 from collections import Counter, defaultdict
 
 import numpy as np
+import scipy
 
 from .cache import Clip
-from .items import clips, length, part
+from .items import SLACK_SECONDS, clips, length, part
 from .recordings import Item
 
 MIN_COUNT_TO_HOLD_OUT = 8  # the fewest speakers, songs or files from which whole ones are held out
+_FRAME_SECONDS = 0.02
+_COMPARED_SECONDS = 10  # from the start of each recording
+_MIN_FRAMES = 50  # shorter envelopes could be alike by chance
+_MIN_CORRELATION = 0.95  # of the envelopes
+_MIN_WAVE_CORRELATION = 0.5  # of the waveforms, at their best delay
+_NEIGHBOURS = 3  # how many training items on each side of a held-out item, in the order of names, are compared
 
 
 def hold_out(items: list[Item[Clip]], share: float, new_groups: bool) -> tuple[list[Item[Clip]], list[Item[Clip]]]:
@@ -99,3 +107,50 @@ def _hold_out_ends(items: list[Item[Clip]], share: float) -> tuple[list[Item[Cli
         else:
             train.append(item)
     return train, valid
+
+
+def _main_clip(item: Item[Clip]) -> Clip:
+    """The part that identifies an item: its clean speech, or else its loudest part."""
+    return item.parts.get("clean") or max(item.parts.values(), key=lambda clip: clip.std)
+
+
+def _share_samples(first: Clip, second: Clip) -> bool:
+    """Whether two excerpts of the same recording overlap."""
+    return max(first.offset, second.offset) < min(first.offset + first.samples, second.offset + second.samples)
+
+
+def _is_same_take(first: Clip, second: Clip) -> bool:
+    """Whether two clips have the same length, envelope and waveform, as two microphones or encodings of a take do."""
+    frame = round(_FRAME_SECONDS * first.rate)
+    frames = min(first.samples, second.samples, _COMPARED_SECONDS * first.rate) // frame
+    if first.digest == second.digest or abs(first.seconds - second.seconds) > SLACK_SECONDS or frames < _MIN_FRAMES:
+        return False
+    waves = [clip.read(0, frames * frame)[0] for clip in (first, second)]
+    envelopes = [wave.reshape(frames, frame).std(1) for wave in waves]
+    varies = all(envelope.std() > 0.2 * envelope.mean() for envelope in envelopes)
+    if not varies or np.corrcoef(envelopes)[0, 1] < _MIN_CORRELATION:
+        return False
+    peak = np.abs(scipy.signal.correlate(*waves)).max()
+    return peak > _MIN_WAVE_CORRELATION * np.linalg.norm(waves[0]) * np.linalg.norm(waves[1])
+
+
+def without_held_out(train: list[Item[Clip]], held_out: list[Item[Clip]]) -> list[Item[Clip]]:
+    """The training items that share no audio with the held-out ones.
+
+    Identical samples are found anywhere. Another recording of the same take is found if it has a neighbouring name.
+    """
+    by_digest = defaultdict(list)
+    for clip in clips(held_out):
+        if clip.std > 0:  # any two songs may have the same silent stem
+            by_digest[clip.digest].append(clip)
+    repeated = set()
+    for item in train:
+        if any(_share_samples(clip, other) for clip in clips([item]) for other in by_digest.get(clip.digest, [])):
+            repeated.add(id(item))
+
+    by_name = sorted(train, key=lambda item: item.name)
+    for item in held_out:
+        position = bisect.bisect(by_name, item.name, key=lambda other: other.name)
+        neighbours = by_name[max(position - _NEIGHBOURS, 0) : position + _NEIGHBOURS]
+        repeated |= {id(other) for other in neighbours if _is_same_take(_main_clip(item), _main_clip(other))}
+    return [item for item in train if id(item) not in repeated]

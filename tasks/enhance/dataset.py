@@ -20,7 +20,7 @@ def require_clean_only(items: list[Item]) -> None:
     """Raises a `UserError` if an item lies in a folder of noisy speech, since it would serve as a clean target."""
     remedy = "with --noise_dataset, give --dataset only the clean folder"
     for item in items:
-        folder = item.name.rpartition("/")[0]
+        folder = item.name.rpartition("/")[0] if item.row is None else ""  # a table's id is no path
         roles = [role.lower() for role in ROLE.findall(folder)]
         require("noisy" not in roles, f"{item.parts['audio'].label} lies in a folder of noisy speech: {remedy}")
 

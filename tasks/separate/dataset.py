@@ -86,7 +86,7 @@ def describe_wrong_sum(mixture: np.ndarray, total: np.ndarray) -> str | None:
 
 
 def check_mixture(item: Item) -> list[Item]:
-    """Warns if a cached song's mixture is not the sum of its stems. The sum takes the place of a shifted mixture."""
+    """Drops a cached song's mixture if it is not the sum of its stems, which then takes its place."""
     if "mixture" not in item.parts:
         return [item]
     rate = item.parts["mixture"].rate
@@ -96,11 +96,9 @@ def check_mixture(item: Item) -> list[Item]:
     total = np.sum([clip.read(start, samples) for clip in stems.values()], axis=0)
     mixture = item.parts["mixture"].read(start, samples)
 
-    if shift := describe_shift(mixture, total, rate):
-        warn_in_main_process(f"{item.name}: {shift}, so their sum is used in its place")
+    if problem := describe_shift(mixture, total, rate) or describe_wrong_sum(mixture, total):
+        warn_in_main_process(f"{item.name}: {problem}, so the stems' sum is used in its place")
         return [replace(item, parts=stems)]
-    if problem := describe_wrong_sum(mixture, total):
-        warn_in_main_process(f"{item.name}: {problem}")
     return [item]
 
 
@@ -108,5 +106,5 @@ def mark_musdb_validation(items: list[Item]) -> None:
     """Moves MUSDB18's validation songs to the validation split, in place. A dataset's only song is left to train on."""
     for item in items:
         title = item.name.rpartition("/")[2]
-        if title in MUSDB_VALIDATION and len(items) > 1:
+        if title in MUSDB_VALIDATION and len(items) > 1 and item.row is None:  # a table has splits of its own
             item.split = "valid"
