@@ -31,7 +31,7 @@ from common.data.files import EXTENSIONS, all_files, audio_files, report_other_f
 from common.data.recordings import Recording
 from common.data.request import split_source
 from common.data.sources import is_hub_id
-from common.data.table_loading import SHARD_EXTENSIONS, TABLE_FORMATS
+from common.data.tables import SHARD_EXTENSIONS, TABLE_FORMATS
 from common.errors import UserError, plain_errors, progress, require, warn
 from common.flags import DataArgs, Parser, warn_if_set
 from tasks import make_chained_job

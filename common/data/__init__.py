@@ -5,8 +5,7 @@ sources.py        `find`, which lists the audio of any source:
   recordings.py     a file or cell (`Recording`), and those that belong together (`Item`)
   request.py        the configuration, splits and columns that are asked of a source
   folders.py        items from files, with files.py (listing) and layouts.py (paths and splits)
-  tables.py         items from rows, and metadata files, with table_loading.py (reading)
-  hub.py            listing and fetching a repository
+  tables.py         items from rows, and metadata files
 cache.py          decodes each recording once, into a memory-mapped `Clip`
   store.py          the cache on disk, with shards.py (its files) and leases.py (which are in use)
 items.py          measures, cuts and checks cached items

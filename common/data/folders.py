@@ -1,7 +1,6 @@
 """Grouping the audio files of a folder, or of a Hub repository, into items."""
 
 import os
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -10,8 +9,7 @@ from .files import EXTENSIONS, all_files, report_other_files
 from .layouts import PLACES, STEM_TRACKS, VOICEBANK_FOLDER, count_wrappers, find_splits, is_stem_file, strictest_split
 from .recordings import Item, Layout, Recording, from_file, listing, typed_form
 from .request import Request
-from .table_loading import TABLE_FORMATS, WORKBOOKS
-from .tables import read_metadata
+from .tables import TABLE_FORMATS, WORKBOOKS, read_metadata
 
 
 @dataclass
@@ -168,17 +166,5 @@ def group_files(folder: Folder, layout: Layout, request: Request) -> list[Item[R
 
 
 def folder_items(source: Path, layout: Layout) -> list[Item[Recording]]:
-    """Groups the audio files below a folder into items, with the splits that it declares. One file is one item."""
-    items = group_files(Folder.scan(source), layout, Request(str(source)))
-    return [replace(item, split=strictest_split(item.split_names)) for item in items]
-
-
-def apply_speaker_pattern(items: list[Item], pattern: str, folder_name: str) -> list[Item]:
-    """Names each item's speaker by the pattern's groups, in place. Returns the items whose path it matches."""
-    matched = []
-    for item in items:
-        if match := re.search(typed_form(pattern), typed_form(f"{folder_name}/{item.name}")):
-            item.group = "_".join(filter(None, match.groups())) or match[0]
-            item.wrapper = None
-            matched.append(item)
-    return matched
+    """Groups the audio files below a folder into items, of whatever split. One file is one item."""
+    return group_files(Folder.scan(source), layout, Request(str(source)))

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -124,7 +124,7 @@ def cached_rejections(items: list[Item[Clip]], check: Check) -> list[str | None]
     return [table.data.column("why")[rows[0]].as_py() for table, rows in results]
 
 
-def _decode_items(items: list[Item[Recording]], rate: int, channels: int) -> tuple[list[Item[Clip]], list[str]]:
+def _decode_items(items: list[Item], rate: int, channels: int) -> tuple[list[Item[Clip]], list[str]]:
     """Caches the items of one source. Returns those whose parts all decoded, and a message for each other part."""
     recordings = [recording for item in items for recording in item.parts.values()]
     results = iter(cache_recordings(recordings, rate, channels, items[0].source))
@@ -139,14 +139,16 @@ def _decode_items(items: list[Item[Recording]], rate: int, channels: int) -> tup
             else:
                 parts[role] = result
         if len(parts) == len(item.parts):
-            decoded.append(_with_clips(item, parts))
+            cached: Item = replace(item, parts=parts)
+            decoded.append(pad_stems(cached) if item.is_song else cached)
     return decoded, problems
 
 
-def _with_clips(item: Item, parts: dict[str, Clip]) -> Item[Clip]:
-    """A copy of the item with cached clips in place of its recordings."""
-    cached = replace(item, parts=parts)
-    return pad_stems(cached) if item.is_song else cached
+def _by_source(items: Iterable[Item]) -> dict[str, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[item.source].append(item)
+    return groups
 
 
 def _warn_of_flaws(items: list[Item[Clip]]) -> None:
@@ -178,11 +180,11 @@ def cache_items(
     An item is skipped if a part cannot be decoded, if it is silent, or if `check` returns a reason. A song's stems that
     end early are padded first. Prints a summary under `title`, with a line for everything skipped.
     """
-    sources = list(dict.fromkeys(item.source for item in items))
+    sources = _by_source(items)
     usable = []
     skipped = []
-    for source in sources:  # each is cached by itself, so that runs on different sets of sources can share it
-        decoded, problems = _decode_items([item for item in items if item.source == source], rate, channels)
+    for members in sources.values():  # each is cached by itself, so that runs on other sets of sources can share it
+        decoded, problems = _decode_items(members, rate, channels)
         skipped += problems
         _warn_of_flaws(decoded)
         for item, reason in zip(decoded, cached_rejections(decoded, check), strict=True):
@@ -200,22 +202,13 @@ def cache_items(
 
 def _describe_split(train: list[Item[Clip]], valid: list[Item[Clip]], rate: int, joined: bool, is_demo: bool) -> str:
     """A sentence on how much audio is used for training and for validation."""
-    summary = f"Training on {describe_size(train, rate)}; validating on "
-    if valid:
-        summary += describe_size(valid, rate)
-    else:
-        summary += "the training audio, because nothing could be held out"
+    held_out = describe_size(valid, rate) if valid else "the training audio, because nothing could be held out"
+    summary = f"Training on {describe_size(train, rate)}; validating on {held_out}"
     if joined:
         summary += " of it"
     if is_demo:
         summary += ". The demo audio is synthetic"
     return summary + "."
-
-
-def _evenly_spaced(items: list[Item[Clip]], count: int) -> list[Item[Clip]]:
-    """At most `count` items, taken at even intervals through the list."""
-    indices = np.linspace(0, len(items) - 1, min(len(items), count)).round().astype(int)
-    return [items[index] for index in indices]
 
 
 def _describe_found(items: list[Item[Recording]], source: str, most_names: int) -> str:
@@ -260,11 +253,8 @@ def _require_space_for_all(items: list[Item[Recording]], rate: int, channels: in
 
 def _decode_test(items: list[Item[Recording]], rate: int, channels: int) -> list[Item[Clip]]:
     """Caches test items, to compare the training audio with. Files that were left on the Hub are passed over."""
-    by_source = defaultdict(list)
-    for item in items:
-        if all(not isinstance(part.file, Path) or part.file.exists() for part in item.parts.values()):
-            by_source[item.source].append(item)
-    return [item for members in by_source.values() for item in _decode_items(members, rate, channels)[0]]
+    here = [item for item in items if all(not isinstance(part.file, Path) or part.size for part in item.parts.values())]
+    return [item for members in _by_source(here).values() for item in _decode_items(members, rate, channels)[0]]
 
 
 def load(
@@ -311,8 +301,7 @@ def load(
     if known_speakers is not None:
         _keep_to_known_speakers(found, known_speakers)
     for split_items in found.values():
-        for source in dict.fromkeys(item.source for item in split_items):
-            source_items = [item for item in split_items if item.source == source]
+        for source, source_items in _by_source(split_items).items():
             PartialState().print(_describe_found(source_items, source, len(source_items) if args.dry_run else 20))
     if args.dry_run:
         raise SystemExit(0)
@@ -327,16 +316,15 @@ def load(
     valid = [item for item in items if item.split == "valid"]
     named = _decode_test(list(test), rate, channels)  # what a flag holds out
     held_out = _decode_test(test_split + other_test_split, rate, channels)
-    if args.valid_dataset:
-        held_out += [] if join else valid
-        valid = cache_and_cut("valid", "Validation data")
-        named += [] if join else valid
-    else:
-        if not valid:
-            train, valid = hold_out(train, args.valid_share, new_groups)
-        held_out += [] if join else valid
+    given = cache_and_cut("valid", "Validation data") if args.valid_dataset else []
+    if not valid and not given:
+        train, valid = hold_out(train, args.valid_share, new_groups)
     if join:
-        train = items + valid if args.valid_dataset else items
+        train = items + given
+    else:
+        held_out += valid
+        named += given
+    valid = given or valid
     require(train, "nothing is left to train on: --dataset holds only validation audio")
 
     # Scoring on training audio is meant only where both flags name one source, and that declares no such split.
@@ -350,7 +338,9 @@ def load(
     ]
     audio = Data(train, [], "", held_out=held_out + apart)
     audio.train = audio.drop_held_out(train)
-    audio.valid = _evenly_spaced(valid or audio.train, args.max_eval_files)
+    scored = valid or audio.train
+    evenly_spaced = np.linspace(0, len(scored) - 1, min(len(scored), args.max_eval_files)).round().astype(int)
+    audio.valid = [scored[index] for index in evenly_spaced]
     audio.summary = _describe_split(audio.train, valid, rate, joined=join, is_demo="demo" in args.dataset)
     if len(apart) < len(named):
         audio.summary += " The same source was named for training and for scoring, so the scores are on training audio."

@@ -1,25 +1,94 @@
 """Finding the audio in a folder, a table, a Hub dataset or `demo`, and grouping it into items. Nothing is decoded."""
 
+import json
 import re
 from collections import defaultdict
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub
 
 from .. import demo
-from ..errors import require, warn_in_main_process
+from ..errors import as_user_error, progress, require, warn_in_main_process
+from ..files import write_text
 from ..flags import DataArgs, TrainArgs
 from .files import EXTENSIONS, audio_files
-from .folders import Folder, apply_speaker_pattern, folder_items, group_files
-from .hub import Repository
+from .folders import Folder, folder_items, group_files
 from .layouts import ROLE, SPLIT_FOLDER, named_split, strictest_split
 from .recordings import Item, Layout, Recording, Split, from_file, listing, require_roles, typed_form
 from .request import Request, make_request, split_source
-from .table_loading import SAVED_MARKERS, SHARD_EXTENSIONS, TABLE_FORMATS
-from .tables import table_items
+from .store import cache_root
+from .tables import SAVED_MARKERS, SHARD_EXTENSIONS, TABLE_FORMATS, group_rows
 
 __all__ = ["EXTENSIONS", "ROLE", "Recording", "audio_files", "find", "folder_items", "from_file", "require_roles"]
+_THREADS = 8  # that download files
 # The name of a folder or table that says what it holds, and not whose voice that is.
 _CONTAINER = re.compile(r"(wav|wave|flac|mp3|audio|clip|recording|vocal|raw|clean|data|metadata|list|train)s?[\d_k]*")
+
+
+@dataclass
+class Repository:
+    """One commit of a dataset repository."""
+
+    id: str
+    commit: str
+    files: list[str]
+
+    @classmethod
+    def find(cls, dataset_id: str) -> "Repository | None":
+        """Lists the newest commit, or without a connection the one that was listed last. None if there is neither."""
+        record = cache_root() / "hub" / f"{dataset_id.replace('/', '--')}.json"
+        try:
+            commit = huggingface_hub.dataset_info(dataset_id).sha or "main"
+            files = huggingface_hub.list_repo_files(dataset_id, repo_type="dataset", revision=commit)
+        except Exception:  # the client raises many unrelated types
+            return cls(**json.loads(record.read_bytes())) if record.is_file() else None
+        repository = cls(dataset_id, commit, files)
+        with suppress(OSError):  # the cache may be read-only, or another process may be writing the same
+            write_text(record, json.dumps(vars(repository)))
+        return repository
+
+    @property
+    def root(self) -> Path:
+        """The folder in the Hub's cache into which the files are fetched."""
+        name = "datasets--" + self.id.replace("/", "--")
+        return Path(huggingface_hub.constants.HF_HUB_CACHE, name, "snapshots", self.commit)
+
+    def folder(self) -> Folder:
+        """The files, in the order in which a copy of the repository would be listed."""
+        paths = [path for path in map(PurePosixPath, self.files) if not any(part[0] == "." for part in path.parts)]
+        paths.sort(key=lambda path: (path.parts[:-1], path.name))
+        return Folder(self.root, self.id.rpartition("/")[2], paths)
+
+    def fetch(self, files: Iterable[str]) -> None:
+        """Downloads those of these files that are not there yet."""
+
+        def download(file: str) -> None:
+            huggingface_hub.hf_hub_download(self.id, file, repo_type="dataset", revision=self.commit)
+
+        missing = sorted({file for file in files if not (self.root / file).exists()})
+        with as_user_error(f"{self.id} could not be fetched from the Hub"), ThreadPoolExecutor(_THREADS) as pool:
+            list(progress(pool.map(download, missing), "Fetching", total=len(missing), leave=False, delay=2))
+
+    def fetch_items(self, items: list[Item[Recording]]) -> None:
+        """Downloads the files of these items, and renews their cache keys in place."""
+        root = self.root
+        wanted = []
+        for item in items:
+            for role, recording in item.parts.items():
+                if isinstance(recording.file, Path) and recording.file.is_relative_to(root):
+                    wanted.append((item, role, recording.file.relative_to(root).as_posix()))
+        self.fetch({file for _, _, file in wanted} & set(self.files))
+
+        for item, role, file in wanted:
+            # The link's target is named by its content, so a new commit leaves the keys of other files as they are.
+            stored = from_file((root / file).resolve(), item.parts[role].track)
+            _, part = stored.origin
+            label = f"{self.id}/{file}, {part}" if part else f"{self.id}/{file}"
+            item.parts[role] = replace(stored, label=label, file=root / file, origin=("", label))
 
 
 def is_hub_id(source: str) -> bool:
@@ -36,11 +105,11 @@ def _local_items(request: Request, layout: Layout, is_only_source: bool) -> list
     """Reads a folder as audio files if it has any, and otherwise as a table."""
     path = demo.folder(layout, request.purpose) if request.location == "demo" else request.path
     if path.is_file() and path.suffix.lower() in TABLE_FORMATS:
-        return table_items(request, layout, path, path.parent)
+        return group_rows(request, layout, path, path.parent)
     folder = Folder.scan(path)
     items = group_files(folder, layout, request)
     if not items and _has_shards(folder):
-        return table_items(request, layout, path, path)
+        return group_rows(request, layout, path, path)
     if is_only_source:  # among several, the flags may be meant for another
         require(not request.config, f"{request.location} holds audio files, so it has no --dataset_config")
         has_labels = request.columns.get("speaker") or request.columns.get("split")
@@ -51,7 +120,7 @@ def _local_items(request: Request, layout: Layout, is_only_source: bool) -> list
 def _hub_items(request: Request, layout: Layout, repository: Repository | None) -> list[Item[Recording]]:
     """Reads a repository as a table if it has shards, and otherwise as the same folder. No audio file is fetched."""
     if repository is None:  # `datasets` may have it in its cache, and otherwise gives the reason
-        return table_items(request, layout, None, Path())
+        return group_rows(request, layout, None, Path())
 
     folder = repository.folder()
     if not _has_shards(folder):
@@ -63,7 +132,7 @@ def _hub_items(request: Request, layout: Layout, repository: Repository | None) 
     is_saved = any(marker in repository.files for marker in SAVED_MARKERS)
     if is_saved:
         repository.fetch(repository.files)
-    return table_items(request, layout, repository.root if is_saved else None, repository.root)
+    return group_rows(request, layout, repository.root if is_saved else None, repository.root)
 
 
 def _subfolder(folder: Folder, name: str, source: str) -> Folder:
@@ -124,7 +193,10 @@ def _select_by_pattern(items: list[Item[Recording]], request: Request, args: Dat
     """Applies --speaker_pattern. Among several sources, one that it matches nowhere keeps its own speakers."""
     source = request.location
     folder_name = request.path.resolve().name
-    matched = apply_speaker_pattern(items, args.speaker_pattern or "", folder_name)
+    matched = []
+    for item in items:
+        if match := re.search(typed_form(args.speaker_pattern or ""), typed_form(f"{folder_name}/{item.name}")):
+            matched.append(replace(item, group="_".join(filter(None, match.groups())) or match[0], wrapper=None))
     if not matched:
         problem = f"--speaker_pattern matches no path in {source}, such as {folder_name}/{items[0].name}"
         require([split_source(given)[0] for given in args.dataset] != [source], problem)

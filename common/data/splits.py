@@ -37,12 +37,10 @@ def hold_out(items: list[Item[Clip]], share: float, new_groups: bool) -> tuple[l
 
 def _candidates(items: list[Item[Clip]], by_group: bool) -> list[list[int]]:
     """Lists the indices of items that can only be held out together: each group's, or each item's alone."""
-    if not by_group:
-        return [[index] for index in range(len(items))]
-    indices_by_group = defaultdict(list)
+    candidates = defaultdict(list)
     for index, item in enumerate(items):
-        indices_by_group[item.group].append(index)
-    return list(indices_by_group.values())
+        candidates[item.group if by_group else index].append(index)
+    return list(candidates.values())
 
 
 def _eligible_sources(items: list[Item[Clip]], candidates: list[list[int]]) -> set[str]:
