@@ -149,17 +149,8 @@ def load_data(args: Args) -> tuple[data.Data, list[Item]]:
 
     # `join` trains on the validation songs too.
     check = data.reject_unequal_lengths
-    songs = data.load(
-        args,
-        "songs",
-        rate,
-        channels,
-        prepare=before_decoding,
-        check=check,
-        cut=check_mixture,
-        join=args.train_on_valid,
-        test=test_songs,
-    )
+    load = partial(data.load, prepare=before_decoding, check=check, cut=check_mixture)
+    songs = load(args, "songs", rate, channels, join=args.train_on_valid, test=test_songs)
     if args.valid_each_dataset and not args.valid_dataset and not args.train_on_valid:
         validation.hold_out_from_each_dataset(songs, args.valid_share)
     if test_songs:

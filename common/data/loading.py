@@ -151,16 +151,6 @@ def _by_source(items: Iterable[Item]) -> dict[str, list[Item]]:
     return groups
 
 
-def _warn_of_flaws(items: list[Item[Clip]]) -> None:
-    """Names the recordings that were damaged, and counts the stems that were padded."""
-    for clip in clips(items):
-        for message in clip.warnings:
-            warn_in_main_process(f"{clip.label}: {message}")
-    padded = [clip.label for clip in clips(items) if clip.padded_from]
-    if padded:
-        warn_in_main_process(f"{len(padded)} stems end early, and are padded with silence: {listing(padded)}")
-
-
 def _describe_items(items: list[Item[Clip]], rate: int, group_kind: str) -> str:
     """The size, the number of groups and the files' sample rates, as in "12 files, 3.5 min, 4 speakers, at 8000 Hz"."""
     facts = [describe_size(items, rate)]
@@ -186,7 +176,11 @@ def cache_items(
     for members in sources.values():  # each is cached by itself, so that runs on other sets of sources can share it
         decoded, problems = _decode_items(members, rate, channels)
         skipped += problems
-        _warn_of_flaws(decoded)
+        for clip in clips(decoded):
+            for message in clip.warnings:
+                warn_in_main_process(f"{clip.label}: {message}")
+        if padded := [clip.label for clip in clips(decoded) if clip.padded_from]:
+            warn_in_main_process(f"{len(padded)} stems end early, and are padded with silence: {listing(padded)}")
         for item, reason in zip(decoded, cached_rejections(decoded, check), strict=True):
             if reason:
                 skipped.append(f"{clips([item])[0].label}: {reason}")
@@ -240,15 +234,6 @@ def _keep_to_known_speakers(found: dict[Split, list[Item[Recording]]], known: Se
     if left_out:
         warn_in_main_process(f"the validation split's new speakers are left out: {listing(left_out)}")
         found["train"] = kept
-
-
-def _require_space_for_all(items: list[Item[Recording]], rate: int, channels: int) -> None:
-    """Refuses sources that would fill the disk together. The cache checks each by itself only when its turn comes."""
-    by_source: dict[str, list[Recording]] = defaultdict(list)
-    for item in items:
-        by_source[item.source] += item.parts.values()
-    if len(by_source) > 1:
-        require_cache_space(by_source, rate, channels)
 
 
 def _decode_test(items: list[Item[Recording]], rate: int, channels: int) -> list[Item[Clip]]:
@@ -305,7 +290,10 @@ def load(
             PartialState().print(_describe_found(source_items, source, len(source_items) if args.dry_run else 20))
     if args.dry_run:
         raise SystemExit(0)
-    _require_space_for_all(found["train"] + found["valid"], rate, channels)
+    by_source = _by_source(found["train"] + found["valid"])
+    if len(by_source) > 1:  # the cache checks each by itself only when its turn comes
+        recordings = {name: [part for item in own for part in item.parts.values()] for name, own in by_source.items()}
+        require_cache_space(recordings, rate, channels)
 
     def cache_and_cut(split: Split, title: str) -> list[Item[Clip]]:
         cached = cache_items(found[split], title, rate, channels, check)

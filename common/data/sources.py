@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 
 from .. import demo
-from ..errors import as_user_error, progress, require, warn_in_main_process
+from ..errors import UserError, as_user_error, progress, require, warn_in_main_process
 from ..files import write_text
 from ..flags import DataArgs, TrainArgs
 from .files import EXTENSIONS, audio_files
@@ -125,8 +125,11 @@ def _hub_items(request: Request, layout: Layout, repository: Repository | None) 
     folder = repository.folder()
     if not _has_shards(folder):
         repository.fetch(map(str, folder.tables()))
-        if request.config:  # repositories of audio files keep each configuration in a folder of its name
-            folder = _subfolder(folder, request.config, request.location)
+        name = request.config or "default"  # a repository of audio files keeps a configuration in a folder of its name
+        if paths := [path.relative_to(name) for path in folder.paths if request.config and path.is_relative_to(name)]:
+            folder = Folder(folder.root / name, name, paths)
+        elif name != "default" and any(path.suffix.lower() in EXTENSIONS for path in folder.paths):
+            raise UserError(f"{request.location} holds audio files, but no folder called {name}")
         if items := group_files(folder, layout, request):
             return items
     is_saved = any(marker in repository.files for marker in SAVED_MARKERS)
@@ -135,12 +138,8 @@ def _hub_items(request: Request, layout: Layout, repository: Repository | None) 
     return group_rows(request, layout, repository.root if is_saved else None, repository.root)
 
 
-def _subfolder(folder: Folder, name: str, source: str) -> Folder:
-    """The part of a repository that lies in the folder `name`. The configuration "default" is all of it."""
-    paths = [path.relative_to(name) for path in folder.paths if path.is_relative_to(name)]
-    has_audio = any(path.suffix.lower() in EXTENSIONS for path in folder.paths)
-    require(paths or name == "default" or not has_audio, f"{source} holds audio files, but no folder called {name}")
-    return Folder(folder.root / name, name, paths) if paths else folder
+def table_items(source: str, layout: Layout, args: DataArgs, split: Split) -> list[Item[Recording]]:
+    return find([source], layout, args, split)
 
 
 def _take_requested(items: list[Item[Recording]], request: Request) -> list[Item[Recording]]:

@@ -35,30 +35,15 @@ def hold_out(items: list[Item[Clip]], share: float, new_groups: bool) -> tuple[l
     return train, valid
 
 
-def _candidates(items: list[Item[Clip]], by_group: bool) -> list[list[int]]:
-    """Lists the indices of items that can only be held out together: each group's, or each item's alone."""
-    candidates = defaultdict(list)
-    for index, item in enumerate(items):
-        candidates[item.group if by_group else index].append(index)
-    return list(candidates.values())
-
-
-def _eligible_sources(items: list[Item[Clip]], candidates: list[list[int]]) -> set[str]:
-    """The sources from which a whole group may be held out.
-
-    A source with few speakers or songs would lose too much with one of them, so it is left whole if another has enough.
-    """
-    counts = Counter(items[indices[0]].source for indices in candidates)
-    large_sources = {source for source, count in counts.items() if count >= MIN_COUNT_TO_HOLD_OUT}
-    return large_sources or set(counts)
-
-
 def _choose_held_out(items: list[Item[Clip]], share: float, by_group: bool) -> set[int]:
     """Picks random groups or items until they make up `share` of the audio, and returns the items' indices.
 
     The result is empty if there are too few to pick from.
     """
-    candidates = _candidates(items, by_group)
+    together = defaultdict(list)  # the indices of items that can only be held out together
+    for index, item in enumerate(items):
+        together[item.group if by_group else index].append(index)
+    candidates = list(together.values())
     if len(candidates) < MIN_COUNT_TO_HOLD_OUT:
         return set()
     sizes = [sum(length(items[index]) for index in indices) for indices in candidates]
@@ -70,7 +55,9 @@ def _choose_held_out(items: list[Item[Clip]], share: float, by_group: bool) -> s
     # Oversized candidates move to the end, smallest first, in case nothing else fits. The rest tie, and stay shuffled.
     order.sort(key=lambda candidate: max(sizes[candidate], max_samples))
 
-    eligible_sources = _eligible_sources(items, candidates)
+    # A source with few speakers or songs would lose too much with one, so it is left whole if another has enough.
+    counts = Counter(items[indices[0]].source for indices in candidates)
+    eligible_sources = {source for source, count in counts.items() if count >= MIN_COUNT_TO_HOLD_OUT} or set(counts)
     items_left = Counter(item.group for item in items)
     held_out: set[int] = set()
     held_samples = 0

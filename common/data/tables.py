@@ -79,10 +79,9 @@ def _csv_records(text: str) -> list[dict]:
         return []
     delimiter, start = header
     # Common Voice leaves the quotation marks of its sentences as they are, where a spreadsheet would double them.
-    quoting = csv.QUOTE_NONE if text.startswith("client_id\tpath") else csv.QUOTE_MINIMAL
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
-    )
+    quote = None if text.startswith("client_id\tpath") else '"'
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
     rows = ([cell.strip() for cell in row] for row in itertools.islice(reader, start, None))
     names = [name.lower() for name in next(rows)]
     repeated = [name for name in names if name and names.count(name) > 1]
