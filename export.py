@@ -12,8 +12,9 @@ from pathlib import Path
 from simple_parsing import field
 
 from common.errors import plain_errors, require
+from common.files import require_replaceable
 from common.flags import Parser
-from tasks.enhance.export import export_onnx
+from tasks.enhance.export import export_onnx, is_exported
 from tasks.loading import load_checkpoint
 
 
@@ -26,11 +27,13 @@ class Args:
     # Python file that defines the checkpoint's network, if that is your own; the file is imported, so it runs code
     network_file: Path | None = None
     int8: bool = False  # store the large layers' weights in 8 bits, for a smaller file that runs faster
+    overwrite: bool = False  # replace --output even if it is not an earlier export
 
 
 def main(args: Args) -> None:
     output = args.output.expanduser()
     require(output.suffix == ".onnx" and not output.is_dir(), f"--output must name a .onnx file, not {output}")
+    require_replaceable([output], is_exported, args.overwrite)
     model, _ = load_checkpoint(args.checkpoint, "cpu", args.network_file)
     metadata = export_onnx(model, output, args.int8)
     print(f"Wrote {output}, for {metadata['sample_rate']} Hz. Its output lags by {metadata['delay_samples']} samples.")

@@ -15,6 +15,7 @@ It may also be a paper's released weights, as a file or by a name such as htdemu
 
 import itertools
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,19 +27,21 @@ from simple_parsing import field
 from tqdm import tqdm
 
 from common import data
-from common.audio import Sound
+from common.audio import Sound, is_marked
 from common.data.files import EXTENSIONS, all_files, audio_files, report_other_files
+from common.data.items import files_of
 from common.data.recordings import Recording
 from common.data.request import split_source
 from common.data.sources import is_hub_id
 from common.data.tables import SHARD_EXTENSIONS, TABLE_FORMATS
 from common.errors import UserError, plain_errors, progress, require, warn
+from common.files import require_replaceable
 from common.flags import DataArgs, Parser, warn_if_set
 from tasks import make_chained_job
 from tasks.base import InferOptions
-from tasks.job import Job, is_other_text, open_input
+from tasks.job import Job, is_unit_file, open_input
 from tasks.loading import load_checkpoint
-from tasks.unit_tables import UNIT_TABLE_FORMATS, write_unit_table
+from tasks.unit_tables import UNIT_TABLE_FORMATS, is_unit_table, write_unit_table
 
 
 @dataclass
@@ -64,6 +67,8 @@ class Args(InferOptions, _Command):
     then: list[str] = field(default_factory=list, kw_only=True)
     # constant bit rate in kbit/s for --format mp3, such as 192 (default: a variable bit rate)
     bitrate: int | None = field(default=None, kw_only=True)
+    # also replace files that are not earlier results; an input is never replaced
+    overwrite: bool = False
 
 
 def is_table(path: Path) -> bool:
@@ -110,6 +115,8 @@ def find_inputs(args: Args, reads_units: bool) -> dict[Path | Recording, Path]:
             files = [file for file in everything if file.suffix.lower() == ".txt"]
         report_other_files(str(given), set(everything) - set(files))
         require(files, f"{given} holds no audio files")
+        if given.resolve() == output_dir:
+            files = [file for file in files if not is_marked(file)] or files
         for file in files:
             names.setdefault(file, file.relative_to(given).with_suffix(""))
     return names
@@ -120,11 +127,12 @@ def plan_outputs(args: Args, reads_units: bool) -> dict[Path | Recording, Path]:
     names = find_inputs(args, reads_units)
     own_names = {str(name).casefold() for name in names.values()}
     taken = set()
+    numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))  # each name's untried numbers
     outputs = {}
     for file, name in names.items():
         unique = str(name)
         if unique.casefold() in taken:
-            numbered = (f"{name}_{number}" for number in itertools.count(2))
+            numbered = (f"{name}_{number}" for number in numbers[unique.casefold()])
             unique = next(new for new in numbered if new.casefold() not in taken and new.casefold() not in own_names)
             warn(f"another input is also called {name}, so {file} is written as {unique}")
         taken.add(unique.casefold())
@@ -136,11 +144,8 @@ def write_files(job: Job, args: Args) -> tuple[int, int]:
     """Writes each input's result. Returns the number of inputs that succeeded, and the number of all."""
     bases = plan_outputs(args, reads_units=job.from_units is not None)
     outputs = {file: job.paths(base, args.format) for file, base in bases.items()}
-    inputs = {file.resolve() for file in outputs if isinstance(file, Path)}
-    for path in itertools.chain(*outputs.values()):
-        require(path.resolve() not in inputs, f"{path} is an input and would be replaced: choose another --output_dir")
-        if job.to_units and is_other_text(path):
-            raise UserError(f"{path} holds other text and would be replaced: choose another --output_dir")
+    is_result = is_unit_file if job.to_units else is_marked
+    require_replaceable(itertools.chain(*outputs.values()), is_result, args.overwrite, files_of(bases))
 
     if job.survey:
         for file in progress(outputs, desc="Measuring", unit="file", leave=False, delay=2):
@@ -163,6 +168,7 @@ def write_table(to_units: Callable[[Sound], np.ndarray], path: Path, args: Args)
         is_inside = path.resolve().is_relative_to(Path(split_source(given.as_posix())[0]).resolve())
         require(not is_inside, f"{path} would replace or join the input {given}: choose another --output_dir")
     bases = plan_outputs(args, reads_units=False)
+    require_replaceable([path], is_unit_table, args.overwrite, files_of(bases))
     written = 0
 
     def named_units() -> Iterator[tuple[str, np.ndarray]]:

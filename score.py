@@ -11,8 +11,8 @@ infer.py writes it. docs/scoring.md defines every score.
 """
 
 import json
-import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,11 @@ from simple_parsing import field as flag
 from common.audio import Sound
 from common.checkpoint import locate, trained_on
 from common.data import Item
-from common.data.items import describe_unequal_lengths
+from common.data.items import describe_unequal_lengths, files_of
+from common.data.request import split_source
 from common.data.sources import listing
 from common.errors import UserError, plain_errors, progress, require, warn
-from common.files import write_text
+from common.files import MARK, require_replaceable, write_text
 from common.flags import DataArgs, Parser
 from common.metrics import Scores, tables
 from common.metrics.comparison import Grouping, group_means, group_of, paired_differences, summarise
@@ -44,6 +45,7 @@ class _Command(DataArgs):
     checkpoint: str = flag(default="", positional=True, nargs=None, metavar="SYSTEM")
     json: Path | None = None  # also write the means, the differences and each file's scores to this JSON file
     _: KW_ONLY
+    overwrite: bool = False  # replace the --json file even if it does not hold earlier scores
     # more systems, to compare with the first
     others: list[str] = flag(default_factory=list, positional=True, nargs="*", metavar="SYSTEM")
     task: str | None = None  # the task of the folders of outputs, needed when no system is a checkpoint
@@ -164,7 +166,10 @@ def _score_item(item: Item, test: base.Test, systems: list[_System], columns: di
     if errors:
         return _FileResult(item, {}, [], errors)
 
-    scores = {name: scorer.score(item, sounds, outputs[name]) for name, scorer in columns.items()}
+    try:
+        scores = {name: scorer.score(item, sounds, outputs[name]) for name, scorer in columns.items()}
+    except UserError as error:  # channels that cancel are found only once they are mixed
+        return _FileResult(item, {}, [], {_TEST_SET: str(error)})
     digests = {sound.stats.digest for sound in originals.values()}
     trained_on_by = [system.name for system in systems if digests & system.training_digests]
     return _FileResult(item, scores, trained_on_by, {})
@@ -190,18 +195,18 @@ def _print_counts(results: list[_FileResult], systems: list[_System], args: Args
         print(f"Left out of every column, {count} missing or unusable in {name}: {listing(files)}")
 
 
-def _warn_of_uneven_means(rows: dict[str, list[Scores]], systems: list[_System]) -> None:
-    """A system that fails on its hardest files, and so has no score for them, would get the better mean."""
-    for system in systems:
-        lacking = set()
-        for index, own in enumerate(rows[system.name]):
-            defined = {
-                name for column in rows.values() for name, value in column[index].items() if math.isfinite(value)
-            }
-            lacking |= {name for name in defined & own.keys() if not math.isfinite(own[name])}
-        if lacking:
-            names = ", ".join(sorted(lacking))
-            warn(f"{system.name} has no {names} on some files where another column does: compare by the differences")
+def _holds_scores(path: Path) -> bool:
+    """Whether a file is an earlier --json, whose first entry is the mark."""
+    with path.open("rb") as file:
+        return f'"software": "{MARK}"'.encode() in file.read(100)
+
+
+def _input_files(items: list[Item], args: Args) -> Iterator[Path]:
+    """The test audio, and all that the systems and data sets hold but earlier scores."""
+    yield from files_of(recording for item in items for recording in item.parts.values())
+    for name in filter(None, [args.checkpoint, *args.others, *args.dataset, *args.judge_dataset, args.abx]):
+        path = Path(split_source(name)[0]).expanduser()
+        yield from (file for file in [path, *path.rglob("*")] if file.is_file() and not _holds_scores(file))
 
 
 def _file_entry(result: _FileResult, first_system: str, first_baseline: str | None) -> dict[str, Any]:
@@ -231,6 +236,9 @@ def main(args: Args) -> None:
         if isinstance(system.source, OutputFolder):
             system.source.check(test.items)
     columns = _name_columns(systems, test)
+    if args.json:
+        inputs = _input_files(test.items, args) if args.overwrite else ()  # no input has the mark
+        require_replaceable([args.json], _holds_scores, args.overwrite, inputs)
 
     results = []
     for item in progress(test.items, "Scoring", unit="file", leave=False):
@@ -244,7 +252,6 @@ def main(args: Args) -> None:
 
     # The means of each column, with the scores that exist only for the whole set.
     rows = {name: [result.scores[name] for result in scored] for name in columns}
-    _warn_of_uneven_means(rows, systems)
     summaries = {}
     for name, scorer in columns.items():
         summaries[name] = summarise([*rows[name], test.overall(rows[name]), scorer.pooled()])
@@ -270,6 +277,7 @@ def main(args: Args) -> None:
         first_baseline = next(iter(test.baselines), None)
         means = {name: {metric: entry["mean"] for metric, entry in summaries[name].items()} for name in columns}
         content = {
+            "software": MARK,
             "model": means[first_system],
             "baseline": means[first_baseline] if first_baseline else {},
             "systems": {system.name: means[system.name] for system in systems},

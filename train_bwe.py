@@ -189,7 +189,7 @@ def make_pairs(params: Batch, args: Args) -> Batch:
         "top": params["top"],
     }
     if sinc.is_used_by(args.model):  # one fixed resampler takes the place of the random filters
-        pairs["narrow"] = sinc.down_and_up(pairs["wide"], rate, args.model.input_rate)
+        pairs["narrow"] = sinc.down_and_up(degrade.to_waveform(damaged, samples), rate, args.model.input_rate)
         pairs["keep"] = torch.full_like(params["keep"], args.model.input_rate / 2)
     return pairs
 

@@ -155,7 +155,10 @@ class Model:
         sound = as_sound(np.atleast_2d(given.T if channels_last else given), sample_rate)
         is_cover = (self.options | options).get("separator")  # which keeps the channels
         if self.task in ("vqvae", "svc") and not is_cover and has_unrelated_channels(sound):
-            warn(f"{sound.channels} rows are mixed into one as channels: for a batch, call once for each recording")
+            remedy = "for a batch, call once for each recording"
+            problem = f"{sound.channels} unrelated rows may be a batch or channels"
+            require(sound.channels == 2 or channels_last, f"{problem}: {remedy}; give channels as (samples, channels)")
+            warn(f"{sound.channels} channels that differ much are mixed to mono: {remedy}")
         if job.to_units:
             return like(audio, job.to_units(sound)), self.network.config.sample_rate / self.network.unit_samples
 

@@ -11,6 +11,7 @@ from common.data.sources import listing
 from common.errors import require, warn
 from common.metrics import Scores
 from common.metrics.neural import MissingExtraError, SpeakerSimilarity
+from common.metrics.streams import spooled
 from common.metrics.voice import SCORING_RATE
 from tasks.systems import OutputFolder
 
@@ -35,7 +36,8 @@ def open_conversion(folder: OutputFolder, item: Item, source: Sound, target: str
     patterns = [f"{target}/{{name}}"]
     if is_only_target:
         patterns.append("{name}")
-    return folder.open(item, source, patterns)
+    sound = folder.open(item, source, patterns)
+    return spooled(sound.to(sound.rate, 1))  # channels that cancel are refused here, before any score is pooled
 
 
 def load_similarity(recordings: Mapping[str, Sequence[np.ndarray]], device: torch.device) -> Similarity:

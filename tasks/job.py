@@ -1,6 +1,5 @@
 """What infer.py does to one input file: read it, process it, and write the results."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -58,9 +57,9 @@ def write_units(path: Path, units: np.ndarray) -> None:
     write_text(path, " ".join(map(str, units)) + "\n")
 
 
-def is_other_text(path: Path) -> bool:
-    """Whether a file exists and holds anything but what `write_units` writes, as a transcript does."""
-    return os.path.isfile(path) and not re.fullmatch(rb"\d+( \d+)*\r?\n", path.read_bytes())
+def is_unit_file(path: Path) -> bool:
+    """Whether a file holds just what `write_units` writes. That format has no room for a mark."""
+    return re.fullmatch(rb"\d+( \d+)*\r?\n", path.read_bytes()) is not None
 
 
 def with_progress_bar(sound: Sound, seconds: float, name: str) -> Sound:
@@ -82,6 +81,6 @@ def _duration_seconds(sound: Sound) -> float:
 
 def _write_audio(result: Sound, seconds: float, label: str, paths: list[Path], kind: str, bitrate: int | None) -> None:
     """Writes `result` to `paths`, and warns if it had to be turned down to avoid clipping."""
-    gain = write(paths, with_progress_bar(result, seconds, Path(label).name), kind, seconds, bitrate)
+    gain = write(paths, with_progress_bar(result, seconds, Path(label).name), kind, seconds, bitrate, marked=True)
     if gain < 1:
         warn(f"{label}: the result was scaled by {gain:.2f} to fit --format {kind}; wav needs no scaling")

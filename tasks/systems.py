@@ -11,11 +11,12 @@ import torch
 
 from common.audio import Sound, open_sound
 from common.data import Item
-from common.data.items import SLACK_SECONDS
+from common.data.items import SLACK_SECONDS, describe_delay
 from common.data.recordings import respell, respell_groups, typed_form
 from common.data.sources import EXTENSIONS, audio_files, listing
 from common.errors import UserError, as_user_error, require
 from common.metrics import Scores
+from common.metrics.streams import pieces
 
 if TYPE_CHECKING:
     from tasks.base import ScoreOptions
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 Sounds = dict[str, Sound]  # one item's audio by role, such as clean and noisy
 _Output = TypeVar("_Output")
 _Model = TypeVar("_Model")
+_ALIGNMENT_SECONDS = 10  # length of the start of an output on which its alignment is checked
 _INPUT_ROLES = ("noisy", "mixture", "audio")  # the part of an item that a user gives to infer.py
 
 
@@ -88,12 +90,17 @@ class OutputFolder:
                 return files[0]
         raise UserError(f"the output {self.path}{os.sep}{places[0]}.* is missing")
 
-    def open(self, item: Item, source: Sound, patterns: Sequence[str] = ("{name}",)) -> Sound:
-        """An item's output, which must be as long as `source`, the audio that it was made from."""
+    def open(self, item: Item, source: Sound, patterns: Sequence[str] = ("{name}",), aligned: bool = False) -> Sound:
+        """An item's output, which must be as long as the `source` that it was made from, and if `aligned` in step."""
         file = self.find(item, patterns)
         try:
             sound = open_sound(file)
             seconds = sound.stats.samples / sound.rate
+            if aligned and source.stats.samples:
+                samples = min(source.stats.samples, _ALIGNMENT_SECONDS * source.rate)
+                starts = [next(pieces(whole.to(source.rate, 1), samples, samples))[0] for whole in (source, sound)]
+                delay = describe_delay(starts[0], starts[1], source.rate)
+                require(not delay, f"it is {delay} against its input, which would spoil its scores: undo that")
         except UserError as error:
             raise UserError(f"{file}: {error}") from None
         expected = source.stats.samples / source.rate

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from common.errors import require
-from common.files import atomic_write
+from common.files import MARK, atomic_write
 
 UNIT_TABLE_FORMATS = ("parquet", "jsonl")  # values of --format, and the files' extensions
 _ROWS_PER_GROUP = 1000  # rows that are held in memory before they are written to a parquet file
@@ -23,6 +24,17 @@ def write_unit_table(path: Path, named_units: Iterable[tuple[str, np.ndarray]]) 
         require(first_row, f"no input could be encoded, so {path} is not written")
         write = _write_parquet if path.suffix == ".parquet" else _write_jsonl
         write(temporary, itertools.chain(first_row, rows))
+
+
+def is_unit_table(path: Path) -> bool:
+    """Whether a file is as `write_unit_table` left it. JSONL has no room for a mark, so its exact form counts."""
+    import pyarrow.parquet
+
+    if path.suffix == ".parquet":
+        schema = pyarrow.parquet.read_schema(path)
+        return schema.names == ["id", "units"] and schema.metadata == {b"software": MARK.encode()}
+    with path.open("rb") as file:
+        return all(re.fullmatch(rb'{"id": "([^"\\]|\\.)*", "units": \[[\d, ]*]}\n', line) for line in file)
 
 
 def _as_utf8(name: str) -> str:
@@ -39,7 +51,7 @@ def _write_jsonl(path: Path, rows: Iterator[dict[str, Any]]) -> None:
 def _write_parquet(path: Path, rows: Iterator[dict[str, Any]]) -> None:
     import pyarrow.parquet
 
-    schema = pyarrow.schema({"id": pyarrow.string(), "units": pyarrow.list_(pyarrow.int32())})
+    schema = pyarrow.schema({"id": pyarrow.string(), "units": pyarrow.list_(pyarrow.int32())}, {"software": MARK})
     with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
         while group := list(itertools.islice(rows, _ROWS_PER_GROUP)):
             writer.write_table(pyarrow.Table.from_pylist(group, schema))

@@ -130,7 +130,7 @@ def test_an_interrupted_build_carries_on(folder, decoded, monkeypatch, root):
         with patch.context() as inner, pytest.raises(KeyboardInterrupt):
             inner.setattr(cache, "decoded_rows", interrupted)
             cached(folder)
-        (next(root.glob("stores/*")) / ".killed.part").touch()
+        (next(root.glob("stores/*")) / ".0123456789abcdef.part").touch()
         decoded.clear()
         assert len(cached(folder)) == 6
     assert decoded == ["4.wav", "5.wav"]
@@ -238,10 +238,12 @@ def test_sources_that_fit_only_one_by_one_are_refused_before_any_is_decoded(tmp_
 
 
 def test_a_warning_is_repeated_from_the_cache(tmp_path, capsys):
-    save(tmp_path / "set" / "a.wav", [hiss(900), -0.99 * hiss(900)])
+    path = save(tmp_path / "set" / "a.wav", hiss(9000), subtype="PCM_16")
+    content = path.read_bytes()
+    path.write_bytes(content[:40] + bytes(4) + content[44:])  # the stated size of the samples
     for _ in range(2):
         data.cache_items(data.find([str(tmp_path / "set")], "speech", DataArgs(), "train"), "Data", 16000)
-        assert capsys.readouterr().err.count("a.wav: the channels cancel") == 1
+        assert capsys.readouterr().err.count("a.wav: its header states too small a size") == 1
 
 
 def test_only_new_phrases_have_their_features_extracted(folder, monkeypatch):

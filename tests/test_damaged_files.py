@@ -185,9 +185,8 @@ def test_a_truncated_m4a_with_its_index_in_front_is_named(tmp_path):
         (36, 0, b"", "too small a size"),
         (32_036, 32_000, b"LIST" + (8000).to_bytes(4, "little") + bytes(8000), None),
         (32_036, 32_000, b"ID3" + bytes(8000), None),
-        (32_036, 32_000, b"RIFF" + (8000).to_bytes(4, "little") + bytes(8000), "second WAV"),
     ],
-    ids=["outer too large", "both too small", "inner too small", "zero", "chunk", "tag", "joined"],
+    ids=["outer too large", "both too small", "inner too small", "zero", "chunk", "tag"],
 )
 def test_a_wav_file_gives_all_its_samples_and_nothing_else(tmp_path, outer, inner, appended, warning):
     path = save(tmp_path / "a.wav", sweep(1), subtype="PCM_16")
@@ -225,15 +224,6 @@ def test_a_wav_file_that_only_claims_plain_pcm_is_left_to_ffmpeg(monkeypatch, bi
 def test_a_wav_file_is_read_under_any_name(tmp_path, name):
     path = save(tmp_path / "a.wav", sweep(1)).rename(tmp_path / name)
     np.testing.assert_array_equal(decoded(path)[0], sweep(1))
-
-
-@pytest.mark.parametrize(("right", "cancels"), [(-sweep(1), True), (hiss(RATE), False), (np.zeros(RATE), False)])
-def test_channels_that_cancel_are_named_when_they_are_mixed(tmp_path, capsys, right, cancels):
-    sound = open_sound(save(tmp_path / "a.wav", [sweep(1), right]))
-    sound.to(8000, 2).read()
-    assert not capsys.readouterr().err
-    sound.to(8000, 2).to(8000, 1).read()
-    assert ("a.wav: the channels cancel" in capsys.readouterr().err) == cancels
 
 
 @pytest.mark.parametrize("channels", [3, 4, 5, 6, 7, 8])

@@ -78,7 +78,7 @@ def test_a_table_replaces_no_input_and_is_not_replaced_by_an_empty_one(tmp_path)
         infer(UNITS, table, *flags)
     (tmp_path / "bad.wav").write_text("not audio")
     with pytest.raises(UserError, match="no input could be encoded"):
-        infer(UNITS, tmp_path / "bad.wav", *flags)
+        infer(UNITS, tmp_path / "bad.wav", *flags, "--overwrite")
     assert table.read_text() == "kept"
 
 

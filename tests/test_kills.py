@@ -69,7 +69,7 @@ def test_a_kill_between_the_best_weights_and_their_card_is_mended(tmp_path):
     run = train_linear(tmp_path, flags)
     card = (run / "best/README.md").read_text()
     state.checkpoint_path(run, 4).unlink()
-    (run / "best/README.md").rename(run / "best/.killed.part")
+    (run / "best/README.md").rename(run / "best/.0123456789abcdef.part")
 
     train_linear(run, flags)  # step 4 scores the same again, so best/ is not saved anew
     assert {path.name for path in (run / "best").iterdir()} == set(checkpoint.FILES)

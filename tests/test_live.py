@@ -32,7 +32,7 @@ from common.audio import Sound, resample
 from common.errors import UserError
 from models.live import LiveEnhancer, LiveEnhancerConfig
 from models.live_parts import Fourier, running_sum
-from tasks.enhance.export import MatrixFourier
+from tasks.enhance.export import MatrixFourier, is_exported
 from tasks.enhance.inference import enhance
 from tasks.enhance.streaming import Stream
 from tasks.loading import load_checkpoint
@@ -209,6 +209,7 @@ def test_the_manuals_program_gives_the_result_of_infer_from_the_exported_file(pa
 def test_an_int8_file_is_small_and_close_to_the_model(pair, tmp_path):
     file = tmp_path / "enhance.onnx"
     export.main(export.parse_args(["pretrained/enhance", "--output", str(file), "--int8"]))
+    assert is_exported(file)
     assert file.stat().st_size < 0.45 * (ROOT / "pretrained/enhance/model.safetensors").stat().st_size
     noisy = pair[1][:96_000].astype(np.float32)
     infer("pretrained/enhance", save(tmp_path / "noisy.wav", noisy, 48000), "--output_dir", tmp_path / "out")

@@ -26,13 +26,17 @@ def test_si_sdr_ignores_scale_and_offset():
     ("clean", "estimate"),
     [
         (np.zeros(16000), hiss(16000)),
-        (hiss(16000), np.zeros(16000)),
+        (hiss(160), np.zeros(160)),
         (hiss(160), hiss(160)),
-        (hiss(16000), hiss(16000) * np.nan),
     ],
 )
 def test_what_pesq_cannot_score_is_missing(clean, estimate):
     assert math.isnan(speech_scores(clean, estimate, 16000)["pesq"])
+
+
+@pytest.mark.parametrize("gain", [0, np.nan])
+def test_an_estimate_that_pesq_cannot_score_gets_the_worst_score(gain):
+    assert metrics.pesq(hiss(16000), gain * hiss(16000)) == 1
 
 
 def test_pesq_survives_more_utterances_than_its_table_holds():

@@ -233,7 +233,7 @@ def test_an_equaliser_does_not_pass_for_another_speaker(real):
     genuine = similarity(source, clips["slt"][0], "slt")
     assert equalised["similarity_source"] > equalised["similarity_target"] + 0.1
     assert genuine["similarity_target"] > genuine["similarity_source"] + 0.1
-    assert math.isnan(similarity(source, np.zeros(100, np.float32), "slt")["similarity_target"])
+    assert similarity(source, np.zeros(100, np.float32), "slt") == {"similarity_target": 0, "similarity_source": 1}
 
 
 @pytest.mark.parametrize(

@@ -131,23 +131,13 @@ def test_bad_outputs_are_named_counted_and_left_out_of_every_column(score, pairs
     out = shutil.copytree(pairs / "noisy", tmp_path / "out")
     (out / "hum_0.wav").unlink()
     save(out / "hum_1.wav", hiss(8000))
-    save(out / "street_0.wav", np.pad(load(out / "street_0.wav")[0][0], (320, 0)))
     found = score(pairs / "noisy", out, "--task", "enhance", "--dataset", pairs)
     printed = capsys.readouterr()
     assert "1 files scored, 2 could not be" in printed.out
     assert f"2 missing or unusable in {out}: hum_0, hum_1" in printed.out
     assert "hum_0.* is missing" in found["files"][0]["errors"][str(out)]
     assert "lasts 0.50 s, not 1.00 s" in found["files"][1]["error"]
-    assert "street_0.wav is shifted in time" in printed.err
     assert found["model"] == found["files"][2]["model"]
-
-
-def test_a_system_that_mutes_a_file_is_pointed_out(score, pairs, tmp_path, capsys):
-    muted = shutil.copytree(pairs / "noisy", tmp_path / "muted")
-    save(muted / "street_0.wav", np.zeros(16000))
-    found = score(muted, "--task", "enhance", "--dataset", pairs)
-    assert "pesq, si_sdr on some files where another column does" in capsys.readouterr().err
-    assert found["differences"][str(muted)]["noisy input"]["si_sdr"]["mean"] == pytest.approx(0, abs=1e-6)
 
 
 def test_a_folder_may_leave_a_singers_own_phrase_untransposed(score, tmp_path):
@@ -183,7 +173,7 @@ def item_file(tmp_path):
     return tmp_path / "test.item"
 
 
-def test_abx_of_units_and_of_feature_files(score, voices, item_file, tmp_path, capsys):
+def test_abx_of_units_and_of_feature_files(score, voices, item_file, tmp_path):
     texts = {
         "ids": ("1 1 2 2", "1 1 1 2 2 2"),
         "swapped": ("1 1 2 2", "2 2 1 1"),
@@ -198,9 +188,11 @@ def test_abx_of_units_and_of_feature_files(score, voices, item_file, tmp_path, c
     found = score(*networks, *(tmp_path / folder for folder in texts), "--dataset", voices, "--abx", item_file)
     errors = [means["abx"] for means in found["systems"].values()]
     assert errors[2:] == [0, 1, 0, 0]
-    assert capsys.readouterr().err.count("another frame rate") == 1  # `ids` has four a second, and six
     assert all(0 <= error <= 1 for error in [*errors[:2], found["baseline"]["abx"]])
     assert "bitrate" in found["model"]
+    (tmp_path / "ids/alto/alto_0.txt").write_text("1 2 " * 25)
+    with pytest.raises(UserError, match="another frame rate"):
+        score(tmp_path / "ids", "--task", "vqvae", "--dataset", voices, "--abx", item_file)
 
 
 @pytest.mark.parametrize(

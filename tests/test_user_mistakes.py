@@ -41,8 +41,11 @@ def test_the_python_model_takes_a_number_as_a_speaker_and_names_a_batch(units, c
     model = Model(units, speaker=1688)
     assert model([hiss(4000), hiss(4000)], 16000)[0].shape == (1, 4000)
     assert not capsys.readouterr().err
-    model(hiss(3, 4000), 16000)
-    assert "for a batch, call once for each recording" in capsys.readouterr().err
+    for channels in (hiss(2, 4000), hiss(4000, 3)):
+        model(channels, 16000)
+        assert "for a batch, call once for each recording" in capsys.readouterr().err
+    with pytest.raises(UserError, match="for a batch, call once for each recording"):
+        model(hiss(3, 4000), 16000)
     with pytest.raises(UserError, match="differ in length"):
         model([hiss(4000), hiss(3000)], 16000)
 
@@ -52,7 +55,7 @@ def test_units_replace_earlier_units_but_no_transcript(units, tmp_path):
     for _ in range(2):
         infer(units, tmp_path, "--output_dir", tmp_path, "--units")
     (tmp_path / "a.txt").write_text("Please call Stella.\n")
-    with pytest.raises(UserError, match=r"a\.txt holds other text"):
+    with pytest.raises(UserError, match=r"a\.txt is not marked as a result"):
         infer(units, tmp_path, "--output_dir", tmp_path, "--units")
     assert (tmp_path / "a.txt").read_text() == "Please call Stella.\n"
 

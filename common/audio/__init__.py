@@ -2,15 +2,15 @@
 
 sound.py      `Sound`, a stream of blocks, with resampling and remixing
 decoding.py   `open_sound`, which reads any file that FFmpeg can
-wav.py        checking a WAV file's header against its size
+sizes.py      checking the size that a file states against what it holds
 writing.py    `write`, and the output formats
 interrupts.py keeping Ctrl-C from being lost within libsndfile
 """
 
 from .decoding import MAX_CHANNELS, MAX_RATE, MIN_RATE, open_sound, promised_seconds
+from .sizes import require_whole_wav
 from .sound import BLOCK, SILENCE_RMS, Blocks, Sound, Stats, pad_or_trim, remix, resample, resample_blocks
-from .wav import require_whole_wav
-from .writing import FORMATS, write
+from .writing import FORMATS, is_marked, write
 
 __all__ = [
     "BLOCK",
@@ -22,6 +22,7 @@ __all__ = [
     "Blocks",
     "Sound",
     "Stats",
+    "is_marked",
     "open_sound",
     "pad_or_trim",
     "promised_seconds",

@@ -20,8 +20,8 @@ from av.stream import Disposition
 
 from ..errors import UserError, require, warn
 from .interrupts import defer_ctrl_c, open_soundfile
+from .sizes import check_size
 from .sound import BLOCK, Blocks, Sound
-from .wav import check_wav
 
 MIN_RATE, MAX_RATE = 1000, 768_000  # sample rates that a file may have, in Hz
 MAX_CHANNELS = 64
@@ -29,6 +29,7 @@ _JITTER_SECONDS = 0.1  # timestamps and stated durations may be off by this much
 _MAX_GAP_SECONDS = 600  # a longer jump in the timestamps is taken for a reset of the clock, and is not filled
 _PCM_SUBTYPES = ("PCM_16", "PCM_24", "FLOAT")  # the encodings of WAV that soundfile reads
 _RAW_FORMATS = ("mp3", "aac", "ac3", "eac3")  # frames one after another, with no timestamps
+_TIMED_FORMATS = ("wav", "aiff", "au", "nistsphere", "flac", "mov", "wv", "tta", "ape")  # they state their duration
 _TAG = re.compile(b"TAG|APETAGEX|LYRICSBEGIN|ID3")  # how a tag begins, at a file's end or between two joined files
 _ID3V2_HEADER = re.compile(b"ID3[\x02-\x04]\x00.([\x00-\x7f]{4})", re.DOTALL)  # ends with the tag's size
 
@@ -70,7 +71,7 @@ def promised_seconds(container: InputContainer, track: int | None = None) -> flo
     format_name = container.format.name.partition(",")[0]
     # An MP3 has a non-zero start time only if it has the header that also states its length.
     is_mp3_with_header = format_name == "mp3" and stream.start_time
-    if format_name in ("wav", "aiff", "flac", "mov") or is_mp3_with_header:
+    if format_name in _TIMED_FORMATS or is_mp3_with_header:
         return float((stream.duration or 0) * (stream.time_base or 0))
     return 0
 
@@ -114,6 +115,8 @@ class _Decoder:
         self.audio_start = 0  # position of the first packet in the file, in bytes
         self.good_bytes = 0  # in the packets that were decoded
         self.bad_packets = 0
+        self.sync_word = b""  # how the last good packet began
+        self.ends_within_packet = False
         self.skipped_seconds = 0.0  # duration of the bad packets since the last good one
         self.seconds = 0.0  # duration so far, with the gaps
         self.gap_seconds = 0.0
@@ -144,12 +147,17 @@ class _Decoder:
     def frames(self) -> Iterator[av.AudioFrame]:
         """The frames of every packet that can be decoded."""
         for packet in self._audio_packets():
+            if packet.size:  # FFmpeg reads PCM in packets of its own choosing, so there the last one may be short
+                self.ends_within_packet = packet.is_corrupt and self.container.format.name not in ("wav", "w64", "caf")
             try:
                 frames = self.stream.decode(packet)
             except av.FFmpegError:
                 self._skip(packet, packet.size)
                 frames = []
+                # In a raw stream, a cut frame begins as the others do, and a tag or padding does not.
+                self.ends_within_packet |= self.is_raw and bytes(packet)[:2] == self.sync_word
             else:
+                self.sync_word = bytes(packet)[:2]
                 # The MP3 decoder passes over zeros without an error, as where a download has a hole.
                 zeros = packet.size - len(bytes(packet).lstrip(b"\0")) if self.is_raw else 0
                 if self.good_bytes and zeros > packet.size / 3:
@@ -228,6 +236,7 @@ class _Decoder:
         seconds = self.seconds + ending
         is_whole = seconds > self.promised_seconds - _JITTER_SECONDS or self._has_all_packets()
         require(is_whole, f"it is truncated, to {seconds:.1f} of {self.promised_seconds:.1f} s")
+        require(not self.ends_within_packet, f"it is truncated, within a packet at {seconds:.1f} s")
 
         silence = self.gap_seconds + ending
         if silence > 0.001:
@@ -235,8 +244,6 @@ class _Decoder:
             on_warning(f"{cause}, so {silence:.2f} s are filled with silence")
         elif self.bad_packets:
             on_warning(f"{self.bad_packets} of its packets cannot be decoded, and are left out")
-        if self.skipped_seconds and not self.promised_seconds:
-            on_warning("its last packet cannot be decoded, so it may be truncated")
         return ending
 
 
@@ -320,12 +327,10 @@ def open_sound(file: Path | bytes, track: int | None = None, on_warning: Callabl
     label = "" if isinstance(file, bytes) else f"{file}: "
     warn_once = cache(on_warning or (lambda message: warn(label + message)))
     with _as_decoding_error():
-        wav = check_wav(file)
+        wav = check_size(file)
         pcm = _open_pcm(file) if wav.is_as_stated and not track else None
     sound = pcm or _open_with_ffmpeg(file, track, wav.understates_size, warn_once)
     check_format(sound.rate, sound.channels)
     if wav.understates_size:
         warn_once("its header states too small a size, so it is read to the end of the file")
-    if wav.has_second_file:
-        warn_once("a second WAV file is appended to it, which is left out: join them with an audio editor")
-    return Sound(sound.rate, sound.channels, lambda: finite_blocks(sound.blocks()), on_warning=warn_once)
+    return Sound(sound.rate, sound.channels, lambda: finite_blocks(sound.blocks()))

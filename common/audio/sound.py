@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, cached_property
 
+import av
 import numpy as np
 import soxr
 
-from ..errors import warn
+from ..errors import require
 
 BLOCK = 65536  # samples per block when audio is streamed
 Blocks = Iterable[np.ndarray]  # consecutive pieces of one signal, each (channels, any length)
@@ -66,8 +67,6 @@ class Sound:
     rate: int  # sample rate in Hz
     channels: int
     blocks: Callable[[], Blocks]  # each call starts a new pass over the audio
-    # Is told of any flaw that reading the audio reveals. By default each message is printed once.
-    on_warning: Callable[[str], None] = field(default_factory=lambda: cache(warn), kw_only=True, compare=False)
 
     @classmethod
     def of(cls, audio: np.ndarray, rate: int) -> "Sound":
@@ -95,19 +94,17 @@ class Sound:
                 return remixed
             return resample_blocks(remixed, self.rate, rate, channels)
 
-        return Sound(rate, channels, blocks, on_warning=self.on_warning)
+        return Sound(rate, channels, blocks)
 
     def _mono_blocks(self) -> Blocks:
-        """The mean of the channels. At the end it warns if they cancelled, as they do when one is inverted."""
-        energy_of_channels = 0.0
-        energy_of_sum = 0.0  # about the same if the channels are unrelated, and more if they are alike
+        """The mean of the channels. At the end it raises `UserError` if they cancelled, as when one is inverted."""
+        before = Stats(self.channels, hashed=False)
+        after = Stats(1, hashed=False)
         for block in self.blocks():
-            mono = remix(block, 1)
-            energy_of_channels += float(np.square(block).sum())
-            energy_of_sum += float(np.square(mono).sum()) * self.channels**2
-            yield mono
-        if energy_of_sum < 0.1 * energy_of_channels:
-            self.on_warning("the channels cancel when they are mixed to mono: invert one of them, or keep only one")
+            yield after.add(remix(before.add(block), 1))
+        unrelated_power = before.level**2 / self.channels  # of the mean; channels that are alike give more
+        problem = "the channels cancel when they are mixed to mono: invert one of them, or keep only one"
+        require(after.level**2 >= 0.1 * unrelated_power, problem)
 
     @cached_property
     def stats(self) -> Stats:
@@ -118,13 +115,28 @@ class Sound:
         return stats
 
 
+@cache
+def _stereo_downmix(channels: int) -> np.ndarray:
+    """FFmpeg's matrix (2, channels) from the usual surround layout. The centre goes to both sides, and LFE to none."""
+    layout = "3.0" if channels == 3 else f"{channels}c"  # FFmpeg would take a third channel for LFE
+    impulses = av.AudioFrame.from_ndarray(np.eye(channels, dtype=np.float32).reshape(1, -1), "flt", layout)
+    impulses.sample_rate = 48000
+    (mixed,) = av.AudioResampler("fltp", "stereo", threads=1).resample(impulses)
+    return mixed.to_ndarray()
+
+
 def remix(audio: np.ndarray, channels: int) -> np.ndarray:
-    """Changes the channel count: averages down to mono, and otherwise repeats or drops channels."""
+    """Changes the channel count: averages down to mono, mixes surround down to stereo, or repeats channels."""
     if len(audio) == channels:
         return audio
     if channels == 1:
         return audio.mean(0, keepdims=True)
-    return audio[np.arange(channels) % len(audio)]
+    if len(audio) < channels:
+        return audio[np.arange(channels) % len(audio)]
+    require(
+        channels == 2 and len(audio) <= 8, f"its {len(audio)} channels have no usual mix to {channels}: mix it first"
+    )
+    return _stereo_downmix(len(audio)) @ audio
 
 
 def pad_or_trim(audio: np.ndarray, samples: int) -> np.ndarray:

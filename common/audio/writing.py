@@ -1,7 +1,7 @@
 """Writing audio with libsndfile. A file is whole or absent, and never clipped."""
 
 import io
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 import soundfile
 
 from ..errors import UserError, require
-from ..files import atomic_write
+from ..files import MARK, atomic_write
+from .decoding import open_container
 from .interrupts import defer_ctrl_c, open_soundfile
 from .sound import Sound
 
@@ -78,7 +79,7 @@ def _constant_bitrate(bitrate: int, rate: int) -> dict[str, Any]:
     return {"bitrate_mode": "CONSTANT", "compression_level": min(level, 0.999)}  # libsndfile refuses a level of 1
 
 
-def _write_with_gain(paths: list[Path], sound: Sound, gain: float, options: dict[str, Any]) -> float:
+def _write_with_gain(paths: list[Path], sound: Sound, gain: float, options: dict[str, Any], marked: bool) -> float:
     """Streams an equal share of the channels into each file, and returns the peak before the gain."""
     channels = sound.channels // len(paths)
     order = _VORBIS_ORDER.get(channels) if options["subtype"] == "VORBIS" else None
@@ -86,6 +87,9 @@ def _write_with_gain(paths: list[Path], sound: Sound, gain: float, options: dict
     with ExitStack() as stack:
         files = [stack.enter_context(_CheckedFile(path, "w+")) for path in paths]
         encoders = [stack.enter_context(open_soundfile(file, "w", sound.rate, channels, **options)) for file in files]
+        if marked:
+            for encoder in encoders:  # libsndfile writes no software tag in an MP3
+                setattr(encoder, "comment" if encoder.format == "MP3" else "software", MARK)
         for block in sound.blocks():
             require(np.isfinite(block).all(), "the model gave NaN or infinite samples")
             peak = max(peak, float(np.abs(block).max(initial=0)))
@@ -99,13 +103,18 @@ def _write_with_gain(paths: list[Path], sound: Sound, gain: float, options: dict
 
 
 def write(
-    paths: list[Path], sound: Sound, kind: str = "wav", expected_seconds: float = 0, bitrate: int | None = None
+    paths: list[Path],
+    sound: Sound,
+    kind: str = "wav",
+    expected_seconds: float = 0,
+    bitrate: int | None = None,
+    marked: bool = False,
 ) -> float:
     """Writes an equal share of the sound's channels to each of `paths`, and returns the gain that it applied.
 
     `kind` is a key of `FORMATS`. Only float WAV can exceed full scale. In other formats, audio that would clip is
     written a second time, with all files turned down alike. `expected_seconds` tells whether WAV's 4 GB will do.
-    `bitrate` gives an MP3 a constant bit rate, in kbit/s.
+    `bitrate` gives an MP3 a constant bit rate, in kbit/s. `marked` adds the tag that `is_marked` looks for.
     """
     _, container, encoding = FORMATS[kind]
     channels = sound.channels // len(paths)
@@ -121,10 +130,18 @@ def write(
     with ExitStack() as stack:
         temporary_paths = [stack.enter_context(atomic_write(path)) for path in paths]
         try:
-            peak = _write_with_gain(temporary_paths, sound, gain, options)
+            peak = _write_with_gain(temporary_paths, sound, gain, options, marked)
             if peak > 1 and encoding != "FLOAT":
                 gain = 0.999 / peak
-                _write_with_gain(temporary_paths, sound, gain, options)
+                _write_with_gain(temporary_paths, sound, gain, options, marked)
         except soundfile.LibsndfileError as error:
             raise UserError(f"{paths[0]} cannot be written as {kind} ({error.error_string})") from None
     return gain
+
+
+def is_marked(path: Path) -> bool:
+    """Whether a file has the mark, and no tag of another program. An editor may copy the mark, but adds its own."""
+    with suppress(UserError), open_container(path) as container:
+        tags = [*container.metadata.values(), *container.streams.audio[0].metadata.values()]
+        return [tag.partition(" (")[0] for tag in tags if not tag.startswith(("libsndfile", "LAME"))] == [MARK]
+    return False

@@ -24,7 +24,7 @@ from .store import Entry, Recipe, cache_root, fetch, require_space, short_hash, 
 
 if TYPE_CHECKING:
     import datasets
-VERSION = 3  # part of the cache keys; raise it when decoding or a check of the data changes
+VERSION = 4  # part of the cache keys; raise it when decoding or a check of the data changes
 PIECE = 2**18  # samples per table row
 FEATURES = {  # the table's columns
     "audio": "large_binary",  # int16 samples, with the channels interleaved
@@ -130,7 +130,7 @@ def decoded_rows(recording: Recording, rate: int, channels: int) -> Iterator[dic
     try:
         original = recording.open(warnings.append)
         stats = Stats(channels, hashed=False)
-        source = replace(original, blocks=partial(hashed_blocks, original), on_warning=warnings.append)
+        source = replace(original, blocks=partial(hashed_blocks, original))
         for chunk, context in windows(source.to(rate, channels).blocks(), size=PIECE, hop=PIECE, align=1):
             piece = chunk[:, context:]
             stats.add(piece)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import scipy
 
 from .cache import Clip
-from .recordings import Item
+from .recordings import Item, Recording
 
 Check = Callable[[Item[Clip]], str | None]  # returns the reason to skip a cached item, or None to keep it
 SLACK_SECONDS = 0.1  # how much the parts of an item may differ in length, since codecs add padding
@@ -16,6 +17,12 @@ SLACK_SECONDS = 0.1  # how much the parts of an item may differ in length, since
 def clips(items: Iterable[Item[Clip]]) -> list[Clip]:
     """The parts of all the items, in one flat list."""
     return [clip for item in items for clip in item.parts.values()]
+
+
+def files_of(inputs: Iterable[Path | Recording]) -> list[Path]:
+    """The files that these inputs are read from. Audio that a table itself holds has none."""
+    files = [given if isinstance(given, Path) else given.file for given in inputs]
+    return [file for file in files if isinstance(file, Path)]
 
 
 def length(item: Item[Clip]) -> int:
@@ -67,8 +74,9 @@ def pad_stems(item: Item[Clip]) -> Item[Clip]:
 
 
 def describe_delay(reference: np.ndarray, delayed: np.ndarray, rate: int) -> str | None:
-    """Describes the delay between two mono signals (T,), as in "5.0 ms late". None if it is unclear or under 0.25 ms.
+    """Describes the delay between two mono signals (T,), as in "5.0 ms late", or else their opposite polarity.
 
+    It is None if they agree, or the delay is unclear or under 0.25 ms.
     The delay is the peak of their GCC-PHAT. Its whitening keeps hum and voicing from giving false peaks.
     """
     n_fft = scipy.fft.next_fast_len(2 * len(reference), real=True)
@@ -81,4 +89,7 @@ def describe_delay(reference: np.ndarray, delayed: np.ndarray, rate: int) -> str
     peak_is_clear = correlation.max() > 10 * correlation.std()
     if peak_is_clear and abs(lag) > rate / 4000:
         return f"{abs(lag) / rate * 1000:.1f} ms {'late' if lag > 0 else 'early'}"
+    covariance = np.mean((reference - reference.mean()) * (delayed - delayed.mean()))
+    if covariance < -0.2 * reference.std() * delayed.std():  # an inverted copy reaches this down to an SNR of -14 dB
+        return "of opposite polarity"
     return None

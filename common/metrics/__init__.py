@@ -10,7 +10,7 @@ tables.py      printing those
 variants.py    the exact definition behind each score's name, and whether higher is better
 """
 
-from .scores import Scores, gather_scores, mean, mean_scores, score_all
+from .scores import Scores, gather_scores, mean, mean_scores, score_all, worst_if_silent
 from .variants import higher_is_better, variant
 from .waveform import pesq, si_sdr, stoi
 
@@ -25,4 +25,5 @@ __all__ = [
     "si_sdr",
     "stoi",
     "variant",
+    "worst_if_silent",
 ]

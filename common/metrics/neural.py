@@ -83,7 +83,7 @@ class QualityEstimators:
         speech = sound.to(SCORING_RATE, 1)
         for estimator in self.estimators:
             scores |= mean_scores([estimator(piece[0]) for piece in equal_pieces(speech, _PIECE_SECONDS)])
-        return scores
+        return dict.fromkeys(scores, 1.0) if scores and not speech.stats.level else scores  # silence is the worst
 
 
 def _import_resemblyzer() -> ModuleType:
@@ -118,7 +118,7 @@ class SpeakerSimilarity:
     def __call__(self, source: np.ndarray, converted: np.ndarray, target: str) -> Scores:
         embedding = self._embed([converted])
         references = {"similarity_target": self.centroids.get(target), "similarity_source": self._embed([source])}
-        return {
-            name: math.nan if embedding is None or reference is None else float(embedding @ reference)
-            for name, reference in references.items()
-        }
+        if embedding is None:  # silence gets the worst of each. Embeddings have no negative values.
+            worst = {"similarity_target": 0.0, "similarity_source": 1.0}
+            return {name: math.nan if references[name] is None else worst[name] for name in worst}
+        return {name: math.nan if other is None else float(embedding @ other) for name, other in references.items()}

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -29,12 +30,13 @@ def _pesq_library() -> Any:
 
 def _pesq_of_piece(clean: np.ndarray, estimate: np.ndarray) -> float:
     library = _pesq_library()
-    if not library or not clean.any() or not estimate.any():
+    if not library or not clean.any():
         return math.nan
-    try:
-        return library.pesq(16000, clean, estimate, "wb")
-    except (library.PesqError, ValueError):
-        return math.nan
+    with suppress(library.PesqError, ValueError):
+        if estimate.any():
+            return library.pesq(16000, clean, estimate, "wb")
+    # If the reference can be scored against itself, the fault lies with the estimate.
+    return math.nan if estimate is clean or math.isnan(_pesq_of_piece(clean, clean)) else 1.0
 
 
 def pesq(clean: np.ndarray, estimate: np.ndarray) -> float:
@@ -77,10 +79,12 @@ def ratio_db(signal: np.ndarray, error: np.ndarray) -> float:
 
 
 def si_sdr(clean: np.ndarray, estimate: np.ndarray) -> float:
-    """Scale-invariant signal-to-distortion ratio in dB."""
+    """Scale-invariant signal-to-distortion ratio in dB. A silent estimate gets the lowest value, -150."""
     clean = clean.astype(np.float64) - clean.mean()
     estimate = estimate.astype(np.float64) - estimate.mean()
     target = clean * (estimate @ clean) / max(clean @ clean, 1e-30)
+    if clean.any() and not target.any():
+        return -150.0
     return ratio_db(target, estimate - target)
 
 

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from common.audio import Blocks, Sound
 from common.chunks import overlap_add
 from common.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
-from common.errors import require, warn
+from common.errors import require
 from common.metrics.streams import stacked
 from tasks.arrays import infer_array
 from tasks.base import AudioModel, Config, InferOptions
@@ -116,17 +116,17 @@ def bwe_job(model: BandwidthExtender, args: InferOptions) -> Job:
         require(bandwidth >= MIN_BANDWIDTH, f"its rate is under the {min_rate} Hz that extension needs")
 
         full_band = is_full_band(model, bandwidth)
+        trained_rate = model.config.input_rate
+        if trained_rate and not full_band and args.input_rate != trained_rate:
+            problem = f"its bandwidth is {bandwidth:.0f} Hz, and this model was trained only for {trained_rate // 2} Hz"
+            remedy = f"use another model, or give --input_rate {trained_rate} to run it all the same"
+            require(abs(2 * bandwidth / trained_rate - 1) <= 0.1, f"{problem}: {remedy}")
         if not args.quiet:
             action = "full band, left as it is" if full_band else "extending"
             tqdm.write(f"Bandwidth {bandwidth / 1000:.1f} kHz: {action}.")
             for lower_bandwidth in lower:
                 tqdm.write(f"Parts of it end at {lower_bandwidth / 1000:.1f} kHz: extending those from there.")
 
-        trained_rate = model.config.input_rate
-        if trained_rate and not full_band:
-            relative_mismatch = abs(2 * bandwidth / trained_rate - 1)
-            if relative_mismatch > 0.1:
-                warn(f"this model was trained only for a bandwidth of {trained_rate / 2000:.1f} kHz")
         return extend_from_each(model, sound, bandwidths)
 
     return Job(process)

@@ -11,7 +11,7 @@ from common.audio import Sound, pad_or_trim
 from common.data import Item, find
 from common.degrade.bandwidth import MIN_BANDWIDTH
 from common.errors import require, warn
-from common.metrics import Scores, mean, pesq
+from common.metrics import Scores, mean, pesq, worst_if_silent
 from common.metrics.neural import QualityEstimators
 from common.metrics.streams import equal_pieces, frames, spooled, stacked
 from common.metrics.waveform import PESQ_SECONDS, energy, energy_ratio_db, segment_window, segmental_snr
@@ -99,7 +99,7 @@ def bandwidth_scores(wide: np.ndarray, estimate: np.ndarray, rate: int, input_ra
 def _extended(system: BandwidthExtender | OutputFolder, item: Item, sounds: Sounds) -> Sound:
     narrow = sounds["narrow"]
     if isinstance(system, OutputFolder):
-        return system.open(item, narrow)
+        return system.open(item, narrow, aligned=True)
     return extend_from_each(system, narrow, detect_bandwidths(system, narrow))
 
 
@@ -109,6 +109,8 @@ def bwe_test(systems: Sequence[BandwidthExtender | OutputFolder], args: ScoreOpt
     rate = networks[0].config.sample_rate if networks else _DEFAULT_RATE
     min_rate = 2 * MIN_BANDWIDTH
     require(min_rate <= args.input_rate < rate, f"--input_rate must lie between {min_rate} and {rate}")
+    for trained_rate in (network.config.input_rate for network in networks):
+        require(trained_rate in (0, args.input_rate), f"a checkpoint was trained only for --input_rate {trained_rate}")
     items = find(args.dataset, "speech", args, "test")
     quality = QualityEstimators(args.metrics, scoring_device(args.device))
 
@@ -128,7 +130,7 @@ def bwe_test(systems: Sequence[BandwidthExtender | OutputFolder], args: ScoreOpt
         if "wide" not in sounds:
             return quality(estimate)
         pair = stacked([sounds["wide"], estimate], sounds["wide"].stats.samples)
-        return _pair_scores(pair, args.input_rate) | quality(estimate)
+        return worst_if_silent(_pair_scores(pair, args.input_rate), sounds["wide"], estimate) | quality(estimate)
 
     @cache
     def envelopes() -> HeldOutEnvelopes:

@@ -26,17 +26,24 @@ def require_clean_only(items: list[Item]) -> None:
 
 
 def reject_bad_pair(item: Item) -> str | None:
-    """The reason to skip a cached pair whose recordings differ in length or are misaligned, or None to keep it."""
-    if problem := reject_unequal_lengths(item):
-        return problem
+    """The reason to skip a cached pair whose recordings do not match, or None to keep it."""
     clean = item.parts["clean"]
     noisy = item.parts["noisy"]
+    if problem := reject_unequal_lengths(item) or describe_dead_half(clean.std, noisy.std):
+        return problem
     samples = min(length(item), _ALIGNMENT_SECONDS * clean.rate)
     return describe_misalignment(clean.read(0, samples)[0], noisy.read(0, samples)[0], clean.rate)
 
 
+def describe_dead_half(clean_rms: float, noisy_rms: float) -> str | None:
+    """Names the half of a pair that is silent, or over 40 dB below the other."""
+    if min(clean_rms, noisy_rms) >= 0.01 * max(clean_rms, noisy_rms):
+        return None
+    return f"the pair's {'clean' if clean_rms < noisy_rms else 'noisy'} half is silent, or over 40 dB below the other"
+
+
 def describe_misalignment(clean: np.ndarray, noisy: np.ndarray, rate: int) -> str | None:
-    """Describes the delay between the starts of two mono signals (T,), or returns None if there is no clear one."""
+    """Describes a clear delay or an inversion between the starts of two mono signals (T,), or returns None."""
     samples = min(len(clean), len(noisy), _ALIGNMENT_SECONDS * rate)
     delay = describe_delay(clean[:samples], noisy[:samples], rate)
     return f"the pair is not aligned: noisy is {delay}" if delay else None

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.errors import require
-from common.files import atomic_write
+from common.files import MARK, atomic_write
 from tasks.enhance.streaming import CausalEnhancer, require_causal
 
 if TYPE_CHECKING:
@@ -129,6 +129,7 @@ def export_onnx(model: object, path: Path, int8: bool = False) -> dict[str, int]
 
     metadata = {"sample_rate": step.rate, "delay_samples": step.model.delay_hops * step.hop}
     program.model.metadata_props.update({name: str(value) for name, value in metadata.items()})
+    program.model.doc_string = MARK
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, which hold the paths of the user's files
     with atomic_write(path) as scratch:
@@ -137,3 +138,10 @@ def export_onnx(model: object, path: Path, int8: bool = False) -> dict[str, int]
         else:
             scratch.write_bytes(program.model_proto.SerializeToString())
     return metadata
+
+
+def is_exported(path: Path) -> bool:
+    """Whether `export_onnx` wrote this file."""
+    import onnx  # slow to import
+
+    return onnx.load(path, load_external_data=False).doc_string == MARK

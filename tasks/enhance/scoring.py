@@ -7,13 +7,13 @@ import numpy as np
 
 from common.audio import Sound, pad_or_trim, resample
 from common.data import Item, find
-from common.errors import require, warn
-from common.metrics import Scores, pesq, si_sdr, stoi
+from common.errors import require
+from common.metrics import Scores, pesq, si_sdr, stoi, worst_if_silent
 from common.metrics.neural import QualityEstimators
 from common.metrics.streams import spooled
 from tasks.base import ScoreOptions, Test
 from tasks.enhance.composite import composite_scores
-from tasks.enhance.dataset import describe_misalignment, require_pairs
+from tasks.enhance.dataset import describe_dead_half, describe_misalignment, require_pairs
 from tasks.enhance.inference import Enhancer, enhance
 from tasks.systems import OutputFolder, Scorer, Sounds, scoring_device
 
@@ -51,7 +51,9 @@ def _prepare(sounds: Sounds) -> Sounds:
     if "clean" not in sounds:
         return {"noisy": sounds.get("noisy") or sounds["audio"]}
     clean = spooled(sounds["clean"].to(_RATE, 1))
-    problem = describe_misalignment(_read(clean), _read(sounds["noisy"]), _RATE)
+    reference = _read(clean)
+    noisy = _read(sounds["noisy"])
+    problem = describe_dead_half(reference.std(), noisy.std()) or describe_misalignment(reference, noisy, _RATE)
     require(not problem, str(problem))
     return {"clean": clean, "noisy": sounds["noisy"]}
 
@@ -59,10 +61,7 @@ def _prepare(sounds: Sounds) -> Sounds:
 def _enhanced(system: Enhancer | OutputFolder, item: Item, sounds: Sounds) -> Sound:
     if not isinstance(system, OutputFolder):
         return spooled(enhance(system, sounds["noisy"]).to(_RATE, 1))
-    estimate = system.open(item, sounds["noisy"])
-    if "clean" in sounds and describe_misalignment(_read(sounds["clean"]), _read(estimate), _RATE):
-        warn(f"{system.find(item)} is shifted in time, which lowers every score but PESQ: remove the tool's delay")
-    return estimate
+    return system.open(item, sounds["noisy"], aligned=True)
 
 
 def enhance_test(systems: Sequence[Enhancer | OutputFolder], args: ScoreOptions) -> Test:
@@ -74,7 +73,8 @@ def enhance_test(systems: Sequence[Enhancer | OutputFolder], args: ScoreOptions)
         if "clean" not in sounds:
             return quality(estimate)
         clean = _read(sounds["clean"])
-        return speech_scores(clean, pad_or_trim(_read(estimate), len(clean)), _RATE) | quality(estimate)
+        scores = speech_scores(clean, pad_or_trim(_read(estimate), len(clean)), _RATE)
+        return worst_if_silent(scores, sounds["clean"], estimate) | quality(estimate)
 
     scorers = [Scorer(partial(_enhanced, system), score) for system in systems]
     noisy_input = Scorer(lambda item, sounds: sounds["noisy"], score)

@@ -54,7 +54,8 @@ class Separator(AudioModel, Protocol):
 
 def check_separation(shifts: int, overlap: float, batch_size: int = 1) -> None:
     """Raises a `UserError` if an option of `separate` is out of range."""
-    require(shifts >= 1 and batch_size >= 1, "--shifts and --batch_size must be at least 1")
+    require(1 <= shifts <= 100, f"--shifts must be at least 1 and at most 100, not {shifts}")
+    require(1 <= batch_size <= 256, f"--batch_size must be at least 1 and at most 256, not {batch_size}")
     require(0 <= overlap <= 0.9, "--overlap must be between 0 and 0.9")
 
 

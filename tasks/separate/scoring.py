@@ -55,10 +55,13 @@ class _MusevalMeter:
         self.is_first_window = True
 
     def add(self, stems: np.ndarray, estimates: np.ndarray) -> None:
-        """Takes the next second. Like museval, it skips a partial last window, and any with a silent source."""
+        """Takes the next second. Like museval, it skips a partial last window, and any with a silent stem.
+
+        Unlike museval, it counts a window with a silent estimate, which would otherwise flatter a system.
+        """
         is_partial = stems.shape[-1] < self.rate and not self.is_first_window
         self.is_first_window = False
-        has_silence = not all(source.sum(0).any() for source in [*stems, *estimates])
+        has_silence = not all(source.sum(0).any() for source in stems)
         if is_partial or has_silence:
             return
         for name, stem, estimate in zip(self.ratios, stems, estimates, strict=True):
@@ -132,7 +135,11 @@ def _prepare(names: Sequence[str], sounds: Sounds) -> Sounds:
 def _open_stems(folder: OutputFolder, names: Sequence[str], item: Item, sounds: Sounds) -> Sound:
     mixture = sounds["mixture"]
     stems = [folder.open(item, mixture, [f"{{name}}/{name}"]) for name in names]
-    return stacked([stem.to(mixture.rate, mixture.channels) for stem in stems], mixture.stats.samples)
+    samples = mixture.stats.samples
+    estimates = stacked([stem.to(mixture.rate, mixture.channels) for stem in stems], samples)
+    shift = describe_shift(*_middle_excerpts({"mixture": mixture, "stems": estimates}, samples), mixture.rate)
+    require(not shift, f"in {folder.path}, {shift}")
+    return estimates
 
 
 def _separated(model: Separator, names: Sequence[str], args: ScoreOptions, item: Item, sounds: Sounds) -> Sound:

@@ -32,4 +32,4 @@ def gated(vocal: Sound, decibels: float) -> Sound:
             yield block * np.interp(positions, frame_positions, frame_gains).astype(np.float32)
             start += block.shape[1]
 
-    return Sound(vocal.rate, vocal.channels, blocks, on_warning=vocal.on_warning)
+    return Sound(vocal.rate, vocal.channels, blocks)

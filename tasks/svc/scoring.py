@@ -14,7 +14,7 @@ from common.audio import Sound, pad_or_trim
 from common.data import Item, find
 from common.data.sources import listing
 from common.errors import require, warn
-from common.metrics import Scores, mean_scores
+from common.metrics import Scores, mean_scores, worst_if_silent
 from common.metrics.neural import QualityEstimators
 from common.metrics.streams import spooled, stacked
 from common.metrics.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
@@ -52,9 +52,10 @@ def pitch_scores(source: Tracks, converted: Tracks, semitones: float = 0) -> Sco
     converted_voiced = converted["voicing"] >= 0.5
     both_voiced = source_voiced & converted_voiced
     cents = np.abs(1200 * np.log2(converted["f0"] / source["f0"]) - 100 * semitones)
+    cents_if_unvoiced = 1200.0 if source_voiced.any() else math.nan  # a result with no pitch counts as an octave off
     in_tune = converted_voiced & (cents < 50)
     return {
-        "pitch_cents": float(cents[both_voiced].mean()) if both_voiced.any() else math.nan,
+        "pitch_cents": float(cents[both_voiced].mean()) if both_voiced.any() else cents_if_unvoiced,
         "in_tune": float(in_tune[source_voiced].mean()) if source_voiced.any() else math.nan,
         "voicing": float((source_voiced == converted_voiced).mean()),
     }
@@ -214,7 +215,7 @@ class _SingingScorer:
             # Reconstructions would flatter the quality of conversions, so they count only where there is nothing else.
             if conversion.singer != item.group or len(conversions) == 1:
                 row |= self.quality(conversion.sound)
-            rows.append(row)
+            rows.append(worst_if_silent(row, sounds["audio"], conversion.sound))
         return mean_scores(rows)
 
     def score_unconverted(self, item: Item, sounds: Sounds, unconverted: Sound) -> Scores:

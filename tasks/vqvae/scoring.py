@@ -10,7 +10,7 @@ from common.audio import Sound
 from common.data import Item, find
 from common.data.sources import listing
 from common.errors import require, warn
-from common.metrics import Scores
+from common.metrics import Scores, worst_if_silent
 from common.metrics.neural import QualityEstimators
 from common.metrics.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
 from tasks.base import ScoreOptions, Test
@@ -74,7 +74,7 @@ class _ConversionScorer:
             scores["judge_accuracy"] = float(self.classifier(self.held_out(source)) == item.group)
         scores |= self.similarity(source, converted, target)
         scores |= cer.score(source, converted)
-        return scores | self.quality(output)
+        return worst_if_silent(scores, sounds["audio"], output) | self.quality(output)
 
     def score_unconverted(self, item: Item, sounds: Sounds, unconverted: Sound) -> Scores:
         """The baseline: the source, offered as the target speaker."""

@@ -14,7 +14,7 @@ from common.audio import pad_or_trim
 from common.data import Item, find
 from common.data.items import SLACK_SECONDS
 from common.data.sources import EXTENSIONS, listing
-from common.errors import UserError, require, warn
+from common.errors import UserError, require
 from common.metrics import Scores
 from common.metrics.voice import SCORING_RATE
 from models.fsq import FsqAutoencoder
@@ -104,12 +104,12 @@ class _AbxTally:
         self.tokens: list[tuple[Triphone, np.ndarray]] = []
         self.sequences: list[np.ndarray] = []
         self.seconds = 0.0
-        self.frame_seconds: dict[str, float] = {}  # by item name
+        self.frame_grids: dict[str, tuple[float, int]] = {}  # by item name: a frame's seconds, and how many there are
 
     def add(self, item: Item, sounds: Sounds, features: _Features) -> Scores:
         for triphone in self.triphones[item.name]:
             self.tokens.append((triphone, frames_of(triphone, features.frames, features.frame_seconds)))
-        self.frame_seconds[item.name] = features.frame_seconds
+        self.frame_grids[item.name] = (features.frame_seconds, len(features.frames))
         if features.units is not None:
             self.sequences.append(features.units)
             self.seconds += _seconds(sounds)
@@ -118,9 +118,10 @@ class _AbxTally:
     def pooled(self) -> Scores:
         shapes = {frames.shape[1:] for _, frames in self.tokens}
         require(len(shapes) == 1, "a folder's feature files must all have the same number of values a frame")
-        usual = np.median(list(self.frame_seconds.values()))
-        if uneven := [name for name, seconds in self.frame_seconds.items() if abs(seconds / usual - 1) > 0.15]:
-            warn(f"the features of {listing(uneven)} have another frame rate than the rest: are they cut short?")
+        usual = np.median([seconds for seconds, _ in self.frame_grids.values()])
+        for name, (seconds, count) in self.frame_grids.items():
+            is_usual = abs(seconds / usual - 1) <= 0.15 + 3 / count  # an encoder may lose a few frames at the ends
+            require(is_usual, f"the features of {name} have another frame rate than the rest: are they cut short?")
         scores = {"abx": abx_error(self.tokens)}
         if self.sequences:
             scores |= unit_statistics(self.sequences, self.codes, self.seconds)

@@ -1,4 +1,4 @@
-"""Checking a WAV file's stated size. FFmpeg and libsndfile both hide a cut, and trust a size that is too small."""
+"""Checking the size that a file states. FFmpeg and libsndfile both hide a cut, and trust a size that is too small."""
 
 import io
 import re
@@ -9,7 +9,9 @@ from typing import BinaryIO
 
 from ..errors import require
 
-_PLACEHOLDER_BYTES = 0x7F000000  # a file that was written to a pipe states a size of about 2 or 4 GB
+_OGG_TAIL_BYTES = 2**17  # twice the largest page
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"  # the element that holds all but the first few bytes of a file
+_ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")  # the object that states a WMA or WMV file's size
 _SLACK_BYTES = 64  # some writers count the header in, or a padding byte that they leave out
 _MAX_PADDING_BYTES = 4096  # some writers fill up their last block after the samples
 # The sync words of DTS and S/PDIF streams, which are stored in files that claim to hold PCM.
@@ -22,7 +24,6 @@ class WavCheck:
 
     is_as_stated: bool = False  # the header can be trusted for the size and the encoding of the samples
     understates_size: bool = False  # samples go on after the stated end, as when a recorder loses power
-    has_second_file: bool = False  # another WAV file is appended to this one
 
 
 def _is_metadata(start: bytes, bytes_left: int) -> bool:
@@ -35,7 +36,9 @@ def _is_metadata(start: bytes, bytes_left: int) -> bool:
 
 def _require_bytes(start: int, stated_bytes: int, file_bytes: int) -> None:
     """Refuses a file that ends within the chunk whose content begins at `start`."""
-    is_whole = start + stated_bytes <= file_bytes + _SLACK_BYTES or stated_bytes >= _PLACEHOLDER_BYTES
+    # A file that was written to a pipe states about 2 or 4 GB, or the most that 64 bits hold.
+    is_placeholder = stated_bytes >> 24 in (0x7E, 0x7F, 0x80, 0xFF) or stated_bytes >= 2**62
+    is_whole = is_placeholder or start + stated_bytes <= file_bytes + _SLACK_BYTES
     require(is_whole, f"it is truncated, to {file_bytes} of {start + stated_bytes} bytes")
 
 
@@ -51,22 +54,61 @@ def _check_data_chunk(stream: BinaryIO, stated_bytes: int, file_bytes: int, is_p
     if bytes_left > _MAX_PADDING_BYTES:
         stream.seek(start + stated_bytes)
         following = stream.read(9)  # a chunk's header, perhaps after a padding byte
+        require(b"RIFF" not in following, "a second WAV file is appended to it: join them with an audio editor")
         check.understates_size = not (_is_metadata(following, bytes_left) or _is_metadata(following[1:], bytes_left))
-        check.has_second_file = b"RIFF" in following
     check.is_as_stated = is_packed and bytes_left >= 0 and not check.understates_size and not is_bitstream
     return check
 
 
-def check_wav(file: Path | bytes) -> WavCheck:
-    """Walks a WAV file's chunks as far as its samples. Raises `UserError` if some of those are missing."""
+def _require_last_page(stream: BinaryIO, file_bytes: int) -> None:
+    """Refuses an Ogg file that ends within a page. A live recording ends with a whole one, but may not flag it."""
+    stream.seek(max(file_bytes - _OGG_TAIL_BYTES, 0))
+    tail = stream.read()
+    page = tail[tail.rfind(b"OggS\0") :]
+    header = page[:27].ljust(27, b"\0")
+    segment_sizes = page[27:][: header[26]]
+    extra_bytes = len(page) - (27 + header[26] + sum(segment_sizes))
+    ends_stream = header[5] & 4
+    require(extra_bytes >= 0 if ends_stream else extra_bytes == 0, "it is truncated, within an Ogg page")
+
+
+def _require_whole_container(stream: BinaryIO, file_bytes: int) -> None:
+    """Refuses a cut file of a kind whose stated duration FFmpeg ignores, or takes from the picture."""
+    stream.seek(0)
+    head = stream.read(4096)
+    if head.startswith(b"OggS"):
+        _require_last_page(stream, file_bytes)
+    elif head.startswith(b"RIFF"):  # AVI
+        _require_bytes(8, int.from_bytes(head[4:8], "little"), file_bytes)
+    elif head.startswith(b"riff"):  # Wave64
+        _require_bytes(0, int.from_bytes(head[16:24], "little"), file_bytes)
+    elif head.startswith(b"\x30\x26\xb2\x75"):  # ASF
+        properties = head.partition(_ASF_PROPERTIES)[2]
+        _require_bytes(0, int.from_bytes(properties[24:32], "little"), file_bytes)
+    elif head.startswith(b"caff"):
+        stream.seek(8)
+        while len(chunk_header := stream.read(12)) == 12:
+            size = int.from_bytes(chunk_header[4:])
+            _require_bytes(stream.tell(), size, file_bytes)
+            if chunk_header.startswith(b"data"):
+                break
+            stream.seek(min(size, file_bytes), io.SEEK_CUR)
+    elif head.startswith(b"\x1a\x45\xdf\xa3") and (segment := head.partition(_MATROSKA_SEGMENT)[2]):
+        width = 9 - segment[0].bit_length()  # the first set bit tells how many bytes the size takes
+        unknown = 2 ** (7 * width) - 1  # what a browser's recorder states
+        size = int.from_bytes(segment[:width]) & unknown
+        if size != unknown:
+            _require_bytes(len(head) - len(segment) + width, size, file_bytes)
+
+
+def check_size(file: Path | bytes) -> WavCheck:
+    """Raises `UserError` if a file is shorter than it states. A WAV file's chunks are walked as far as its samples."""
     with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
         file_bytes = stream.seek(0, io.SEEK_END)
         stream.seek(0)
         start = stream.read(12)
-        if not start.startswith(b"RIFF"):
-            return WavCheck()
-        if not start.endswith(b"WAVE"):  # an AVI file, of which only the outer size is checked
-            _require_bytes(8, int.from_bytes(start[4:8], "little"), file_bytes)
+        if not (start.startswith(b"RIFF") and start.endswith(b"WAVE")):
+            _require_whole_container(stream, file_bytes)
             return WavCheck()
         is_packed = False
         while (chunk_header := stream.read(8)).strip(b"\0"):
@@ -83,4 +125,4 @@ def check_wav(file: Path | bytes) -> WavCheck:
 
 def require_whole_wav(file: Path | bytes) -> None:
     """Raises `UserError` if a WAV file holds fewer samples than its header says."""
-    check_wav(file)
+    check_size(file)
