@@ -168,7 +168,7 @@ def write_table(to_units: Callable[[Sound], np.ndarray], path: Path, args: Args)
         is_inside = path.resolve().is_relative_to(Path(split_source(given.as_posix())[0]).resolve())
         require(not is_inside, f"{path} would replace or join the input {given}: choose another --output_dir")
     bases = plan_outputs(args, reads_units=False)
-    require_replaceable([path], is_unit_table, args.overwrite, files_of(bases))
+    require_replaceable([path], is_unit_table, args.overwrite, files_of([*args.inputs, *bases]))
     written = 0
 
     def named_units() -> Iterator[tuple[str, np.ndarray]]:

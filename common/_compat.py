@@ -39,7 +39,6 @@ MOVED: dict[str, dict[str, str]] = {
     "common.cache": {
         "*": "common.data.cache",
         "rows": ":decoded_rows",
-        "table_of": ":cached_table",
         "cache": ":cache_recordings",
     },
     "common.checkpoint": {

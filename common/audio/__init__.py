@@ -7,8 +7,7 @@ writing.py    `write`, and the output formats
 interrupts.py keeping Ctrl-C from being lost within libsndfile
 """
 
-from .decoding import MAX_CHANNELS, MAX_RATE, MIN_RATE, open_sound, promised_seconds
-from .sizes import require_whole_wav
+from .decoding import MAX_CHANNELS, MAX_RATE, MIN_RATE, open_sound
 from .sound import BLOCK, SILENCE_RMS, Blocks, Sound, Stats, pad_or_trim, remix, resample, resample_blocks
 from .writing import FORMATS, is_marked, write
 
@@ -25,9 +24,7 @@ __all__ = [
     "is_marked",
     "open_sound",
     "pad_or_trim",
-    "promised_seconds",
     "remix",
-    "require_whole_wav",
     "resample",
     "resample_blocks",
     "write",

@@ -121,8 +121,3 @@ def check_size(file: Path | bytes) -> WavCheck:
                 is_packed = 8 * frame_bytes == channels * bits
             stream.seek(next_chunk)
     return WavCheck()
-
-
-def require_whole_wav(file: Path | bytes) -> None:
-    """Raises `UserError` if a WAV file holds fewer samples than its header says."""
-    check_size(file)

@@ -6,7 +6,7 @@ import math
 import statistics
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -20,7 +20,7 @@ from ..audio.decoding import stated_seconds
 from ..chunks import windows
 from ..errors import UserError, require
 from .recordings import Origin, Recording
-from .store import Entry, Recipe, cache_root, fetch, require_space, short_hash, stored_origins
+from .store import Entry, Recipe, fetch, require_space, stored_origins
 
 if TYPE_CHECKING:
     import datasets
@@ -147,32 +147,6 @@ def decoded_rows(recording: Recording, rate: int, channels: int) -> Iterator[dic
     except UserError as error:
         summary = {"problem": str(error)}
     yield {"audio": b"", "scale": 0, "summary": json.dumps(summary)}
-
-
-def cached_table(
-    make_rows: Callable[[], Iterator[dict[str, Any]]], features: dict[str, Any], key: list[Any], rows_at_once: int = 100
-) -> "datasets.Dataset":
-    """Returns the on-disk table for `key`, and builds it from `make_rows` if there is none yet.
-
-    It suits a result that is computed as a whole. `store.fetch` suits one that is computed file by file.
-    One process builds it, while the others wait on its lock. `key` is hashed as JSON, and must cover all that the rows
-    depend on. `features` gives each column's `datasets` feature, or just the name of its type. `rows_at_once` rows are
-    held in memory between writes.
-    """
-    import datasets  # slow to import, and --help does not need it
-
-    columns = {name: datasets.Value(kind) if isinstance(kind, str) else kind for name, kind in features.items()}
-    datasets.disable_progress_bars()
-    try:
-        return datasets.Dataset.from_generator(
-            make_rows,
-            datasets.Features(columns),
-            cache_dir=str(cache_root()),
-            fingerprint=short_hash(key),
-            writer_batch_size=rows_at_once,
-        )
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ or error from None  # what `make_rows` raised, without the wrapper
 
 
 def _file_checksum(recording: Recording) -> str:
