@@ -119,6 +119,7 @@ class Args(TrainArgs):
         super().check()
         require(2 <= self.judged_frames <= self.frames, f"--judged_frames must lie between 2 and {self.frames}")
         require(all(0.5 <= speed <= 2 for speed in self.speeds), "--speeds must lie between 0.5 and 2")
+        require(self.strangers <= 100, "--strangers must be at most 100")
         require(self.swap_share <= 1, "--swap_share must lie between 0 and 1")
         require(0 < self.epoch_decay <= 1, "--epoch_decay must be above 0 and at most 1")
         gan.check_width(self.critic_width)
@@ -382,8 +383,10 @@ def main(args: Args) -> None:
     extracted = raw_model.voices.kept[:, :4].clone()  # a few content frames, to compare with the restored ones
     # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.
     run = Run(accelerator, args, TASK, phrases, raw_model, baseline={}, optimizer=optimizer, critic=raw_discriminator)
-    if not isinstance(raw_model, Singer):  # whose settings hold a fingerprint of its encoder
-        require_same_content(extracted, raw_model.voices.kept[:, :4])
+    if run.audio_changed:  # the restored singers are from audio that an earlier release read differently
+        store_singers(raw_model, phrases.train, cached)
+    elif not isinstance(raw_model, Singer):  # whose settings hold a fingerprint of its encoder
+        require_same_content(extracted, raw_model.voices.kept)
     began_from_base = run.history.init_settings.get("singers") == []
     rate_factor = args.base_rate if began_from_base else 1  # a low rate keeps what the base has learned
 

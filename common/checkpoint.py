@@ -1,6 +1,8 @@
 """Model folders: model.safetensors beside config.json, found on disk or on the Hub and loaded strictly."""
 
+import hashlib
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +13,7 @@ from typing import Any, get_type_hints
 
 import filelock
 import huggingface_hub
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -18,11 +21,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from . import hub
-from .errors import UserError, as_user_error, first_line, require, warn
+from .errors import UserError, as_user_error, first_line, require
 from .files import atomic_write, write_text
 from .packing import unpack
 
 FORMAT_VERSION = 1
+RELEASE = "0.3.0"  # which runs record, since another release may read the same audio differently
 MAX_PARAMETERS = 2_000_000_000
 _SPARE_VALUES = 100_000_000  # what a network may allocate besides its parameters, such as filterbanks
 WEIGHTS = "model.safetensors"
@@ -33,6 +37,44 @@ FILES = [WEIGHTS, CONFIG, CARD, TRAINED_ON]  # all that a model folder holds, he
 LICENCE = "weights_licence"  # the key in config.json of a model that is, or was fine-tuned from, released weights
 CONVERTED_FROM = "converted_from"  # the key in config.json for the Hub id of released weights
 ROOT = Path(__file__).parents[1]  # the checkout, or the installed package
+PATH_ALIAS = "<a local folder on the machine that trained this model"  # how config.json begins a hidden path
+CONTENT_FRAMES = "voices.kept"  # a singing model's frames of its training audio, (singers, frames, width)
+# The networks that come with fivefold. Any other class in models/ was put there by the user.
+SHIPPED_NETWORKS = {
+    *("BandSplit", "CallExtender", "DBAIAT", "Extender", "FsqUnits", "HTDemucs", "HTDemucsEnsemble", "HybridDemucs"),
+    *("LiveEnhancer", "MdctGAN", "PitchedUnits", "Singer", "SourceFilter", "SoVits", "VQVAE"),
+}
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def _alias_file(alias: str) -> Path:
+    """Where this machine notes the path that an alias stands for."""
+    return Path(huggingface_hub.constants.HF_HOME) / "fivefold" / "paths" / short_hash(alias)
+
+
+def hide_path(value: Any) -> Any:
+    """For an absolute path, an alias that only this machine can resolve. Any other value is returned as it is."""
+    if not (isinstance(value, str) and os.path.isabs(value)):
+        return value
+    alias = f"{PATH_ALIAS}, id {short_hash(value)}>"
+    write_text(_alias_file(alias), json.dumps(value))
+    return alias
+
+
+def hide_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: hide_path(value) for name, value in settings.items()}
+
+
+def without_time_order(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Sorts each singer's frames by their bytes. Matching ignores their order, which would spell out the lyrics."""
+    if CONTENT_FRAMES not in weights:
+        return dict(weights)
+    frames = weights[CONTENT_FRAMES].cpu().contiguous().numpy()
+    rows = frames.view(f"V{frames.shape[-1] * frames.itemsize}")  # one item for each frame
+    return {**weights, CONTENT_FRAMES: torch.from_numpy(np.sort(rows, axis=1).view(frames.dtype))}
 
 
 @cache
@@ -78,6 +120,9 @@ def read_config(checkpoint: str, task: str | None = None) -> dict[str, Any]:
         raise UserError(f"{path} is not a fivefold model's config ({error!r})") from None
     require(version <= FORMAT_VERSION, f"{path} has format_version {version}: update fivefold to read it")
     require(task in (None, stored_task), f"{checkpoint} is a model for {stored_task}, not for {task}")
+    for name, value in config["settings"].items():
+        if str(value).startswith(PATH_ALIAS) and _alias_file(value).is_file():
+            config["settings"][name] = json.loads(_alias_file(value).read_bytes())
     return config
 
 
@@ -218,6 +263,16 @@ def own_network_file(network: type) -> Path | None:
     return file if file and not file.resolve().is_relative_to(ROOT.resolve() / "models") else None
 
 
+def require_own_network(checkpoint: str, network: type) -> None:
+    """Refuses one of fivefold's networks in place of the user's own class of that name."""
+    file = read_config(checkpoint).get("network_file")
+    require(
+        not file or own_network_file(network) or network.__name__ not in SHIPPED_NETWORKS,
+        f"{checkpoint} was trained with a {network.__name__} of its own: give {file} as --network_file, or train with "
+        f'the script that uses it. If the one in models/ is that class, delete "network_file" from its {CONFIG}',
+    )
+
+
 def load_model(checkpoint: str, networks: Mapping[str, type[nn.Module]], device: str | None = None) -> tuple[Any, str]:
     """The model, ready for inference on `device` (default: a CUDA GPU if there is one), and its task.
 
@@ -227,9 +282,7 @@ def load_model(checkpoint: str, networks: Mapping[str, type[nn.Module]], device:
     name = config["model"]
     remedy = f"give the Python file that defines it ({config.get('network_file', 'if you trust it')}) as --network_file"
     require(name in networks, f"{checkpoint} holds a {name}: import that class in models/__init__.py, or {remedy}")
-    if "network_file" in config and not own_network_file(networks[name]):
-        problem = f"{checkpoint} was trained with a {name} of its own, but the one in models/ is used"
-        warn(f"{problem}. If they differ, {remedy}")
+    require_own_network(checkpoint, networks[name])
     weights = read_weights(checkpoint)
     # A config that asks for far more than its weights hold is refused. Weight norm creates each weight twice.
     most = 10_000_000 + 3 * sum(tensor.numel() for tensor in weights.values())
@@ -249,7 +302,7 @@ def describe(task: str, network: type, config: Any) -> dict[str, Any]:
     settings = json.loads(json.dumps(asdict(config)))  # with lists for tuples, as it will be read back
     described = {"format_version": FORMAT_VERSION, "task": task, "model": network.__name__, "settings": settings}
     if file := own_network_file(network):
-        described["network_file"] = file.name  # only for messages and the model card
+        described["network_file"] = file.name  # which is never imported unless the user names it
     return described
 
 
@@ -262,9 +315,12 @@ def save_weights(path: Path, weights: Mapping[str, Tensor], header: dict[str, st
 
 
 def save_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tensor], record: dict[str, Any]) -> None:
-    """Writes config.json and the weights. `record` (step and scores) goes into their header, so it cannot go stale."""
-    write_text(folder / CONFIG, json.dumps(config, indent=2) + "\n")
-    save_weights(folder / WEIGHTS, weights, {"record": json.dumps(record)})
+    """Writes config.json and the weights, fit to be shared: with no local path, and no frames in time order.
+
+    `record` (step and scores) goes into the weights' header, so it cannot go stale.
+    """
+    write_text(folder / CONFIG, json.dumps(config | {"settings": hide_paths(config["settings"])}, indent=2) + "\n")
+    save_weights(folder / WEIGHTS, without_time_order(weights), {"record": json.dumps(record)})
 
 
 def read_record(folder: Path) -> dict[str, Any]:

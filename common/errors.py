@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,13 +51,18 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Wraps a script's `main`: bad input and failed file operations exit with a message, not a traceback."""
+    """Wraps a script's `main`: bad input, failed file operations and a lack of memory exit without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # or printing a file name in another encoding would raise
     try:
         yield
     except (UserError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory|bad_alloc", str(error)):
+            raise
+        remedy = "lower --batch_size or, in training, --segment_seconds or the model's size"
+        raise SystemExit(f"error: out of memory: {remedy} ({first_line(error)})") from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None  # the shell's exit status for Ctrl-C
 

@@ -33,12 +33,15 @@ def require_write_access(model_id: str) -> None:
         huggingface_hub.auth_check(model_id, write=True)
 
 
-def create(model_id: str, private: bool) -> str:
-    """Creates a model repository unless it exists, checks that it may be written to, and returns its full id."""
+def create(model_id: str, private: bool | None) -> str:
+    """Creates a model repository unless it exists, checks that it may be written to, and returns its full id.
+
+    A new one is private unless `private` is False. One that exists keeps its visibility.
+    """
     model_id = full_id(model_id)
     with as_user_error(f"cannot create {model_id} on the Hub: check --hub_model_id and that the token may write"):
         # For a repository that exists, this checks neither the token's rights nor `private`.
-        model_id = huggingface_hub.create_repo(model_id, private=private or None, exist_ok=True).repo_id
+        model_id = huggingface_hub.create_repo(model_id, private=private is not False, exist_ok=True).repo_id
         is_private = huggingface_hub.model_info(model_id).private
     require_write_access(model_id)
     remedy = "make it private in its settings, or choose another --hub_model_id"

@@ -14,6 +14,7 @@ from accelerate.utils import InitProcessGroupKwargs, KwargsHandler, set_seed
 
 from .errors import require
 from .flags import TrainArgs, peek_flag
+from .run.checks import require_own_folder
 from .run.cores import load_monitor, usable_cores
 from .run.history import History
 from .run.trackers import installed_trackers
@@ -78,6 +79,7 @@ def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
     The precision is the script's --mixed_precision, else the launcher's, else bf16 where the hardware has it.
     `handlers` are Accelerate's `kwargs_handlers`, such as options for DDP.
     """
+    require_own_folder(args.output_dir, args)
     use_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
     # The process group starts here, so `Accelerator` would get its options too late.
     group_options = {"timeout": timedelta(minutes=args.ddp_timeout_minutes)}

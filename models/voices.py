@@ -49,6 +49,7 @@ class Voices(nn.Module):
 
     mean: Tensor  # the mean of the content features, (content_width,)
     deviation: Tensor  # the standard deviation of the content features, (content_width,)
+    # `common.checkpoint` sorts this tensor as it saves a model, so nothing may depend on the order of the frames.
     kept: Tensor  # the matching sets: a sample of each singer's content frames, (singers, kept_frames, content_width)
     median_f0: Tensor  # each singer's median F0 in Hz, (singers,)
 

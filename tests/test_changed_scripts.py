@@ -136,9 +136,17 @@ def test_a_torch_scheduler_is_logged_and_resumes(tmp_path, train_copy, capsys):
     assert "scheduler" not in capsys.readouterr().err
 
 
-def test_a_scheduler_that_the_run_would_not_save_is_pointed_out(tmp_path, train_copy, capsys):
-    train_copy(changed_copy(tmp_path, SCHEDULER), tmp_path / "run")
-    assert "pass scheduler=scheduler to Run" in capsys.readouterr().err
+def test_a_scheduler_that_the_run_would_not_save_is_refused(tmp_path, train_copy):
+    with pytest.raises(UserError, match="pass scheduler=scheduler to Run"):
+        train_copy(changed_copy(tmp_path, SCHEDULER), tmp_path / "run")
+
+
+def test_a_run_that_crashed_before_its_first_checkpoint_starts_again_with_the_mended_script(tmp_path, train_copy):
+    with pytest.raises(ZeroDivisionError):
+        train_copy(changed_copy(tmp_path, {SET_RATE: "1 / 0"}), tmp_path / "run")
+    script = changed_copy(tmp_path, {})
+    run = train_copy(script, tmp_path / "run", "--max_steps 1")
+    assert {path.name: path.read_text() for path in run.glob("*.py")} == {script.name: script.read_text()}
 
 
 def test_the_run_keeps_each_version_of_its_script_and_no_model_folder_has_one(tmp_path, train_copy):
@@ -176,14 +184,25 @@ def test_a_network_from_the_users_file_loads_only_when_that_file_is_named(tmp_pa
     assert score(run, "demo", tmp_path, "--network_file", run / "train_mine.py")["model"]["ssnr"] < 0
 
 
-def test_a_changed_network_under_a_built_in_name_is_not_silently_replaced(tmp_path, train_copy, capsys):
+def test_a_changed_network_under_a_built_in_name_is_never_replaced_by_that_one(tmp_path, train_copy):
     edits = {"PRESETS = {": OWN_NETWORK["PRESETS = {"].replace("Inverter", "BandSplit")}
     run = train_copy(changed_copy(tmp_path, edits), tmp_path / "run")
-    infer(run, SOURCE, "--output_dir", tmp_path / "built_in")
-    assert "a BandSplit of its own" in capsys.readouterr().err
+    with pytest.raises(UserError, match="a BandSplit of its own"):
+        infer(run, SOURCE, "--output_dir", tmp_path / "built_in")
+    for folder, flags in ((run, "--max_steps 6"), (tmp_path / "tuned", f"--init_from {run}")):
+        with pytest.raises(UserError, match="a BandSplit of its own"):
+            train("enhance", folder, flags)
     infer(run, SOURCE, "--output_dir", tmp_path / "own", "--network_file", tmp_path / "train_mine.py")
-    assert "of its own" not in capsys.readouterr().err
-    assert np.corrcoef(load(tmp_path / "own/input.wav")[0], load(tmp_path / "built_in/input.wav")[0])[0, 1] < -0.99
+    assert np.corrcoef(load(tmp_path / "own/input.wav")[0], load(SOURCE)[0])[0, 1] < -0.5
+
+
+def test_a_network_that_has_moved_into_models_needs_no_file(tmp_path, train_copy, monkeypatch):
+    run = train_copy(changed_copy(tmp_path, OWN_NETWORK), tmp_path / "run")
+    moved = sys.modules["train_mine"].Inverter
+    moved.__module__ = "models.bandsplit"
+    monkeypatch.setattr("models.Inverter", moved, raising=False)
+    infer(run, SOURCE, "--output_dir", tmp_path / "out")
+    assert np.corrcoef(load(tmp_path / "out/input.wav")[0], load(SOURCE)[0])[0, 1] < -0.5
 
 
 @pytest.mark.parametrize(("text", "message"), [(None, "not a Python file"), ("import absent", "No module named")])

@@ -245,16 +245,19 @@ def test_a_singing_run_cannot_start_from_so_vits_svc(tmp_path):
 def generator(tmp_path):
     """A tiny mdctGAN under the authors' keys. The vectors test the keys themselves."""
     ours = MdctGAN(MdctGANConfig(width=1, head_width=2)).state_dict()
-    torch.save(mdctgan.rename(ours, {new: old for old, new in mdctgan._GENERATOR.items()}), tmp_path / "generator.pth")
-    return tmp_path / "generator.pth"
+    file = tmp_path / "tiny_3x/generator.pth"
+    file.parent.mkdir()
+    torch.save(mdctgan.rename(ours, {new: old for old, new in mdctgan._GENERATOR.items()}), file)
+    return file
 
 
-def test_mdctgans_input_rate_comes_from_its_folder(generator, hub, monkeypatch, capsys):
+def test_mdctgans_input_rate_comes_from_its_folder(generator, hub, monkeypatch, tmp_path):
     def input_rate(name):
         return checkpoint.read_config(resolve_checkpoint(name))["settings"]["input_rate"]
 
     assert input_rate(str(generator)) == 16000
-    assert "is taken to be for 16000 Hz" in capsys.readouterr().err
+    with pytest.raises(UserError, match="must end in _2x, _3x"):
+        input_rate(shutil.copy(generator, tmp_path))
 
     inner = generator.parent / "mine_2x/inner"
     inner.mkdir(parents=True)
@@ -265,7 +268,6 @@ def test_mdctgans_input_rate_comes_from_its_folder(generator, hub, monkeypatch, 
     folder = "vctk_fintune_G4A3L3_56ngf_6x"
     monkeypatch.setitem(hub.repos, "neoncloud/mdctGAN", {f"{folder}/latest_net_G.pth": generator.read_bytes()})
     assert input_rate(f"neoncloud/mdctGAN/{folder}") == 8000
-    assert "is taken to be" not in capsys.readouterr().err
     with pytest.raises(UserError, match=f"give .*{folder}"):
         resolve_checkpoint("neoncloud/mdctGAN")
 

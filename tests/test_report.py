@@ -91,6 +91,7 @@ def test_the_pages_size_is_bounded_and_it_says_what_it_left_out(tuned, monkeypat
 def test_snapshots_stay_spread_over_a_long_run(tmp_path):
     for step in range(1, 201):
         samples.snapshot_path(tmp_path, step).mkdir(parents=True)
+        (samples.snapshot_path(tmp_path, step) / checkpoint.WEIGHTS).touch()
         samples.thin_snapshots(tmp_path, 4)
     steps = list(samples.list_snapshots(tmp_path))
     assert len(steps) == 4 and (steps[0], steps[-1]) == (1, 200) and max(np.diff(steps)) < 140

@@ -145,7 +145,7 @@ def test_resuming_something_else_is_refused(enhancer, tmp_path, flags, named):
 
 def test_a_folder_with_a_model_but_no_checkpoint_is_not_overwritten(enhancer, tmp_path):
     shutil.copytree(enhancer / "best", tmp_path / "best")
-    with pytest.raises(UserError, match="a model but no checkpoint"):
+    with pytest.raises(UserError, match="has best, where a run would write"):
         train_linear(tmp_path)
 
 

@@ -1,6 +1,5 @@
 """The flags that all training scripts take, and their checks."""
 
-import math
 import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -12,6 +11,19 @@ from ..audio import open_sound
 from ..errors import as_user_error, require, warn_in_main_process
 
 TRACKERS = ("wandb", "trackio", "mlflow")
+MAX_BATCH_SECONDS = 10_000  # of audio in one process's batch
+# The largest value of each flag whose name ends like this. More is a slip, such as samples given for seconds.
+_MAXIMA = {
+    "segment_seconds": 600,
+    "_seconds": 3600,
+    "batch_size": 16_384,
+    "accumulation_steps": 10_000,
+    "num_workers": 256,
+    "num_threads": 1024,
+    "timeout_minutes": 1_000_000,
+    "shifts": 100,
+    "": 2**63,
+}
 
 
 def without_flag() -> Any:
@@ -82,7 +94,9 @@ class TrainArgs(DataArgs):
     init_from: str | None = None  # fine-tune these weights: a run or model folder, a Hub id, or released weights
     push_to_hub: bool = False  # upload each new best model to the Hugging Face Hub
     hub_model_id: str | None = None  # Hub repository to upload to (default: the run folder's name, in your account)
-    hub_private: bool = False  # create the Hub repository as private, and refuse one that is public
+    # false makes a new Hub repository public, and true refuses one that is public
+    # (default: a new one is private, and one that exists stays as it is)
+    hub_private: bool | None = flag(default=None, nargs="?", const=True)
 
     report: bool = field(default=True, kw_only=True)  # write report.html; --report false skips it
     # audio files of your own whose first 8 s are run through the model at each validation, for the report
@@ -96,7 +110,8 @@ class TrainArgs(DataArgs):
     # what --push_to_hub uploads: best, the best model, or checkpoint, which adds what another machine needs to resume
     hub_strategy: Literal["best", "checkpoint"] = field(default="best", kw_only=True)
     hub_every_minutes: float = field(default=15.0, kw_only=True)  # least time between two uploads during training
-    hub_overwrite: bool = field(default=False, kw_only=True)  # upload even if the repository holds another model
+    # upload even over another model, a README that someone wrote or edited, or a base model that is not beaten
+    hub_overwrite: bool = field(default=False, kw_only=True)
     # experiment trackers to log to besides TensorBoard: any of wandb, trackio and mlflow
     report_to: list[str] = field(default_factory=list, kw_only=True)
     tracker_project: str = field(default="fivefold", kw_only=True)  # project or experiment name for --report_to
@@ -137,13 +152,19 @@ class TrainArgs(DataArgs):
             with as_user_error(f"--preview {path} cannot be read"):
                 open_sound(path)
 
-        # Every number must be finite, and not negative unless its field's metadata has "signed".
+        # Every number must be under its maximum, and not negative unless its field's metadata has "signed".
         signed = {item.name for item in fields(self) if item.metadata.get("signed")}
         for name, value in as_flags(self).items():
             values = value if isinstance(value, list | tuple) else [value]
+            most = next(most for ending, most in _MAXIMA.items() if name.endswith(ending))
             for number in values:
                 if isinstance(number, int | float):
-                    require(math.isfinite(number) and (number >= 0 or name in signed), f"--{name} cannot be {number}")
+                    require(number >= 0 or name in signed, f"--{name} cannot be {number}")
+                    require(abs(number) <= most, f"--{name} cannot be {number}: the most is {most:,}")
+        require(
+            self.batch_size * self.segment_seconds <= MAX_BATCH_SECONDS,
+            f"--batch_size times --segment_seconds must be at most {MAX_BATCH_SECONDS:,} s of audio: lower one of them",
+        )
 
 
 Args = TypeVar("Args", bound=TrainArgs)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint import ROOT, config_from, locate, read_config
+from ..checkpoint import ROOT, config_from, locate, read_config, require_own_network
 from ..errors import UserError, print_in_main_process, require, warn_in_main_process
 from .args import Args, as_flags, format_flag, own_flags, warn_if_set
 from .parser import Parser, peek_flag, read_config_file
@@ -29,6 +29,7 @@ def _preset_defaults(task: str, presets: dict[str, Args], name: str | None, init
     if name not in fitting and f"{name}_v1" in fitting:  # the preset had that network in release 0.1
         name = f"{name}_v1"
     require(name in fitting, f"{problem} use --preset {fitting[0]}")
+    require_own_network(init_from, presets[name].network)
     return replace(presets[name], preset=name, model=config_from(presets[name].network, stored["settings"]))
 
 

@@ -64,7 +64,7 @@ def find_recorded_run(words: list[str], preset: TrainArgs) -> RecordedRun | None
     output_dir = Path(value("output_dir"))
     has_backup = is_on("push_to_hub") and value("hub_strategy") == "checkpoint"
     if has_backup and output_dir != Path() and not is_on("dry_run"):
-        backup.restore(output_dir, value("hub_model_id"))
+        backup.restore(output_dir, value("hub_model_id"), preset)
 
     resume_from = value("resume_from")
     history = History.read(output_dir, Path(resume_from) if resume_from else None)
@@ -103,7 +103,9 @@ def with_recorded_model(preset: Args, run: RecordedRun) -> Args:
     if run.last_model:
         config = checkpoint.read_config(run.last_model)
         if config["model"] == preset.network.__name__:
-            settings |= config["settings"]
+            checkpoint.require_own_network(run.last_model, preset.network)
+            stored = config["settings"].items()
+            settings |= {name: value for name, value in stored if not str(value).startswith(checkpoint.PATH_ALIAS)}
     names = {item.name for item in fields(preset.model) if item.metadata.get("cmd", True) or item.name in settings}
     return replace(preset, model=_with_values(preset.model, settings, names))
 

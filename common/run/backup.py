@@ -15,7 +15,10 @@ from torch import Tensor
 from .. import checkpoint, hub
 from ..errors import as_user_error
 from ..files import atomic_write, write_text
+from ..flags import TrainArgs
 from . import state
+from .checks import require_own_folder
+from .history import History
 
 RECORD = "resume/run.json"
 METRICS = "resume/metrics.jsonl"
@@ -42,7 +45,7 @@ def to_json(value: Any, tensors: dict[str, Tensor]) -> Any:
         return [to_json(item, tensors) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
-    return value
+    return checkpoint.hide_path(value)
 
 
 def from_json(value: Any, tensors: dict[str, Tensor]) -> Any:
@@ -68,17 +71,19 @@ def copy_file(source: Path, target: Path) -> None:
         shutil.copyfile(source, scratch)
 
 
-def copy_checkpoint(run: Path, staging: Path) -> None:
+def copy_checkpoint(run: Path, staging: Path, history: History) -> None:
     """Copies the newest checkpoint and its records into `staging`, where training cannot replace them."""
     copy_file(state.list_checkpoints(run)[-1], staging / _CHECKPOINT_COPY)
-    copy_file(run / "run.json", staging / RECORD)
+    history.write((staging / RECORD).parent)
     copy_file(run / "metrics.jsonl", staging / METRICS)
     copy_file(run / "last" / checkpoint.TRAINED_ON, staging / DIGESTS)
 
 
 def convert_checkpoint(staging: Path) -> None:
-    """Turns the checkpoint that `copy_checkpoint` copied into JSON and safetensors."""
+    """Turns the checkpoint that `copy_checkpoint` copied into JSON and safetensors that are fit to be shared."""
     saved = state.read(staging / _CHECKPOINT_COPY)
+    saved["progress"]["branch"] = Path(saved["progress"]["branch"]).name
+    saved["parts"]["model"] = checkpoint.without_time_order(saved["parts"]["model"])
     tensors: dict[str, Tensor] = {}
     content = {"step": saved["progress"]["step"], "state": to_json(saved, tensors)}
     write_text(staging / STATE, json.dumps(content))
@@ -118,7 +123,7 @@ def _belongs_in(run: Path, backup: Backup) -> bool:
     return is_same_run and checkpoint.read_record(run / "last").get("step", 0) <= backup.step
 
 
-def restore(run: Path, model_id: str | None) -> None:
+def restore(run: Path, model_id: str | None, preset: TrainArgs) -> None:
     """Fills a run folder that has no checkpoint from the repository's backup, if there is one of this run."""
     if state.list_checkpoints(run) or not get_token():  # a missing token is refused as training starts
         return
@@ -126,6 +131,7 @@ def restore(run: Path, model_id: str | None) -> None:
     if STATE not in hub.list_files(model_id):
         return
     hub.require_write_access(model_id)
+    require_own_folder(run, preset)
     with as_user_error(f"the checkpoint in {model_id} could not be restored to {run}"):
         if not _belongs_in(run, describe(model_id)):
             return

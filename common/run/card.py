@@ -3,14 +3,45 @@
 import json
 import math
 import shlex
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from ..checkpoint import CONVERTED_FROM, LICENCE
+from ..checkpoint import CARD, CONVERTED_FROM, LICENCE, PATH_ALIAS, hide_paths, short_hash
+from ..files import write_text
 from ..metrics import variant
 from .backup import RUN_KEY
+from .state import set_aside_file
 from .summary import RunSummary
+
+SEAL = "<!-- fivefold wrote this card, with the checksum "  # begins its last line, by which an edit is noticed
+_SINGING_NOTICE = (
+    "Besides the singers' names, timbre and pitch, the weights hold {} frames of each singer's training audio, as "
+    "features of the content encoder. The frames are stored in no order of time, but each tells which sound was sung. "
+    "With under a few minutes of a singer, chaining similar frames can bring back words and parts of phrases."
+)
+
+
+def _sealed(text: str) -> str:
+    return f"{text}{SEAL}{short_hash(text)} -->\n"
+
+
+def is_unedited(card: str) -> bool:
+    """Whether fivefold wrote this card, and nobody has changed it since."""
+    return card == _sealed(card.partition(SEAL)[0])
+
+
+def read_card(folder: Path) -> str:
+    """A model folder's card, which is empty if there is none."""
+    return (folder / CARD).read_text("utf-8", errors="replace") if (folder / CARD).is_file() else ""
+
+
+def write_card(run: Path, folder: Path, about: RunSummary) -> None:
+    """Writes the card of one of a run's model folders. If the user may have edited that of best/, it is kept."""
+    if folder == run / "best" and read_card(folder) and not is_unedited(read_card(folder)):
+        set_aside_file(run, folder / CARD)
+    write_text(folder / CARD, model_card(about))
 
 
 def escape_markdown(text: str) -> str:
@@ -83,7 +114,10 @@ def _introduction(about: RunSummary, origin: str) -> list[str]:
 
 
 def _settings(config: dict[str, Any]) -> list[str]:
-    return ["## Settings", indented(json.dumps(config["settings"], ensure_ascii=False))]
+    settings = hide_paths(config["settings"])
+    local = [name for name, value in settings.items() if str(value).startswith(PATH_ALIAS)]
+    notes = [f"This model needs a folder that is not published: ask its author, and give --{name}." for name in local]
+    return ["## Settings", indented(json.dumps(settings, ensure_ascii=False)), *notes]
 
 
 def model_card(about: RunSummary) -> str:
@@ -98,9 +132,11 @@ def model_card(about: RunSummary) -> str:
         lines = [f"| {' | '.join(map(escape_markdown, row))} |" for row in (header, ["---"] * len(header), *rows)]
         sections += ["## Scores", "\n".join(lines)]
     sections += ["## Data", escape_markdown(about.data)]
+    if frames := about.config["settings"].get("kept_frames"):
+        sections += ["## What the weights hold", _SINGING_NOTICE.format(frames)]
     sections += ["## Training", indented(about.command)]
     sections += _settings(about.config)
-    return "\n\n".join(sections) + "\n"
+    return _sealed("\n\n".join(sections) + "\n\n")
 
 
 def converted_card(config: dict[str, Any], name: str) -> str:
@@ -110,4 +146,4 @@ def converted_card(config: dict[str, Any], name: str) -> str:
     sections = _introduction(about, f"{config['model']}, converted for fivefold from {name}.")
     sections += ["## Licence", escape_markdown(config[LICENCE])]
     sections += _settings(config)
-    return "\n\n".join(sections) + "\n"
+    return _sealed("\n\n".join(sections) + "\n\n")

@@ -1,5 +1,6 @@
-"""What a run refuses: a checkpoint of something else, processes that disagree, and silent mistakes in a loop."""
+"""What a run refuses: others' files, a checkpoint of something else, processes that disagree, and a faulty loop."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,20 +11,53 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from ..checkpoint import FORMAT_VERSION
-from ..errors import require, warn
-from .state import State
+from ..errors import require
+from ..flags import TrainArgs
+from .logger import source_files
+from .state import State, list_checkpoints
+
+# What a run writes in its folder, besides the copies of its source files.
+RUN_NAMES = (
+    *("run.json", "metrics.jsonl", "report.html"),
+    *("best", "last", "checkpoints", "snapshots", "samples", "tensorboard", ".upload"),
+)
+_AUDIO = {"training audio", "validation audio"}  # the keys of a run's identity that depend on how audio is read
 
 
-def require_same_run(saved: State, identity: dict[str, Any], parts: Mapping[str, Any], folder: Path) -> None:
-    """Refuses a checkpoint of another model, optimiser or data set."""
+def _has_run_record(folder: Path) -> bool:
+    """Whether a run has begun in the folder. Its run.json is the first thing that it writes."""
+    try:
+        return {"command", "flags", "versions"} <= json.loads((folder / "run.json").read_bytes()).keys()
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def require_own_folder(folder: Path, args: TrainArgs) -> None:
+    """Refuses a folder in which no run has begun, if it has anything under a name that a run writes."""
+    if list_checkpoints(folder) or _has_run_record(folder):
+        return
+    names = [*RUN_NAMES, *(source.name for source in source_files(args))]
+    if getattr(args, "save_stems", False):
+        names.append("test")
+    taken = [name for name in names if (folder / name).is_file() or any((folder / name).glob("*"))]
+    require(not taken, f"{folder} has {', '.join(taken)}, where a run would write: choose another --output_dir")
+
+
+def require_same_run(
+    saved: State, identity: dict[str, Any], parts: Mapping[str, Any], folder: Path, audio_may_differ: bool
+) -> bool:
+    """Refuses a checkpoint of another model, optimiser or data set. Returns whether its audio differs."""
     require(saved["format_version"] <= FORMAT_VERSION, f"{folder} needs a newer fivefold")
     then = saved["identity"] | {"state": sorted(saved["parts"].keys() - {"scaler"})}
     now = identity | {"state": sorted(parts.keys() - {"scaler"})}
     # A setting that the checkpoint lacks was added by a later release, with a default that changes nothing.
     changed = [key for key in then if key in now and then[key] != now[key]]
+    if audio_may_differ and set(changed) <= _AUDIO:
+        return bool(changed)
     changes = "; ".join(f"{key} was {then[key]} and is now {now[key]}" for key in changed)
     remedy = "Restore the flags, or use a new --output_dir (with --init_from to keep the weights)"
     require(not changed, f"cannot resume {folder}: {changes}. {remedy}")
+    return False
 
 
 def require_no_model(folder: Path, has_best: bool) -> None:
@@ -61,6 +95,8 @@ def check_loop(accelerator: Accelerator, parts: Mapping[str, Any], grad_norm: Te
     )
     has_scheduler = any("initial_lr" in group for group in parameter_groups(parts))  # torch's schedulers add it
     scheduler_is_saved = any("last_epoch" in part.state_dict() for part in parts.values())
-    if has_scheduler and not scheduler_is_saved and accelerator.is_main_process:
-        warn("the learning-rate scheduler would restart when this run resumes: pass scheduler=scheduler to Run")
+    require(
+        scheduler_is_saved or not has_scheduler,
+        "the learning-rate scheduler would restart when this run resumes: pass scheduler=scheduler to Run",
+    )
     return True

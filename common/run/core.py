@@ -23,7 +23,7 @@ from ..files import write_text
 from ..flags import TrainArgs
 from ..metrics import Scores
 from . import checks, folders, resuming, state
-from .card import model_card
+from .card import write_card
 from .cores import load_monitor
 from .history import History, describe_stage, same_validation
 from .logger import RunLogger, format_scores
@@ -104,15 +104,16 @@ class Run:
         self._loop_checked = False
         self._previews = read_previews(args.preview) if self.is_main else {}
         self.validation_changed = False  # whether this resume's scores cannot be compared with the checkpoint's
+        self.audio_changed = False  # whether the checkpoint's release read or split the audio differently
 
         self.hub_id: str | None = None
         self.uploader: Uploader | None = None
         if self.is_main:
+            checks.require_own_folder(self.folder, args)
             self.lock = resuming.lock_folder(self.folder)
         try:
             if self.is_main and args.push_to_hub:
                 self.hub_id = open_repository(args, History.read(self.folder, args.resume_from))
-                self.uploader = Uploader(args, self.hub_id)
             self.resume()
         except BaseException:  # a notebook may try again in this process
             if self.is_main:
@@ -127,6 +128,7 @@ class Run:
         if saved:
             self.progress = Progress(**saved["progress"])
             self._inherit_licence(saved)
+            self.heard |= self._trained_on_before()
             if saved["budget"] != self.budget:  # a new budget reopens a run that stopped early
                 self.progress.stopped = ""
             for name in self.parts.keys() & saved["parts"].keys():
@@ -137,19 +139,41 @@ class Run:
 
         stage = describe_stage(self.args, self.step, self.baseline, self.accelerator.num_processes)
         self.history = resuming.read_history(self.args, branch, stage)
-        self.validation = stage["validation"]  # what the scores depend on from here on
         earlier_validation = self.history.stage_at(self.step).get("validation")
+        if corrected_at := self.step if self.audio_changed else (earlier_validation or {}).get("corrected_at"):
+            stage["validation"] = stage["validation"] | {"corrected_at": corrected_at}
+        self.validation = stage["validation"]  # what the scores depend on from here on
         self.validation_changed = not same_validation(earlier_validation, self.validation)
 
         # This also waits until every process has read the files that the main one renames below.
         checks.require_same_step(self.step, self.folder)
         if self.is_main:
+            if not saved:
+                self.history.write(self.folder)  # before anything else, since it marks the folder as a run's
             resuming.set_aside_later_work(self.folder, self.step)
             self.journal = RunLogger(self.args, self.step)
             folders.tidy(self)
             resuming.record_start(self, stage)
-            if self.uploader and self.best:  # the last command may have ended before its upload
-                self.uploader.is_outdated = True
+            if self.hub_id:
+                self.uploader = Uploader(self.args, self.hub_id, folders.public_history(self))
+                self._offer_best()  # the last command may have ended before its upload
+
+    def _trained_on_before(self) -> set[str]:
+        """The digests of the audio that the run has trained on so far."""
+        path = self.folder / "last" / checkpoint.TRAINED_ON
+        return set(path.read_text("utf-8").split()) if path.exists() else set()
+
+    def _offer_best(self) -> None:
+        """Tells the uploader of best/."""
+        if self.uploader and self.best:
+            self.uploader.is_outdated = True
+            self.uploader.has_beaten_base = self._has_beaten_start()
+
+    def _has_beaten_start(self) -> bool:
+        """Whether best/ scores better than the --init_from model did on the same validation."""
+        by = self.best["by"]
+        start = self.about(self.best).starting_scores.get(by, math.nan)
+        return _is_better(self.best["scores"][by], start, self.best.get("lowest", False))
 
     def _inherit_licence(self, origin: Mapping[str, Any]) -> None:
         """The licence of released weights stays with every model that is fine-tuned from them."""
@@ -157,8 +181,12 @@ class Run:
             self.config[checkpoint.LICENCE] = str(origin[checkpoint.LICENCE])
 
     def require_same(self, saved: state.State) -> None:
-        """Refuses a checkpoint of another model, optimiser or data set."""
-        checks.require_same_run(saved, self.identity, self.parts, self.folder)
+        """Refuses a checkpoint of another model, optimiser or data set, which another release may read otherwise."""
+        stages = History.read(self.folder, self.args.resume_from).stages
+        has_same_name = any(stage["flags"].get("dataset") == self.args.dataset for stage in stages)
+        has_same_files = not self._trained_on_before().isdisjoint(clip.digest for clip in clips(self.data.train))
+        may_differ = saved.get("release") != checkpoint.RELEASE and (has_same_name or has_same_files)
+        self.audio_changed = checks.require_same_run(saved, self.identity, self.parts, self.folder, may_differ)
 
     # Where the run stands. All processes get the same answers.
 
@@ -348,8 +376,7 @@ class Run:
                 folders.set_aside_best(self.folder)
             self.best = record | {"by": by, "lowest": lowest}
             self.publish("best", self.best)
-            if self.uploader:
-                self.uploader.is_outdated = True
+            self._offer_best()
         if is_best or weights == "raw":
             samples = {name: excerpt(sound) for name, sound in samples.items()}
             self.journal.add_audio(self.step, samples, keep=is_best)
@@ -367,7 +394,7 @@ class Run:
         folder = self.folder / name
         write_text(folder / checkpoint.TRAINED_ON, "".join(f"{digest}\n" for digest in sorted(self.heard)))
         checkpoint.save_model(folder, self.config, self.export(), record)
-        write_text(folder / checkpoint.CARD, model_card(self.about(record)))
+        write_card(self.folder, folder, self.about(record))
 
     def about(self, record: dict[str, Any]) -> RunSummary:
         """What the card and the report say about the model that `record` describes."""
@@ -392,6 +419,7 @@ class Run:
     def _save_checkpoint(self) -> None:
         self.require_finite()
         saved = {
+            "release": checkpoint.RELEASE,
             "identity": self.identity,
             "config": self.config,
             "budget": self.budget,
@@ -447,7 +475,7 @@ class Run:
 
         by = self.best["by"]
         start = self.about(self.best).starting_scores.get(by)
-        if start is not None and not _is_better(self.best["scores"][by], start, self.best["lowest"]):
+        if start is not None and not self._has_beaten_start():
             warn(f"fine-tuning did not improve {by}: {start:.4g} at step 0, and at best {self.best['scores'][by]:.4g}")
         if self.uploader:
             self.uploader.upload_now(self.step)

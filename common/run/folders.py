@@ -1,23 +1,24 @@
 """The run's model folders: best/, last/ and the snapshots, with their cards and the report that compares them."""
 
 import json
-import shutil
 import time
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import safetensors.torch
 
 from .. import checkpoint
 from ..audio import Sound
 from ..data.request import split_source
 from ..data.sources import is_hub_id
 from ..errors import warn
-from ..files import remove_unfinished, write_text
+from ..files import remove_unfinished
 from ..flags import as_flags
 from . import report
-from .card import describes, model_card
-from .history import same_validation
-from .samples import list_snapshots, snapshot_path, thin_snapshots, write_samples
+from .card import SEAL, describes, read_card, write_card
+from .history import History, same_validation
+from .samples import list_snapshots, remove_snapshot, snapshot_path, thin_snapshots, write_samples
 from .summary import RunSummary
 
 if TYPE_CHECKING:
@@ -33,12 +34,25 @@ def _hub_ids(sources: list[str]) -> list[str]:
     return list(dict.fromkeys(split_source(source)[0] for source in sources if is_hub_id(source)))
 
 
+def public_history(run: "Run") -> History:
+    """The run's history without its local paths. Hub ids, starter models and the demo audio keep their names."""
+    flags = as_flags(run.args)
+    sources = [source for name in flags if name.endswith("dataset") for source in _as_list(flags[name])]
+    starters = [f"pretrained/{path.name}" for path in checkpoint.ROOT.glob("pretrained/*")]
+    public = {"demo", run.hub_id, run.history.base_model, *starters, *_hub_ids(sources)}
+    public |= {flags[name] for name in movable_settings(run.model.config) if not Path(flags[name]).exists()}
+    return run.history.without_paths(lambda value: bool({split_source(value)[0], value.partition("@")[0]} & public))
+
+
 def summarise(run: "Run", record: dict[str, Any]) -> RunSummary:
     """What the card and the report say about a model, from what held when it was trained and validated."""
-    history = run.history
+    history = public_history(run)
     step = record.get("step", run.step)
     flags = as_flags(run.args)
-    datasets = history.stage_at(step)["flags"].get("dataset", run.args.dataset)
+    datasets = history.stage_at(step)["flags"].get("dataset", [])
+    data = f"{', '.join('Local audio' if name == 'DATASET' else name for name in datasets)}. {run.data.summary}"
+    if corrected_at := run.validation.get("corrected_at"):
+        data += f" Up to step {corrected_at}, an earlier release read or split the audio differently."
     validation = history.validation_of(record)
     has_same_start = same_validation(validation, history.stages[0].get("validation"))
     training_flags = [name for name in flags if name.endswith("dataset") and not name.startswith(("valid", "test"))]
@@ -47,7 +61,7 @@ def summarise(run: "Run", record: dict[str, Any]) -> RunSummary:
         run.config,
         record,
         baseline=validation["baseline"] if validation else {},
-        data=f"{', '.join(datasets)}. {run.data.summary}",
+        data=data,
         command=history.commands(step),
         hub_id=run.hub_id,
         starting_scores=run.journal.starting_scores() if has_same_start else {},
@@ -65,28 +79,27 @@ def _as_list(value: Any) -> list[str]:
 
 
 def tidy(run: "Run") -> None:
-    """As a run resumes: deletes half-written files, and brings best/'s card and the models' paths up to date."""
+    """As a run resumes: deletes half-written files, and brings its model folders and their cards up to date."""
     for name in ("best", "last", "checkpoints"):
         remove_unfinished(run.folder / name)
 
-    card = run.folder / "best" / checkpoint.CARD
-    # A kill may have come between best/'s weights and its card, and a card for the Hub must name its repository.
-    if run.best and (run.best["step"] > run.step or run.hub_id):
-        about = run.about(run.best)
-        if not (card.exists() and describes(card.read_text("utf-8"), about)):
-            write_text(card, model_card(about))
-
+    best = run.folder / "best"
     locations = {name: run.config["settings"][name] for name in movable_settings(run.model.config)}
-    for folder in [run.folder / "best", run.folder / "last", *list_snapshots(run.folder).values()]:
-        if locations and (folder / checkpoint.CONFIG).exists():
-            _update_settings(folder / checkpoint.CONFIG, locations)
+    for folder in [best, run.folder / "last", *list_snapshots(run.folder).values()]:
+        record = checkpoint.read_record(folder)
+        if not record or not run.step:
+            continue
+        config = json.loads((folder / checkpoint.CONFIG).read_bytes())
+        has_moved = not checkpoint.hide_paths(locations).items() <= config["settings"].items()
+        is_from_earlier_release = SEAL not in read_card(folder)  # so it may hold paths, and frames in time order
+        if has_moved or is_from_earlier_release:
+            config["settings"] |= locations
+            checkpoint.save_model(folder, config, safetensors.torch.load_file(folder / checkpoint.WEIGHTS), record)
+            write_card(run.folder, folder, run.about(record))
 
-
-def _update_settings(path: Path, settings: dict[str, Any]) -> None:
-    config = json.loads(path.read_bytes())
-    if not settings.items() <= config["settings"].items():
-        config["settings"] |= settings
-        write_text(path, json.dumps(config, indent=2) + "\n")
+    # A kill may have come between best/'s weights and its card, and a card for the Hub must name its repository.
+    if run.best and not describes(read_card(best), run.about(run.best)):
+        write_card(run.folder, best, run.about(run.best))
 
 
 def set_aside_best(folder: Path) -> None:
@@ -102,7 +115,7 @@ def save_snapshot(run: "Run", record: dict[str, Any], samples: dict[str, Sound])
     run.publish(scratch, record)
     write_samples(run.folder / scratch, samples)
     snapshot = snapshot_path(run.folder, run.step)
-    shutil.rmtree(snapshot, ignore_errors=True)  # a script may validate twice in a step
+    remove_snapshot(snapshot)  # a script may validate twice in a step
     (run.folder / scratch).rename(snapshot)
     if run.args.keep_snapshots:
         thin_snapshots(run.folder, run.args.keep_snapshots)

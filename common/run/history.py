@@ -9,12 +9,15 @@ import math
 import platform
 import re
 import secrets
+import shlex
 import sys
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint import RELEASE, hide_paths
 from ..errors import as_user_error
 from ..files import write_text
 from ..flags import TrainArgs, as_flags, format_flag, own_flags
@@ -23,12 +26,15 @@ from . import state
 from .logger import LIBRARIES, command, git_commit, is_installed
 
 Stage = dict[str, Any]  # `describe_stage` lists the keys; release 0.1 recorded only some
-Validation = dict[str, dict[str, Any]]  # what a score depends on: some "flags", and the "baseline" scores of its audio
+# What a score depends on: some "flags", the "baseline" scores of its audio, and "corrected_at", the step after which
+# the run's audio was read differently than by the release before.
+Validation = dict[str, Any]
 
 _LOCATIONS = {"output_dir", "config_path", "resume_from", "init_from"}  # flags whose change is not worth a line
 _REPOSITORY_FLAGS = ("hub_model_id", "hub_private")
 # Flags that a finished run still follows.
 _OUTPUT_FLAGS = {"report", "push_to_hub", "hub_strategy", "hub_overwrite", *_REPOSITORY_FLAGS}
+_PLACE_ENDINGS = ("dataset", "_dir", "_path", "_file", "_from", "preview", "content_model")  # of flags that take paths
 
 
 def same_validation(first: Validation | None, second: Validation | None) -> bool:
@@ -41,7 +47,7 @@ def same_validation(first: Validation | None, second: Validation | None) -> bool
     shared = first["baseline"].keys() & second["baseline"].keys()
     pairs = [(first["baseline"][name], second["baseline"][name]) for name in shared]
     same_audio = all(math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-3) for pair in pairs)  # CPUs round differently
-    return same_audio and first["flags"] == second["flags"]
+    return same_audio and first["flags"] == second["flags"] and first.get("corrected_at") == second.get("corrected_at")
 
 
 def describe_stage(args: TrainArgs, step: int, baseline: Scores, processes: int) -> Stage:
@@ -51,6 +57,7 @@ def describe_stage(args: TrainArgs, step: int, baseline: Scores, processes: int)
         versions["fivefold"] = version("fivefold")
     stage = {
         "from_step": step,
+        "release": RELEASE,
         "command": command(),
         "network": args.network.__name__,
         "flags": as_flags(args),
@@ -63,6 +70,29 @@ def describe_stage(args: TrainArgs, step: int, baseline: Scores, processes: int)
         "git_commit": git_commit(),
     }
     return json.loads(json.dumps(stage, default=str))
+
+
+def _without_paths(stage: Stage, is_public: Callable[[str], bool]) -> Stage:
+    """A copy in which each value that may be a local path is its flag's name in capitals, as in --dataset DATASET."""
+
+    def shown(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [shown(name, item) for item in value]
+        may_be_path = isinstance(value, str) and (name.endswith(_PLACE_ENDINGS) or re.search(r"[/\\]", value))
+        return name.upper() if may_be_path and not is_public(value) else value
+
+    words = []
+    name = "path"
+    for word in shlex.split(stage.get("command", "")):
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            name = flag.removeprefix("--").replace("-", "_")
+            words.append(flag + equals + shown(name, value) if equals else flag)
+        else:
+            words.append(shown(name, word))
+    flags = {name: shown(name, value) for name, value in stage["flags"].items()}
+    flags["output_dir"] = Path(stage["flags"].get("output_dir", "")).name  # by which a backup finds its folder
+    return stage | {"command": shlex.join(words), "flags": flags}
 
 
 def _newest_step(folder: Path) -> int:
@@ -78,6 +108,7 @@ class History:
     id: str  # names the run on the Hub and in trackers
     step: int = 0  # the step of the checkpoint from which the run would resume
     base_model: str | None = None  # the Hub id of the --init_from model
+    base_commit: str | None = None  # the commit of that repository from which it was fetched
     init_settings: dict[str, Any] = field(default_factory=dict)  # that model's settings, as the run began
     stages: list[Stage] = field(default_factory=list)
 
@@ -101,6 +132,7 @@ class History:
             latest = json.loads(path.read_bytes())
             run_id = latest.pop("id", None)
             self.base_model = latest.pop("base_model", None)
+            self.base_commit = latest.pop("base_commit", None)
             self.init_settings = latest.pop("init_settings", {})
             stages = [*latest.pop("earlier", []), latest]
             self.stages = [{"from_step": 0, **stage, "flags": dict(stage["flags"])} for stage in stages]
@@ -109,9 +141,14 @@ class History:
         return run_id
 
     def write(self, folder: Path) -> None:
-        content: dict[str, Any] = {"id": self.id, "base_model": self.base_model, "init_settings": self.init_settings}
-        content |= self.stages[-1] | {"earlier": self.stages[:-1]}
+        content: dict[str, Any] = {"id": self.id, "base_model": self.base_model, "base_commit": self.base_commit}
+        content |= {"init_settings": self.init_settings, **self.stages[-1], "earlier": self.stages[:-1]}
         write_text(folder / "run.json", json.dumps(content, indent=2) + "\n")
+
+    def without_paths(self, is_public: Callable[[str], bool]) -> "History":
+        """A copy that is fit to publish. `is_public` picks the values that only look like paths, such as Hub ids."""
+        stages = [_without_paths(stage, is_public) for stage in self.stages]
+        return replace(self, init_settings=hide_paths(self.init_settings), stages=stages)
 
     def _stages_until(self, step: int) -> list[Stage]:
         """The stages that trained the steps up to `step`. Step 0 belongs to the first."""
@@ -163,7 +200,8 @@ class History:
     def repository_flags(self) -> dict[str, Any]:
         """The latest command's --hub_model_id and --hub_private, which hold whichever step the run resumes at."""
         flags = self.stages[-1]["flags"]
-        return {name: flags[name] for name in _REPOSITORY_FLAGS if name in flags}
+        # Only a command or its config file can ask for a public repository.
+        return {name: flags[name] or None for name in _REPOSITORY_FLAGS if name in flags}
 
     def record_repository(self, new: Stage) -> None:
         """Records the Hub repository of a command that begins no stage, so that a later one keeps it private."""

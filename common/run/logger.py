@@ -14,6 +14,7 @@ from ..checkpoint import ROOT, own_network_file, source_file
 from ..files import atomic_write, write_text
 from ..flags import TrainArgs
 from .samples import excerpt, write_samples
+from .state import set_aside_file
 from .trackers import Trackers
 
 LIBRARIES = ("torch", "torchaudio", "accelerate", "datasets", "huggingface_hub", "safetensors", "numpy", "av", "soxr")
@@ -56,24 +57,28 @@ def source_copy(run: Path, name: str, step: int) -> Path:
     return versions[max(versions)]
 
 
-def _copy_source_files(args: TrainArgs, step: int) -> None:
-    """Copies the training script, and the file of the user's own network, into the run folder.
-
-    A file that has changed when the run resumes is kept beside the first, as NAME_from_step_N.py.
-    """
-    files = {source_file(type(args)), own_network_file(args.network)}
+def source_files(args: TrainArgs) -> list[Path]:
+    """The training script, and the file of the user's own network."""
+    files = {source_file(type(args)), own_network_file(args.network) if args.network else None}
     main = sys.modules["__main__"]
     if main.__spec__ is None:  # a script, which may have imported its `Args` from another one
         files.add(Path(getattr(main, "__file__", "")))
-    for path in files:
-        if not path or path.suffix != ".py" or not path.is_file() or path.is_relative_to(ROOT / "common"):
-            continue
+    scripts = [path for path in files if path and path.suffix == ".py" and path.is_file()]
+    return [path for path in scripts if not path.is_relative_to(ROOT / "common")]
+
+
+def _copy_source_files(args: TrainArgs, step: int) -> None:
+    """Copies the source files into the run folder. One that has changed at a resume becomes NAME_from_step_N.py."""
+    for path in source_files(args):
         content = path.read_bytes()
         copy = source_copy(args.output_dir, path.name, step + 1)
         if copy.exists():
             if copy.read_bytes() == content:
                 continue
-            copy = args.output_dir / f"{path.stem}_from_step_{step}.py"
+            if step:
+                copy = args.output_dir / f"{path.stem}_from_step_{step}.py"
+        if copy.exists():  # no checkpoint was trained with it
+            set_aside_file(args.output_dir, copy)
         with atomic_write(copy) as scratch:
             scratch.write_bytes(content)
 

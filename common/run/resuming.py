@@ -33,7 +33,7 @@ def choose_checkpoint(run: "Run") -> tuple[state.State | None, Path | None]:
     if newest:
         run.require_same(newest)
     branch = run.args.resume_from
-    if not branch or (newest and newest["progress"]["branch"] == str(branch)):
+    if not branch or (newest and newest["progress"]["branch"] in (str(branch), branch.name)):  # a backup has the name
         return newest, None
     saved = state.read(branch)
     run.require_same(saved)
@@ -48,6 +48,7 @@ def read_history(args: TrainArgs, branch: Path | None, stage: Stage) -> History:
         history.begin(stage)
         if args.init_from:
             history.base_model = checkpoint.hub_origin(args.init_from)
+            history.base_commit = checkpoint.locate(args.init_from).name if history.base_model else None
             history.init_settings = checkpoint.read_config(args.init_from)["settings"]
     history.assume_validation(stage, args)
     return history
@@ -75,6 +76,11 @@ def record_start(run: "Run", stage: Stage) -> None:
     else:
         if changes:
             print(f"Changed after step {run.step}: {changes}.")
+        if run.audio_changed:
+            warn(
+                "this release reads or splits the run's audio differently than the one that saved it. "
+                "Training goes on with the corrected audio, and the next validation sets best/ aside"
+            )
         run.history.begin(stage)
         if run.args.report_to:
             run.journal.trackers = Trackers(run.accelerator, run.args, run.history.id, stage["flags"])

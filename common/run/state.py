@@ -21,7 +21,7 @@ _NOT_SETTINGS = {"task", "model", "training audio", "validation audio", "optimiz
 
 def list_checkpoints(run: Path) -> list[Path]:
     """The run's checkpoint files, oldest first."""
-    return sorted((run / "checkpoints").glob("step_*.pt"))
+    return sorted((run / "checkpoints").glob(f"step_{'[0-9]' * 9}.pt"))
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -75,7 +75,14 @@ def set_aside_after(run: Path, step: int) -> None:
     """Renames later checkpoints, so that the next resume follows the run that went back and not them."""
     for path in list_checkpoints(run):
         if path > checkpoint_path(run, step):
-            path.rename(path.with_name(f"set_aside_{int(time.time())}_{path.name}"))
+            path.rename(path.with_name(f"set_aside_{time.time_ns()}_{path.name}"))
+
+
+def set_aside_file(run: Path, path: Path) -> None:
+    """Moves a file that the user may have edited into a new folder of the run, to make room for another version."""
+    folder = run / f"set_aside_{time.time_ns()}"
+    folder.mkdir()
+    path.rename(folder / path.name)
 
 
 def save_as_model(saved: State, folder: Path, digests: Path) -> None:

@@ -1,15 +1,16 @@
 """--push_to_hub: checking the repository before training, and uploading in the background during it."""
 
-import json
 import math
 import shutil
 import threading
 import time
+from pathlib import Path
 
 from .. import checkpoint, hub
 from ..errors import as_user_error, first_line, require, warn
 from ..flags import TrainArgs
 from . import backup
+from .card import SEAL, is_unedited, read_card
 from .history import History
 
 # A repository holds no model if all its paths begin with one of these.
@@ -18,26 +19,35 @@ _NOT_A_MODEL = (".gitattributes", checkpoint.CARD, "LICENSE", "resume/")
 
 def _holds_another_model(model_id: str, files: list[str], args: TrainArgs, history: History) -> bool:
     """Whether the repository holds a model or a backup that is neither this run's nor the one that it fine-tunes."""
-    base_model = history.base_model
-    if args.init_from and not history.stages:
-        base_model = checkpoint.hub_origin(args.init_from)
-    if base_model and base_model.casefold() == model_id.casefold():
-        return False
-
     if all(name.startswith(_NOT_A_MODEL) for name in files):
         return backup.STATE in files and backup.describe(model_id).run_id != history.id
 
-    remote = hub.download(model_id, [checkpoint.CARD, checkpoint.CONFIG, checkpoint.TRAINED_ON])
+    remote = hub.download(model_id, [checkpoint.CARD])
+    base_commit = history.base_commit
+    if args.init_from and not history.stages:
+        base_commit = checkpoint.locate(args.init_from).name
+    if remote.name == base_commit:  # the Hub's cache names a download by its commit
+        return False
     if run_id := backup.run_of_model(remote):
         return run_id != history.id
-    # Release 0.1 and `hf upload` of its folders name no run. Such a model is this run's if its network and audio are.
-    best = args.output_dir / "best"
-    if not (history.stages and best.exists() and {checkpoint.CONFIG, checkpoint.TRAINED_ON} <= set(files)):
-        return True
-    remote_settings = json.loads((remote / checkpoint.CONFIG).read_bytes()).get("settings", {})
-    same_network = remote_settings.items() <= checkpoint.read_config(str(best))["settings"].items()
-    same_audio = set((remote / checkpoint.TRAINED_ON).read_text("utf-8").split()) == checkpoint.trained_on(str(best))
-    return not (same_network and same_audio)
+    return not _has_card(args.output_dir, read_card(remote))  # release 0.1 named no run
+
+
+def _has_card(run: Path, card: str) -> bool:
+    """Whether the run has this very card, in a model folder or set aside."""
+    return bool(card) and any(card == read_card(folder) for folder in run.glob("*/"))
+
+
+def _require_own_card(model_id: str, run: Path) -> None:
+    """Refuses to replace a README that someone has written or edited."""
+    if checkpoint.CARD not in hub.list_files(model_id):
+        return
+    card = read_card(hub.download(model_id, [checkpoint.CARD]))
+    # The cards of releases up to 0.2 have no checksum, so one counts as unedited only if the run has the same.
+    is_earlier_card = SEAL not in card and _has_card(run, card)
+    remedy = "choose another --hub_model_id, or add --hub_overwrite to replace it"
+    problem = f"the {checkpoint.CARD} of {model_id} on the Hub may be written or edited by hand"
+    require(is_unedited(card) or is_earlier_card, f"{problem}: {remedy}")
 
 
 def _backed_up_step(model_id: str, files: list[str], history: History) -> int:
@@ -64,14 +74,19 @@ def open_repository(args: TrainArgs, history: History) -> str:
         f"{model_id} on the Hub holds step {step} of this run, and {args.output_dir} only step {history.step}: "
         "move the folder away to resume from the Hub with --hub_strategy checkpoint, or add --hub_overwrite",
     )
+    _require_own_card(model_id, args.output_dir)
     return model_id
 
 
 class Uploader:
     """Uploads best/, and with --hub_strategy checkpoint the newest checkpoint too, in one commit at a time."""
 
-    def __init__(self, args: TrainArgs, model_id: str) -> None:
+    def __init__(self, args: TrainArgs, model_id: str, history: History) -> None:
         self.model_id = model_id
+        self.history = history  # without local paths
+        self.overwrites = args.hub_overwrite
+        self.replaces_base = (history.base_model or "").casefold() == model_id.casefold()
+        self.has_beaten_base = False  # whether best/ scores better than the --init_from model did
         self.run = args.output_dir
         self.staging = self.run / ".upload"  # copies of the files that are being uploaded
         self.with_checkpoint = args.hub_strategy == "checkpoint"
@@ -80,10 +95,15 @@ class Uploader:
         self.last_started = -math.inf
         self.thread: threading.Thread | None = None
 
+    @property
+    def must_keep_base(self) -> bool:
+        return self.replaces_base and not self.has_beaten_base and not self.overwrites
+
     def upload_if_due(self, step: int) -> None:
         """Starts an upload in the background, unless there is nothing new, or the last one is running or too recent."""
         is_busy = self.thread is not None and self.thread.is_alive()
-        if not self.is_outdated or is_busy or time.monotonic() - self.last_started < self.pause_seconds:
+        is_too_soon = time.monotonic() - self.last_started < self.pause_seconds
+        if not self.is_outdated or self.must_keep_base or is_busy or is_too_soon:
             return
         self.last_started = time.monotonic()
         try:
@@ -98,6 +118,11 @@ class Uploader:
         """Waits for the upload that is running, and then uploads what is new. Raises `UserError` if that fails."""
         if self.thread:
             self.thread.join()
+        require(
+            not self.must_keep_base,
+            f"nothing is uploaded, because this run has not beaten its base model {self.model_id} on the same "
+            "validation: train on, choose another --hub_model_id, or add --hub_overwrite to replace it",
+        )
         if self.is_outdated:
             with as_user_error(f"all is safe in {self.run}, and the same command retries the upload"):
                 self._copy_files()
@@ -111,10 +136,12 @@ class Uploader:
             if (self.run / "best" / name).exists():
                 backup.copy_file(self.run / "best" / name, self.staging / name)
         if self.with_checkpoint:
-            backup.copy_checkpoint(self.run, self.staging)
+            backup.copy_checkpoint(self.run, self.staging, self.history)
 
     def _send(self, step: int) -> None:
         try:
+            if not self.overwrites:  # it may have been edited since the run began
+                _require_own_card(self.model_id, self.run)
             if self.with_checkpoint:
                 backup.convert_checkpoint(self.staging)
             hub.upload(self.staging, self.model_id, [*checkpoint.FILES, *backup.FILES], f"Upload at step {step}")

@@ -95,13 +95,10 @@ def convert(content: dict[Any, Any], file: Path) -> Converted:
     )
     converted = Converted("bwe", MdctGAN, config, rename(theirs, _GENERATOR), LICENCE)
 
-    if factor := named_factor(file):
-        config.input_rate = config.sample_rate // factor
-    else:
-        converted.guesses.append(
-            f"{file.name} is taken to be for {config.input_rate} Hz input. "
-            "For 24, 12 or 8 kHz, end its folder's name with _2x, _4x or _6x, as the authors do"
-        )
+    factor = named_factor(file)
+    if not factor:
+        raise ValueError("its folder's name must end in _2x, _3x, _4x or _6x, for input at 24, 16, 12 or 8 kHz")
+    config.input_rate = config.sample_rate // factor
     if discriminators := discriminator_file(file):
         converted.parts["critic"] = _convert_discriminators(discriminators)
     return converted

@@ -54,7 +54,8 @@ def save_without_singers(run: str, folder: Path) -> None:
     """Saves a model folder with only the shared weights: no embedding, timbre, pitch or content of any singer."""
     stored = checkpoint.read_config(run, "svc")
     require(stored["model"] == Singer.__name__, f"{run} holds a {stored['model']}: only --preset small makes a base")
-    require(not (folder / checkpoint.WEIGHTS).exists(), f"{folder} already holds a model: choose another folder")
+    for name in (checkpoint.WEIGHTS, checkpoint.CONFIG, checkpoint.TRAINED_ON):
+        require(not (folder / name).exists(), f"{folder} already holds a model's {name}: choose another folder")
     config = checkpoint.config_from(Singer, stored["settings"])
     # Settings that suited many voices would otherwise pass to every run that names this model as --init_from.
     base = Singer(SingerConfig(singers=(), **{name: getattr(config, name) for name in _KEPT_SETTINGS}))

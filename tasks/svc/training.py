@@ -46,9 +46,14 @@ def load_extractors(
 
 
 def require_same_content(extracted: Tensor, stored: Tensor) -> None:
-    """Refuses to resume a run if frames of its training audio now have other content features than those it stored."""
-    difference = (extracted.float() - stored.float()).norm()
-    is_same = difference <= 0.1 * stored.float().norm()  # another processor or precision changes them by 2% or less
+    """Refuses to resume a run if frames of its training audio now have other content features than those it stored.
+
+    Both are (singers, frames, width). The stored frames may be in any order.
+    """
+    pairs = zip(extracted, stored, strict=True)
+    distances = [torch.cdist(frames.float(), kept.float()).amin(1) for frames, kept in pairs]  # to the nearest
+    difference = torch.cat(distances).norm()
+    is_same = difference <= 0.1 * extracted.float().norm()  # another processor or precision changes them by 2% at most
     require(is_same, "--content_model is not the encoder that this run began with: restore it, or start a new run")
 
 
