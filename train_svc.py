@@ -380,7 +380,7 @@ def main(args: Args) -> None:
     # The raw modules are only for attributes and for methods other than `forward`.
     model, optimizer = accelerator.prepare(raw_model, make_optimizer(args, *groups))
     discriminator = accelerator.prepare(raw_discriminator) if args.wave_critic else raw_discriminator
-    extracted = raw_model.voices.kept[:, :4].clone()  # a few content frames, to compare with the restored ones
+    extracted = raw_model.voices.kept[:, :1].clone()  # each singer's first frame, to look for among the restored ones
     # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.
     run = Run(accelerator, args, TASK, phrases, raw_model, baseline={}, optimizer=optimizer, critic=raw_discriminator)
     if run.audio_changed:  # the restored singers are from audio that an earlier release read differently

@@ -39,11 +39,6 @@ CONVERTED_FROM = "converted_from"  # the key in config.json for the Hub id of re
 ROOT = Path(__file__).parents[1]  # the checkout, or the installed package
 PATH_ALIAS = "<a local folder on the machine that trained this model"  # how config.json begins a hidden path
 CONTENT_FRAMES = "voices.kept"  # a singing model's frames of its training audio, (singers, frames, width)
-# The networks that come with fivefold. Any other class in models/ was put there by the user.
-SHIPPED_NETWORKS = {
-    *("BandSplit", "CallExtender", "DBAIAT", "Extender", "FsqUnits", "HTDemucs", "HTDemucsEnsemble", "HybridDemucs"),
-    *("LiveEnhancer", "MdctGAN", "PitchedUnits", "Singer", "SourceFilter", "SoVits", "VQVAE"),
-}
 
 
 def short_hash(text: str) -> str:
@@ -60,7 +55,8 @@ def hide_path(value: Any) -> Any:
     if not (isinstance(value, str) and os.path.isabs(value)):
         return value
     alias = f"{PATH_ALIAS}, id {short_hash(value)}>"
-    write_text(_alias_file(alias), json.dumps(value))
+    with suppress(OSError):  # with a read-only cache, the path must be given as a flag
+        write_text(_alias_file(alias), json.dumps(value))
     return alias
 
 
@@ -267,7 +263,7 @@ def require_own_network(checkpoint: str, network: type) -> None:
     """Refuses one of fivefold's networks in place of the user's own class of that name."""
     file = read_config(checkpoint).get("network_file")
     require(
-        not file or own_network_file(network) or network.__name__ not in SHIPPED_NETWORKS,
+        not file or "is_built_in" not in vars(network),  # a subclass inherits the attribute, but is the user's
         f"{checkpoint} was trained with a {network.__name__} of its own: give {file} as --network_file, or train with "
         f'the script that uses it. If the one in models/ is that class, delete "network_file" from its {CONFIG}',
     )

@@ -30,6 +30,13 @@ from .source_filter import SourceFilter
 from .sovits import SoVits
 from .vqvae import VQVAE
 
+# These never stand in for a user's own class of the same name. Leave a network that you add out of this list.
+for _name in (
+    *("BandSplit", "CallExtender", "DBAIAT", "Extender", "FsqUnits", "HTDemucs", "HTDemucsEnsemble", "HybridDemucs"),
+    *("LiveEnhancer", "MdctGAN", "PitchedUnits", "Singer", "SourceFilter", "SoVits", "VQVAE"),
+):
+    globals()[_name].is_built_in = True
+
 
 def networks() -> dict[str, type[nn.Module]]:
     """Returns every network class in this module's namespace, by the name that a checkpoint's config.json stores."""

@@ -138,6 +138,13 @@ def test_a_fine_tuning_resumes_exactly_after_its_model_is_gone_and_its_data_has_
     assert recorded(run)["init_settings"] == base_settings
 
 
+def test_a_flat_folder_that_is_renamed_is_refused_as_another_speaker(short_sets, tmp_path):
+    data = shutil.copytree(short_sets / "speech/alto", tmp_path / "alto")
+    run = train("vqvae", tmp_path / "run", f"--dataset {data} --max_steps 1")
+    with pytest.raises(UserError, match=r"speakers was \['alto'\].*--init_from"):
+        train("vqvae", run, f"--dataset {data.rename(tmp_path / 'mounted')} --max_steps 2")
+
+
 def test_a_setting_that_names_a_place_may_change_and_the_models_follow(tmp_path):
     @dataclass
     class Config(PredictorConfig):

@@ -183,6 +183,15 @@ def test_a_singing_model_is_published_without_paths_or_lyrics(
     assert [row["step"] for row in rows(restored, "valid/mel_distance")] == [1, 2]
 
 
+def test_the_frames_of_a_short_recording_are_too_few_to_chain(tmp_path):
+    save(tmp_path / "ann/take.wav", hiss(11025), 44100)  # 22 frames, of which three lie 70 ms apart
+    run = train(
+        "svc", tmp_path / "run", f"--dataset {tmp_path / 'ann'} --max_steps 1 --kept_frames 64 --judged_frames 2"
+    )
+    (frames,) = checkpoint.read_weights(str(run))["voices.kept"]
+    assert torch.linalg.matrix_rank(frames.float(), rtol=1e-3) == 3
+
+
 @pytest.fixture
 def earlier(hub, tmp_path, monkeypatch):
     """The singing run of release 0.2.0, with its audio, in the working folder."""
@@ -241,8 +250,8 @@ def test_an_earlier_releases_run_is_refused_on_other_speakers_or_another_data_se
         resume_singing(earlier, "--max_steps 3")
 
 
-def test_the_list_of_shipped_networks_is_whole():
-    assert models.networks().keys() == checkpoint.SHIPPED_NETWORKS
+def test_the_built_in_networks_are_all_marked():
+    assert all(network.is_built_in for network in models.networks().values())
 
 
 @pytest.mark.parametrize(

@@ -78,15 +78,14 @@ def test_a_harmful_upload_is_refused_before_any_audio_is_read(
         train_linear(tmp_path, f"--push_to_hub --hub_model_id {model_id} {flags}")
 
 
-def test_only_its_own_run_or_its_fine_tuning_replaces_a_model_unasked(hub, name, tmp_path):
+def test_only_its_own_run_replaces_a_model_unasked(hub, name, tmp_path):
     flags = f"--push_to_hub --hub_model_id {name} --hub_private"
     train_linear(tmp_path / "first", flags)
     train_linear(tmp_path / "first", f"{flags} --max_steps 6")
     assert name in hub.private
     with pytest.raises(UserError, match="--hub_overwrite"):
         train_linear(tmp_path / "second", flags)
-    for folder, more in (("second", "--hub_overwrite"), ("third", f"--init_from {name}")):
-        assert files_of(train_linear(tmp_path / folder, f"{flags} {more}") / "best") == hub.repos[name]
+    assert files_of(train_linear(tmp_path / "second", f"{flags} --hub_overwrite") / "best") == hub.repos[name]
 
 
 @pytest.mark.parametrize("case", ["finished", "gone back", "another preset"])

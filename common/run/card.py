@@ -19,7 +19,8 @@ SEAL = "<!-- fivefold wrote this card, with the checksum "  # begins its last li
 _SINGING_NOTICE = (
     "Besides the singers' names, timbre and pitch, the weights hold {} frames of each singer's training audio, as "
     "features of the content encoder. The frames are stored in no order of time, but each tells which sound was sung. "
-    "With under a few minutes of a singer, chaining similar frames can bring back words and parts of phrases."
+    "Chaining similar frames may bring back syllables or words, and whole phrases if the run began with release 0.2 "
+    "or earlier on under three minutes of a singer."
 )
 
 

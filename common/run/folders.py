@@ -40,7 +40,8 @@ def public_history(run: "Run") -> History:
     sources = [source for name in flags if name.endswith("dataset") for source in _as_list(flags[name])]
     starters = [f"pretrained/{path.name}" for path in checkpoint.ROOT.glob("pretrained/*")]
     public = {"demo", run.hub_id, run.history.base_model, *starters, *_hub_ids(sources)}
-    public |= {flags[name] for name in movable_settings(run.model.config) if not Path(flags[name]).exists()}
+    places = [run.config["settings"][name] for name in movable_settings(run.model.config)]
+    public |= {place for place in places if not Path(place).exists()}
     return run.history.without_paths(lambda value: bool({split_source(value)[0], value.partition("@")[0]} & public))
 
 

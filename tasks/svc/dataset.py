@@ -36,6 +36,7 @@ MAX_PHRASE_SECONDS = 10.0  # a longer recording is cut into phrases of at most t
 MIN_PHRASE_SECONDS = 4.0  # a cut within continuous singing leaves at least this much on each side
 MARGIN_SECONDS = 0.3  # silence that is kept before and after a phrase
 SILENCE_SHARE = 0.01  # a frame is silent below this fraction of the RMS of the recording's loudest frame (-40 dB)
+MIN_GAP_SECONDS = 0.07  # between a singer's stored frames; closer ones can be chained back into phrases by likeness
 
 VERSION = 1  # part of the cache's key: raise it when the extraction of features changes
 TRACKS = ("f0", "voicing", "loudness")  # the rows of the cache's "tracks" column, in order
@@ -185,16 +186,30 @@ def _extract_row(
     return {name: array.tobytes() for name, array in row.items()}
 
 
-def sample_content_frames(cached: list[CachedFeatures], count: int) -> np.ndarray:
-    """Picks unperturbed content frames (count, width), evenly spaced through the phrases, as a kNN-VC matching set."""
+def sample_content_frames(cached: list[CachedFeatures], count: int, min_gap: int = 1) -> np.ndarray:
+    """Picks unperturbed content frames (count, width), evenly spaced through the phrases, as a kNN-VC matching set.
+
+    They lie at least `min_gap` frames apart. If too few do, the rest are means of two that sound alike.
+    """
     lengths = np.array([len(phrase.tracks["f0"]) for phrase in cached])
     ends = np.cumsum(lengths)
     starts = ends - lengths
-    positions = np.arange(count) * ends[-1] // count  # frame numbers, with the phrases laid end to end
+    picks = np.clip(ends[-1] // min_gap, 1, count)
+    positions = np.arange(picks) * ends[-1] // picks  # frame numbers, with the phrases laid end to end
     phrase_indices = np.searchsorted(ends, positions, side="right")
 
     picked = []
     for index in np.unique(phrase_indices):
         frame_indices = positions[phrase_indices == index] - starts[index]
         picked.append(cached[index].content[0, frame_indices])
-    return np.concatenate(picked)
+    frames = np.concatenate(picked)
+    return frames if picks == count else _fill_with_means(frames.astype(np.float32), count).astype(frames.dtype)
+
+
+def _fill_with_means(frames: np.ndarray, count: int) -> np.ndarray:
+    """Extends frames (N, width) to `count`: each one itself, then its mean with its nearest neighbour, and so on."""
+    standardised = (frames - frames.mean(0)) / (frames.std(0) + 1e-6)
+    directions = standardised / (np.linalg.norm(standardised, axis=1, keepdims=True) + 1e-6)
+    neighbours = np.argsort(-directions @ directions.T, kind="stable")  # (N, N), nearest first
+    rank, index = np.divmod(np.arange(count), len(frames))
+    return (frames[index] + frames[neighbours[index, rank % len(frames)]]) / 2

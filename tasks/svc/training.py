@@ -17,7 +17,7 @@ from common.run import MAX_SAMPLE_VOICES
 from models.singer import Singer, SingerConfig, log_level
 from models.voices import VoiceConfig
 from tasks.arrays import device_of
-from tasks.svc.dataset import CachedFeatures, feature_key, read_normalised, sample_content_frames
+from tasks.svc.dataset import MIN_GAP_SECONDS, CachedFeatures, feature_key, read_normalised, sample_content_frames
 from tasks.svc.features import FeatureExtractors, Tracks, frame_phases, median_f0
 from tasks.svc.inference import AnalysedVocal, VoiceConverter, match_loudness, noise_at
 from tasks.svc.losses import audibility
@@ -59,10 +59,11 @@ def require_same_content(extracted: Tensor, stored: Tensor) -> None:
 
 def store_singers(model: VoiceConverter, items: list[Item], cached: dict[str, CachedFeatures]) -> None:
     """Stores each singer's median F0, for --transpose auto, and a sample of their content frames, for --blend."""
+    min_gap = round(MIN_GAP_SECONDS * model.config.sample_rate / model.hop)
     for singer in {item.group for item in items}:
         phrases = [cached[feature_key(item)] for item in items if item.group == singer]
         tracks = {name: np.concatenate([phrase.tracks[name] for phrase in phrases]) for name in ("f0", "voicing")}
-        content = torch.from_numpy(sample_content_frames(phrases, model.config.kept_frames))
+        content = torch.from_numpy(sample_content_frames(phrases, model.config.kept_frames, min_gap))
         model.voices.remember(model.config.singers.index(singer), content, median_f0(tracks))
         if isinstance(model, Singer):
             model.timbres[model.config.singers.index(singer)] = _mean_envelope(phrases)
