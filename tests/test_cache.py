@@ -227,7 +227,9 @@ def test_the_size_is_told_first_and_a_full_disk_is_refused(tmp_path, decoded, mo
 
 
 def test_sources_that_fit_only_one_by_one_are_refused_before_any_is_decoded(tmp_path, folder, decoded, monkeypatch):
-    other = shutil.copytree(folder, tmp_path / "other")
+    other = tmp_path / "other"
+    for seed in range(6, 12):
+        write_clip(other / f"{seed}.wav", seed)
     args = arguments("vqvae", tmp_path / "run", f"--dataset {folder} --valid_dataset {other}")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=9 * CLIP_BYTES))
     with pytest.raises(UserError, match=r"all 2 sources takes about 0\.4 MB"):

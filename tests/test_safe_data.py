@@ -139,6 +139,7 @@ def test_a_table_gives_the_same_however_it_was_saved(touch, found, content, name
     ("content", "message"),
     [
         (TABLE.partition("\n")[2], "no header"),
+        ("1|ann|Good day\n2|bob|Good night\n", "no header"),
         (TABLE.replace("Zoë", "Smith, Zoë"), "line 2 has a cell without a heading"),
         (TABLE.replace("Zoë", '"Zoë'), "cannot be read as a table"),
         (TABLE.replace("Zoë", ""), "1 rows without a speaker"),

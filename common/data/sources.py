@@ -1,6 +1,7 @@
 """Finding the audio in a folder, a table, a Hub dataset or `demo`, and grouping it into items. Nothing is decoded."""
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -26,7 +27,7 @@ from .tables import SAVED_MARKERS, SHARD_EXTENSIONS, TABLE_FORMATS, group_rows
 __all__ = ["EXTENSIONS", "ROLE", "Recording", "audio_files", "find", "folder_items", "from_file", "require_roles"]
 _THREADS = 8  # that download files
 # The name of a folder or table that says what it holds, and not whose voice that is.
-_CONTAINER = re.compile(r"(wav|wave|flac|mp3|audio|clip|recording|vocal|raw|clean|data|metadata|list|train)s?[\d_k]*")
+_CONTAINER = re.compile(r"(wave?|flac|mp3|audio|clip|recording|vocal|raw|clean|(meta)?data|list|train|test)s?[\d_k]*")
 
 
 @dataclass
@@ -215,7 +216,7 @@ def _keep_speakers_apart(items: list[Item[Recording]], needs_speakers: bool) -> 
     for item in items:
         sharing = [source for source, names in speakers.items() if item.group in names]
         if len(sharing) > 1 and _CONTAINER.fullmatch(item.group.lower()):
-            path = Path(split_source(item.source)[0]).expanduser().absolute()
+            path = Path(os.path.abspath(os.path.expanduser(split_source(item.source)[0])))
             folders = path.parent.parts if path.is_file() else path.parts
             item.group = typed_form([name for name in folders if not _CONTAINER.fullmatch(name.lower())][-1])
         elif len(sharing) > 1 and needs_speakers and item.row is None and item.name.startswith(f"{item.group}/"):
@@ -260,7 +261,7 @@ def find_with_test(
         if layout == "noise":
             request.columns = {}
         is_test = SPLIT_FOLDER.fullmatch(request.path.stem) and named_split(request.path.stem) == "test"
-        if is_test and split == "train":  # as a shell gives it for CORPUS/*
+        if is_test and split == "train" and isinstance(args, TrainArgs):  # as a shell gives it for CORPUS/*
             require(len(sources) == 1, f"{source} is a test split, which is never trained on: leave it out")
         found, declared_test = _find_in_source(source, layout, request, args)
         items += found

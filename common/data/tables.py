@@ -41,7 +41,7 @@ _LABEL_COLUMNS = {
     "song": ("song", "song_id", "track", "track_id", "title"),
     "stem": ("stem", "instrument", "source"),
 }
-_MAY_BE_SPEAKER = re.compile(r"label|speaker|spk|singer|voice|talker|artist|reader|actor|person", re.IGNORECASE)
+_MAY_BE_SPEAKER = re.compile(r"(?i)label|speaker|spk|singer|voice|talker|artist|reader|actor|person|participant|^name$")
 _MAY_BE_SPLIT = re.compile(r"split|set$|partition|fold$", re.IGNORECASE)
 _FILE_COLUMNS = ("file", "file_name", "path")  # the columns in which a table may name each row's file
 _FILE_NAME = re.compile(r"(^|[ _-])file[ _-]?name$")  # ends the name of an AudioFolder's column, after any role
@@ -75,7 +75,9 @@ def _csv_records(text: str) -> list[dict]:
     """The rows below the header, without blank ones. Transcripts in LJSpeech's form, ID|TEXT, give none."""
     header = _find_header(text)
     if header is None:
-        require("|" in text.partition("\n")[0], "it has no header: add a first row such as file_name,speaker,split")
+        columns = list(zip(*(line.split("|")[1:] for line in text.split("\n") if line.strip()), strict=False))
+        has_labels = any(len(set(cells)) > 1 and " " not in "".join(cells) for cells in columns)
+        require(columns and not has_labels, "it has no header: add a first row such as file_name,speaker,split")
         return []
     delimiter, start = header
     # Common Voice leaves the quotation marks of its sentences as they are, where a spreadsheet would double them.

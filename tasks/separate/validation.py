@@ -30,7 +30,7 @@ def hold_out_from_each_dataset(songs: data.Data, share: float) -> None:
             songs.train = songs.drop_held_out([item for item in songs.train if item.source != dataset] + train)
             songs.valid = songs.valid + valid
             seconds = sum(data.clips([item])[0].seconds for item in valid)
-            sentence = f"Also validating on {seconds:.0f} s held out from {PurePath(dataset).name}."
+            sentence = f"Also validating on {seconds:.0f} s held out from a smaller data set."
             if {item.name for item in valid} & {item.name for item in train}:
                 sentence += " They are the ends of training songs, which are easier than new songs."
             songs.summary += f" {sentence}"
