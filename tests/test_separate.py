@@ -262,7 +262,8 @@ def test_untidy_songs_train_and_a_missing_stem_is_named(separator, tmp_path, cap
 
 @pytest.mark.parametrize("final", [False, True])
 def test_musdb_uses_its_usual_validation_tracks(tmp_path, final):
-    songs(tmp_path / "train", ["A - Song", *MUSDB_VALIDATION], ["a", "b", "mixture"], 500)
+    for index, title in enumerate(["A - Song", *MUSDB_VALIDATION]):  # of different lengths, so that none is a copy
+        songs(tmp_path / "train", [title], ["a", "b", "mixture"], 501 + index)
     songs(tmp_path / "test", ["Unseen"], ["a", "b", "mixture"], 500)
     flags = f"--dataset {tmp_path} --test_dataset {tmp_path} --max_eval_files 99 --train_on_valid {final}"
     found, tests = train_separate.load_data(arguments("separate", "run", flags))
