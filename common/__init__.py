@@ -21,5 +21,3 @@ Audio and models on disk:
 
 errors.py has the user's errors and warnings, and files.py atomic writes.
 """
-
-from . import _compat  # noqa: F401  (keeps the names of earlier releases importable)

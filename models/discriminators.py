@@ -171,11 +171,3 @@ class DiscriminatorDict(nn.ModuleDict):
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, DiscriminatorOutputs]:
         return {name: discriminator(inputs[name]) for name, discriminator in self.items()}
-
-
-# Names from release 0.1.0.
-ImageCritics = MultiScalePatchDiscriminator
-Panel = DiscriminatorDict
-SpectrumCritics = MultiResolutionDiscriminator
-Verdicts = DiscriminatorOutputs
-WaveCritics = MultiPeriodDiscriminator

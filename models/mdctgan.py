@@ -261,9 +261,3 @@ class MdctGAN(nn.Module):
         cutoffs = wave.new_full((len(wave),), keep)
         image = self(wave[:, 0], cutoffs)
         return self.mdct.inverse(image, wave.shape[-1])[:, None]
-
-
-# Names from release 0.1.0.
-initialise = init_gan_weights
-norm = instance_norm
-pool = downsample_image

@@ -269,7 +269,3 @@ class SoVits(nn.Module):
         z = self.flow(prior_sample, singer, mask, inverse=True)
         controls = (self.harmonic(z, mask), self.noise(z, mask))
         return self.synthesise(z, controls, frames, singer)
-
-
-# Names from release 0.1.0.
-window_of = slice_segments

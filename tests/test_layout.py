@@ -8,7 +8,6 @@ from support import ROOT
 
 import common
 import models
-from common._compat import MOVED
 from common.flags import as_flags, parse
 from tasks import TASKS
 
@@ -47,15 +46,6 @@ def test_imports_run_from_scripts_to_tasks_to_common_and_models(path):
     allowed = {folder} if folder in ("common", "models") else LAYERS | {folder}
     forbidden = (SCRIPTS | LAYERS | {"benchmarks", "package", "fivefold", "tests"}) - allowed
     assert not {name.split(".")[0] for name in imports_of(path)} & forbidden
-
-
-@each([*SOURCE, *sorted(ROOT.glob("benchmarks/*.py"))])
-def test_the_project_uses_no_name_of_an_earlier_release(path):
-    gone = {
-        module for module, names in MOVED.items() if "*" in names and not (ROOT / module.replace(".", "/")).is_dir()
-    }
-    moved = {f"{module}.{name}" for module, names in MOVED.items() for name in names}
-    assert not imports_of(path) & (gone | moved | {"tasks._legacy"})
 
 
 def test_common_has_under_twenty_entries_and_its_map_names_them():
