@@ -1,9 +1,9 @@
-"""Prints the speed and memory of each task and preset, beside other packages and the papers' own code.
+"""Prints the speed and memory of each task and preset, beside other packages.
 
     python -m benchmarks
     python -m benchmarks --cases enhance/small separate/paper --flags="--mixed_precision no" --json speed.json
 
-All audio is synthetic. docs/speed.md explains the columns.
+All audio is synthetic. docs/results.md explains the columns.
 """
 
 import json
@@ -44,16 +44,6 @@ PEERS = {
     "enhance/small": {"pyrnnoise": peers.rnnoise, "noisereduce": peers.noisereduce},
     "separate/small": {"demucs HTDemucs": peers.htdemucs},
     "separate/paper": {"demucs HDemucs": peers.hdemucs},
-}
-# The originals are the papers' own implementations. They are not on PyPI, so their figures are stored here. They were
-# measured at the batch sizes of `cpu_flags`, with random weights and no data loading, in fp32 on one thread of an
-# AMD Zen 5. Speeds are multiples of real time.
-ORIGINALS_CEILING = 89  # that machine's peak fp32 matmul throughput, in GFLOP/s
-ORIGINALS = {
-    "enhance/paper": {"trained": 0.13, "inferred": 1 / 1.80, "peak_gib": 8.0},
-    "bwe/paper": {"trained": 0.24, "inferred": 1 / 1.22, "peak_gib": 3.2},
-    "vqvae/paper": {"trained": 0.15, "inferred": 1 / 14.9, "peak_gib": 1.4},
-    "svc/paper": {"trained": 1.71, "peak_gib": 3.9},
 }
 # The figures that are compared, and their titles in the second table.
 MEASURES = {"trained": "training speed", "inferred": "inference speed", "peak_gib": "peak GiB"}
@@ -107,22 +97,13 @@ def machine(threads: int) -> str:
 
 
 def rivals(name: str, ours: Figures, args: Args) -> dict[str, Figures]:
-    """Returns the figures to compare a case with: those of its installed peers, and an estimate for its original."""
+    """Measures those of a case's peers that are installed."""
     found = {}
     for peer, measure_peer in PEERS.get(name, {}).items():
         try:
             found[peer] = apart(measure_peer, ours, args.seconds / 2)
         except ModuleNotFoundError as error:
             warn(f"{peer} is left out ({error}): pip install -r benchmarks/requirements.txt")
-
-    if name in ORIGINALS and ours["device"] == "cpu":
-        # The original's speeds are assumed to scale with matmul throughput. Its memory does not depend on the CPU.
-        speed_ratio = ours["ceiling_fp32"] / ORIGINALS_CEILING
-        estimate = dict(ORIGINALS[name])
-        for key in ("trained", "inferred"):
-            if key in estimate:
-                estimate[key] *= speed_ratio
-        found["the original, not side by side"] = estimate
     return found
 
 

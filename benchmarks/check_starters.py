@@ -1,13 +1,11 @@
 """Scores the starter models in a chain, denoising and then bandwidth extension, and draws the README's picture.
 
-    python -m benchmarks.check_starters DATA SETS
+    python -m benchmarks.check_starters DATA
 
-DATA is the corpus that docs/results.md describes. Two sets of clean and noisy pairs are also written:
-SETS/clean has VoiceBank's clean files on both sides, and SETS/music has speech over songs, in a train and a test split.
+DATA is the corpus that docs/results.md describes.
 """
 
 import argparse
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +13,7 @@ from matplotlib.figure import Figure
 
 import models
 from common import metrics
-from common.audio import Sound, open_sound, write
+from common.audio import Sound, open_sound
 from common.checkpoint import load_model
 from common.data.sources import audio_files
 from common.errors import plain_errors, require
@@ -40,32 +38,6 @@ def add_noise(speech: np.ndarray, noise: np.ndarray, rng: np.random.Generator) -
     noise = np.roll(noise, rng.integers(len(noise)))
     noise = np.resize(noise, len(speech))
     return speech + noise * speech.std() / noise.std() * 10 ** (-SNR_DB / 20)
-
-
-def read_accompaniment(song: Path) -> np.ndarray:
-    """Returns the sum of a song's stems, without its vocals."""
-    stems = [read_mono(next(song.glob(f"{name}.*"))) for name in ("bass", "drums", "other")]
-    return np.sum(stems, axis=0)
-
-
-def make_clean_pairs(data: Path, out: Path) -> None:
-    """Writes pairs whose noisy side is clean too, which show what a denoiser does to clean speech."""
-    for role in ("clean", "noisy"):
-        shutil.copytree(data / "voicebank/clean", out / role, dirs_exist_ok=True)
-
-
-def make_music_pairs(data: Path, out: Path) -> None:
-    """Writes pairs of speech over songs, from every fourth training file and from every test file."""
-    rng = np.random.default_rng(0)
-    for split, stride in (("train", 4), ("test", 1)):
-        songs = sorted((data / "music" / split).iterdir())
-        accompaniments = [read_accompaniment(song) for song in songs]
-        speech_paths = audio_files(data / "speech16k" / split)[::stride]
-        for index, path in enumerate(speech_paths):
-            clean = read_mono(path)
-            noisy = add_noise(clean, accompaniments[index % len(songs)], rng)
-            write([out / split / "clean" / f"{index}.wav"], Sound.of(clean, NARROW_RATE))
-            write([out / split / "noisy" / f"{index}.wav"], Sound.of(noisy, NARROW_RATE))
 
 
 def draw_spectrograms(signals: dict[str, np.ndarray], picture: Path) -> None:
@@ -118,13 +90,9 @@ def score_chain(data: Path, picture: Path) -> None:
 
 def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="the corpus, with voicebank/, music/, noise/ and both speech folders")
-    parser.add_argument("sets", type=Path, help="folder to write the two sets of pairs into")
+    parser.add_argument("data", type=Path, help="the corpus, with noise/ and speech48k/")
     parser.add_argument("--picture", type=Path, default=PICTURE, help="PNG file to write (default: the README's)")
     args = parser.parse_args(words)
-
-    make_clean_pairs(args.data, args.sets / "clean")
-    make_music_pairs(args.data, args.sets / "music")
     score_chain(args.data, args.picture)
 
 

@@ -47,7 +47,7 @@ class Case:
     preset: str
     clip_seconds: float  # length of the audio on which inference is timed
     flags: str = ""  # further flags for the training script
-    cpu_flags: str = ""  # flags for a CPU only, which shrink the batch to the one at which the original was measured
+    cpu_flags: str = ""  # flags for a CPU only, which shrink the batch
 
 
 class Measured(Exception):
@@ -90,8 +90,8 @@ def timed(run: Run, stream: Iterator[Batch], seconds: float) -> Generator[Batch,
     for _ in clocks.repeats(seconds / 4, fewest=clocks.WARM_UP_STEPS):
         yield next(stream)
 
-    # Alternate between timing a few steps and probing peak matmul throughput, in the run's precision and in fp32.
-    ceilings = {name: clocks.Ceiling(device, DTYPES[name]) for name in (precision, "no")}
+    # Alternate between timing a few steps and probing peak matmul throughput, in the run's precision.
+    ceiling = clocks.Ceiling(device, DTYPES[precision])
     steps = 0
     training_seconds = 0.0
     loading_seconds = 0.0  # the part of training_seconds that is spent waiting for batches
@@ -105,8 +105,7 @@ def timed(run: Run, stream: Iterator[Batch], seconds: float) -> Generator[Batch,
             yield batch
         elapsed = clocks.now() - start
         training_seconds += elapsed
-        for ceiling in ceilings.values():
-            ceiling.probe(elapsed / 4)
+        ceiling.probe(elapsed / 4)
 
     # Count the FLOPs of one more step. Memory is read first, because counting uses unfused kernels, which need more.
     peak_gib = clocks.peak_gib(device)
@@ -127,9 +126,8 @@ def timed(run: Run, stream: Iterator[Batch], seconds: float) -> Generator[Batch,
         "trained": batch_seconds / step_seconds,  # training speed, as a multiple of real time
         "waiting": loading_seconds / training_seconds,  # share of a step that is spent on data loading
         "peak_gib": peak_gib,
-        "ceiling": ceilings[precision].gflops,  # peak matmul throughput in GFLOP/s
-        "ceiling_fp32": ceilings["no"].gflops,
-        "of_ceiling": step_gflop / step_seconds / ceilings[precision].gflops,  # MFU
+        "ceiling": ceiling.gflops,  # peak matmul throughput in GFLOP/s
+        "of_ceiling": step_gflop / step_seconds / ceiling.gflops,  # MFU
     }
 
 

@@ -42,16 +42,12 @@ def test_only_decoded_audio_counts_as_trained(tmp_path):
     assert scripts.example_seconds(arguments("vqvae", tmp_path, "--preset paper --decoded_frames 2")) == 0.02
 
 
-def test_an_originals_speed_is_scaled_by_the_ceiling_and_its_memory_is_not(capsys, monkeypatch):
+def test_a_peer_that_is_not_installed_is_left_out(capsys, monkeypatch):
     def absent(*_):
         raise ModuleNotFoundError("No module named 'demucs'")
 
-    ours, args = {"device": "cpu", "ceiling_fp32": 178, "ceiling": 800}, benchmark.Args()
-    ((name, theirs),) = benchmark.rivals("svc/paper", ours, args).items()
-    assert "not side by side" in name and theirs == {"trained": 3.42, "peak_gib": 3.9}
-    assert not benchmark.rivals("svc/paper", ours | {"device": "cuda:0"}, args)
     monkeypatch.setattr(benchmark, "apart", absent)
-    assert not benchmark.rivals("separate/paper", ours, args)
+    assert not benchmark.rivals("separate/paper", {}, benchmark.Args())
     assert "benchmarks/requirements.txt" in capsys.readouterr().err
 
 

@@ -1,16 +1,19 @@
 """Bandwidth extension of calls: missing bass, and a bandwidth that changes with time or channel."""
 
+import io
+
 import numpy as np
 import pytest
 import scipy.signal
+import soundfile
 from support import assert_resumes_exactly, band, hiss, infer, load, rows, save, snr
 
-from benchmarks import check_calls
 from common import demo, metrics
-from common.audio import Sound, resample
+from common.audio import Sound, open_sound, pad_or_trim, resample
 from common.data.sources import audio_files
 from common.degrade.bandwidth import find_bandwidth
 from tasks.bwe.mixed import lower_bandwidths
+from tasks.bwe.scoring import power_spectrum
 
 RATE = 48000
 
@@ -82,9 +85,50 @@ def test_the_calls_preset_resumes_exactly(tmp_path):
     assert all(row["loss_magnitude"] > 0 for row in rows(run, "loss"))
 
 
+def g711_call(speech):
+    band_pass = scipy.signal.butter(4, [300, 3400], "bandpass", fs=RATE, output="sos")
+    narrow = resample(scipy.signal.sosfiltfilt(band_pass, speech), RATE, 8000)
+    file = io.BytesIO()
+    soundfile.write(file, narrow, 8000, "ULAW", format="WAV")
+    return open_sound(file.getvalue())
+
+
+def band_energies(audio):
+    """Each frame's energy in the bass, the telephone band and the treble."""
+    power = power_spectrum(audio, np.hanning(2048))
+    hertz = np.fft.rfftfreq(2048, 1 / RATE)
+    bands = {"bass": (60, 250), "middle": (300, 3400), "treble": (4000, 12000)}
+    return {name: power[:, (hertz >= low) & (hertz < high)].sum(1) for name, (low, high) in bands.items()}
+
+
+def band_errors(speech, restored):
+    """Fricatives are the frames with more treble than middle, and vowels the loud ones with 20 dB less."""
+    true = band_energies(speech)
+    found = band_energies(pad_or_trim(restored, len(speech)))
+    total = sum(true.values(), np.zeros(1))
+    vowels = (total > total.max() / 100) & (true["treble"] < true["middle"] / 100)
+    fricatives = (total > total.max() / 10_000) & (true["treble"] > true["middle"])
+
+    def error_db(band, frames):
+        return 10 * np.log10(found[band][frames].sum() / true[band][frames].sum()) if frames.any() else np.nan
+
+    return {
+        "treble on vowels": error_db("treble", vowels),
+        "treble on fricatives": error_db("treble", fricatives),
+        "bass on vowels": error_db("bass", vowels),
+    }
+
+
 @pytest.mark.slow
-def test_the_starter_gives_telephone_speech_its_treble_and_bass(real):
-    errors = metrics.mean_scores(check_calls.measure("pretrained/bwe", audio_files(real / "speech48k/test")))
+def test_the_starter_gives_telephone_speech_its_treble_and_bass(real, tmp_path):
+    """The model's card gives the figures that this prints."""
+    originals = [open_sound(file).to(RATE, 1).read()[0] for file in audio_files(real / "speech48k/test")]
+    for number, speech in enumerate(originals):
+        save(tmp_path / f"calls/{number}.wav", g711_call(speech).read(), 8000)
+    infer("pretrained/bwe", tmp_path / "calls", "--output_dir", tmp_path / "out")
+    results = [load(tmp_path / f"out/{number}.wav")[0][0] for number in range(len(originals))]
+    errors = metrics.mean_scores(list(map(band_errors, originals, results)))
+    print(errors)
     assert abs(errors["treble on vowels"]) < 6
     assert abs(errors["treble on fricatives"]) < 8
     assert abs(errors["bass on vowels"]) < 10

@@ -1,4 +1,4 @@
-"""Sharing a CPU with other programs. The speeds themselves are measured by benchmarks/check_busy.py."""
+"""Sharing a CPU with other programs."""
 
 import sys
 from types import SimpleNamespace
@@ -8,7 +8,6 @@ import torch
 from linear_run import prediction_error, train_linear
 from processes import started, wait_until
 
-from benchmarks import check_busy
 from common import launch
 from common.run import core, cores
 
@@ -87,11 +86,3 @@ def test_only_a_run_against_the_clock_changes_its_thread_count(tmp_path, monkeyp
     monkeypatch.setattr("linear_run.COMMON", "--max_steps 4 --mixed_precision no --report false")
     train_linear(tmp_path, flags, loss)
     assert (seen, watched) == (expected, expected[:1])
-
-
-@pytest.mark.slow
-def test_the_benchmark_gives_a_speed(capsys, monkeypatch):
-    monkeypatch.setattr(check_busy, "WARM_UP_SECONDS", 0)
-    check_busy.main(["enhance", "--busy", "1", "--kinds", "unadapted", "--seconds", "0.2", "--width", "16"])
-    title, speed = capsys.readouterr().out.removesuffix(" steps/s\n").split(": ")
-    assert title == "1 busy, unadapted" and float(speed) > 0
