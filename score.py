@@ -28,13 +28,14 @@ from common.data.sources import listing
 from common.errors import UserError, plain_errors, progress, require, warn
 from common.files import MARK, require_replaceable, write_text
 from common.flags import DataArgs, Parser
-from common.metrics import Scores, tables
-from common.metrics.comparison import Grouping, group_means, group_of, paired_differences, summarise
+from common.metrics import Scores
 from tasks import TASKS, base, make_test
 from tasks.base import AudioModel, ScoreOptions
 from tasks.loading import load_checkpoint
 from tasks.released import resolve_checkpoint
-from tasks.systems import OutputFolder, Scorer
+from tasks.scoring import tables
+from tasks.scoring.comparison import Grouping, group_means, group_of, paired_differences, summarise
+from tasks.scoring.systems import OutputFolder, Scorer
 
 _QUALITY_METRICS = ("dnsmos", "mos")
 

@@ -20,11 +20,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, data, degrade, gan, launch, metrics
+from common import checkpoint, data, gan, launch, metrics
 from common.audio import Sound
 from common.data import Batch, Example, Examples, Item
-from common.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, clip_bandwidth, find_bandwidth
-from common.degrade.effects import Segment
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse, require_positive, without_flag
 from common.gan import DiscriminatorOutputs
@@ -41,10 +39,13 @@ from models.discriminators import (
 from models.extender import Extender, ExtenderConfig
 from models.layers import power, stft
 from models.mdctgan import Mdct, MdctGAN, MdctGANConfig, with_magnitude
+from tasks import degrade
 from tasks.base import InferOptions, check_contract
 from tasks.bwe import calls, sinc
 from tasks.bwe.inference import BandwidthExtender, bwe_job, extend
 from tasks.bwe.scoring import bandwidth_scores
+from tasks.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, clip_bandwidth, find_bandwidth
+from tasks.degrade.effects import Segment
 from tasks.released import resolve_checkpoint
 
 TASK = "bwe"

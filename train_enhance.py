@@ -24,7 +24,6 @@ from torch import Tensor, nn
 from common import checkpoint, data, launch, metrics
 from common.audio import SILENCE_RMS, Sound
 from common.data import Batch, Example, Examples, Item
-from common.degrade.chain import Chain
 from common.errors import plain_errors, require
 from common.flags import TrainArgs, parse, require_positive, warn_if_set, without_flag
 from common.metrics import Scores
@@ -36,7 +35,8 @@ from models.layers import power, stft
 from models.live import LiveEnhancer, LiveEnhancerConfig
 from tasks.arrays import device_of
 from tasks.base import check_contract
-from tasks.enhance.dataset import reject_bad_pair, require_clean_only, require_pairs
+from tasks.degrade.chain import Chain
+from tasks.enhance.data import reject_bad_pair, require_clean_only, require_pairs
 from tasks.enhance.degradations import degrade_batch, degraded_example, make_chain
 from tasks.enhance.inference import Enhancer, enhance
 from tasks.enhance.mixing import Mixer, mix_batch

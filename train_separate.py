@@ -36,7 +36,7 @@ from tasks.base import check_contract
 from tasks.released import resolve_checkpoint
 from tasks.separate import merging, validation
 from tasks.separate.augment import AugmentArgs, augment
-from tasks.separate.dataset import check_mixture, mark_musdb_validation, require_stems
+from tasks.separate.data import check_mixture, mark_musdb_validation, require_stems
 from tasks.separate.inference import Separator
 from tasks.separate.quantise import Quantiser
 from tasks.separate.scoring import museval_medians, museval_scores, stem_scores

@@ -40,7 +40,7 @@ from models.voices import HOP, Frames, Voices
 from tasks.base import check_contract
 from tasks.released import resolve_checkpoint
 from tasks.svc.base_model import choose_base, load_initial_weights
-from tasks.svc.dataset import CachedFeatures, cache_features, feature_key, read_normalised, split_on_silence
+from tasks.svc.data import CachedFeatures, cache_features, feature_key, read_normalised, split_on_silence
 from tasks.svc.features import FeatureExtractors, frame_phases
 from tasks.svc.inference import VoiceConverter
 from tasks.svc.losses import FLOOR, audibility, filterbank, log_bands, spectrum_error, weighted_l1

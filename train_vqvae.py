@@ -35,7 +35,7 @@ from models.vqvae import CLASSES, HOP, VQVAE, VQVAEConfig, mu_law
 from tasks.arrays import device_of
 from tasks.base import check_contract
 from tasks.released import resolve_checkpoint
-from tasks.vqvae.dataset import FrameCache, store_mean_pitches
+from tasks.vqvae.data import FrameCache, store_mean_pitches
 from tasks.vqvae.inference import UnitModel, convert
 from tasks.vqvae.scoring import unit_statistics
 

@@ -25,12 +25,12 @@ from tasks.chaining import at_loudness, one_after_another
 from tasks.enhance.inference import enhance_job
 from tasks.enhance.scoring import enhance_test
 from tasks.job import Job
-from tasks.quality_scoring import quality_test
+from tasks.scoring.quality import quality_test
+from tasks.scoring.systems import OutputFolder
 from tasks.separate.inference import separate_job
 from tasks.separate.scoring import separate_test
 from tasks.svc.job import svc_job
 from tasks.svc.scoring import svc_test
-from tasks.systems import OutputFolder
 from tasks.vqvae.inference import vqvae_job
 from tasks.vqvae.scoring import vqvae_test
 

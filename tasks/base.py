@@ -17,7 +17,7 @@ from common.errors import UserError, require
 from common.flags import DataArgs, TrainArgs
 from common.metrics import Scores
 from tasks.job import Job
-from tasks.systems import Scorer
+from tasks.scoring.systems import Scorer
 
 
 class Config(Protocol):

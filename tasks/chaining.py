@@ -6,9 +6,9 @@ from functools import partial
 
 from common.audio import Sound
 from common.errors import require
-from common.metrics.streams import spooled
 from tasks.job import Job, with_progress_bar
 from tasks.loudness import with_loudness
+from tasks.scoring.streams import spooled
 
 
 def _followed_by(job: Job, process: Callable[[Sound], Sound]) -> Job:

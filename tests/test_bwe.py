@@ -31,12 +31,12 @@ import models
 import train_bwe
 from common import checkpoint, data, demo, gan
 from common.audio import Sound, open_sound, resample, write
-from common.degrade import apply_to_one
-from common.degrade.bandwidth import find_bandwidth
 from models.discriminators import MultiPeriodDiscriminator, MultiScalePatchDiscriminator
 from models.mdctgan import Attention, Mdct, MdctGAN, MdctGANConfig
 from tasks.bwe.inference import extend
 from tasks.bwe.scoring import bandwidth_scores
+from tasks.degrade import apply_to_one
+from tasks.degrade.bandwidth import find_bandwidth
 
 PAPER = "--preset paper --width 2 --fine_depth 1 --attention_blocks 1 --head_width 4 --critic_width 4"
 EXTRAS = "--wave_critic 1 --stft_critic 1 --mdct_l1_weight 1"

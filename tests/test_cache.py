@@ -20,7 +20,7 @@ from common.data import cache, store
 from common.errors import UserError
 from common.flags import DataArgs
 from models.voices import VoiceConfig
-from tasks.svc.dataset import cache_features, feature_key
+from tasks.svc.data import cache_features, feature_key
 
 CLIP_BYTES = 32000
 
@@ -255,7 +255,7 @@ def test_only_new_phrases_have_their_features_extracted(folder, monkeypatch):
         extracted.append(Path(clip.label).name)
         return {"tracks": clip.read(0, 3).tobytes(), "content": b""}
 
-    monkeypatch.setattr("tasks.svc.dataset._extract_row", extract)
+    monkeypatch.setattr("tasks.svc.data._extract_row", extract)
     extractors = SimpleNamespace(content=SimpleNamespace(width=4))
     cache_features(cached(folder), extractors, VoiceConfig(), 512, ())
     write_clip(folder / "00.wav", 10)

@@ -16,7 +16,7 @@ import train_separate
 from common import data
 from common.errors import UserError
 from common.flags import DataArgs
-from tasks.separate.dataset import require_stems
+from tasks.separate.data import require_stems
 
 STEMS = ["bass", "drums", "other", "vocals"]
 # For each corpus in docs/data.md: some of its files, and what its command must find in them.

@@ -14,7 +14,7 @@ from common.data.cache import PIECE, decoded_rows
 from common.data.splits import hold_out
 from common.errors import UserError
 from common.flags import DataArgs
-from tasks.enhance.dataset import reject_bad_pair, require_pairs
+from tasks.enhance.data import reject_bad_pair, require_pairs
 
 
 def items(folder, layout="speech", split="train", **flags):
@@ -93,7 +93,7 @@ def test_pairs_are_checked_for_names_lengths_and_alignment(tmp_path, capsys):
 
 def test_a_check_runs_once_for_the_same_audio(tmp_path, monkeypatch):
     heard = []
-    monkeypatch.setattr("tasks.enhance.dataset.describe_misalignment", lambda *pair: heard.append(pair))
+    monkeypatch.setattr("tasks.enhance.data.describe_misalignment", lambda *pair: heard.append(pair))
     for seed in (41, 41, 42):
         for role in ("clean", "noisy"):
             save(tmp_path / role / "a.wav", hiss(8000, seed=seed))

@@ -11,10 +11,10 @@ import train_bwe
 import train_enhance
 from common import data
 from common.audio import resample
-from common.degrade import apply_to_one, effects, noises
-from common.degrade.chain import Effects
-from common.degrade.effects import Segment
 from common.flags import DataArgs
+from tasks.degrade import apply_to_one, effects, noises
+from tasks.degrade.chain import Effects
+from tasks.degrade.effects import Segment
 from tasks.enhance.degradations import LEVEL_CHANGES, degraded_example
 
 RATE = 48000

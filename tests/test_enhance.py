@@ -10,7 +10,7 @@ from common import demo
 from common.audio import Sound, resample
 from common.errors import UserError
 from models.dbaiat import DBAIAT, DBAIATConfig, compress
-from tasks.enhance.dataset import describe_misalignment
+from tasks.enhance.data import describe_misalignment
 from tasks.enhance.inference import enhance
 from tasks.enhance.scoring import speech_scores
 

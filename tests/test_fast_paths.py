@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import train_enhance
-from common.degrade import NOISE_OFFSETS, apply_lowpass, apply_to_one, normalise_rms, white_noise_spectrum
 from models import discriminators, mdctgan, recurrent, sovits_parts, vqvae
 from models.voices import VoiceConfig, Voices
+from tasks.degrade import NOISE_OFFSETS, apply_lowpass, apply_to_one, normalise_rms, white_noise_spectrum
 from tasks.separate.svd import top_singular_value
 
 

@@ -10,10 +10,10 @@ import soundfile
 from support import ROOT, buzz, hiss, infer, load, rows, save, score, train, train_preset, weights
 
 from common import data, demo
-from common.degrade.bandwidth import clip_bandwidth
 from common.errors import UserError
 from common.flags import DataArgs
 from package.api import Model
+from tasks.degrade.bandwidth import clip_bandwidth
 
 FIXTURES = ROOT / "tests/fixtures"
 ENHANCER = FIXTURES / "band_split"

@@ -15,14 +15,14 @@ from common import metrics
 from common.audio import Sound, resample
 from common.data import Item
 from common.data.sources import folder_items
-from common.metrics import streams
-from common.metrics.comparison import excludes_zero, group_means, group_of, paired_differences
-from common.metrics.neural import QualityEstimators, SpeakerSimilarity
-from common.metrics.voice import Recogniser, without_loops
 from common.metrics.waveform import ratio_db, segmental_snr, windowed_frames
 from tasks.bwe.envelope import HeldOutEnvelopes, extend_with_envelope
 from tasks.bwe.scoring import bandwidth_scores, power_spectrum
 from tasks.enhance import composite
+from tasks.scoring import streams
+from tasks.scoring.comparison import excludes_zero, group_means, group_of, paired_differences
+from tasks.scoring.neural import QualityEstimators, SpeakerSimilarity
+from tasks.scoring.voice import Recogniser, without_loops
 from tasks.svc.buzz import buzz, unvoiced_periodicity
 from tasks.vqvae.abx import Triphone, abx_error, dtw_distances, frames_of, has_triplet
 

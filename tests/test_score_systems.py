@@ -15,7 +15,7 @@ from common import demo
 from common.audio import resample
 from common.checkpoint import load_model
 from common.errors import UserError
-from common.metrics import neural
+from tasks.scoring import neural
 from tasks.separate.scoring import museval_scores, stem_scores
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -253,7 +253,7 @@ def test_the_released_test_of_one_model_gives_the_same_scores(score, pairs):
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["separate", "bwe"])
 def test_memory_does_not_grow_with_length(score, tmp_path, monkeypatch, task):
-    monkeypatch.setattr("common.metrics.streams._SPOOL_BYTES", 1)
+    monkeypatch.setattr("tasks.scoring.streams._SPOOL_BYTES", 1)
     monkeypatch.setattr("tasks.bwe.scoring.pesq", lambda clean, estimate: 1.0)  # which would take most of the time
 
     def peak_bytes(seconds):

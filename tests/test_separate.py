@@ -35,7 +35,7 @@ from common.flags import parse
 from common.run import state
 from models.bandsplit import BandSplit, BandSplitConfig
 from models.hdemucs import HybridDemucs, HybridDemucsConfig
-from tasks.separate.dataset import MUSDB_VALIDATION
+from tasks.separate.data import MUSDB_VALIDATION
 from tasks.separate.inference import separate
 from tasks.separate.scoring import museval_scores, stem_scores
 

@@ -43,7 +43,7 @@ from models.sovits import SoVits, SoVitsConfig, window_of
 from models.sovits_parts import Attention
 from models.synthesiser import pulses
 from models.voices import HOP, VoiceConfig, Voices, oscillator
-from tasks.svc.dataset import split_on_silence
+from tasks.svc.data import split_on_silence
 from tasks.svc.features import (
     TARGET_RMS,
     FeatureExtractors,
@@ -277,7 +277,7 @@ def test_an_unfit_encoder_is_named(tmp_path, choir):
 def test_features_are_extracted_once_and_again_for_a_changed_encoder(tmp_path, choir, monkeypatch):
     encoder, calls = shutil.copytree(ENCODER, tmp_path / "encoder"), []
     monkeypatch.setattr(
-        "tasks.svc.dataset.extract_f0_and_loudness", lambda *values: calls.append(1) or extract_f0_and_loudness(*values)
+        "tasks.svc.data.extract_f0_and_loudness", lambda *values: calls.append(1) or extract_f0_and_loudness(*values)
     )
     counts = []
     for name in ("first", "second", "changed"):

@@ -9,8 +9,8 @@ from support import arguments, hiss
 
 from common import data
 from common.flags import DataArgs
-from tasks.enhance.dataset import require_clean_only
-from tasks.separate.dataset import MUSDB_VALIDATION, mark_musdb_validation
+from tasks.enhance.data import require_clean_only
+from tasks.separate.data import MUSDB_VALIDATION, mark_musdb_validation
 
 ROLES = {"speech": ["audio"], "pairs": ["clean", "noisy"], "songs": ["drums", "vocals"]}
 

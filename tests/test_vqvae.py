@@ -226,7 +226,7 @@ def test_small_converts_voices_and_is_scored(tmp_path):
 def test_the_character_error_rate_of_known_transcripts(converter, short_sets, tmp_path, monkeypatch):
     """One substitution in 4 characters, and then two deletions and an insertion in 6."""
     transcripts = iter(["ABCD", "ABXD", "AB CDE", "B DEF"])
-    monkeypatch.setattr("common.metrics.voice.Recogniser", lambda *_: lambda audio: next(transcripts))
+    monkeypatch.setattr("tasks.scoring.voice.Recogniser", lambda *_: lambda audio: next(transcripts))
     scores = score(converter, short_sets / "speech", tmp_path, "--recogniser", "stub")
     assert [file["model"]["cer"] for file in scores["files"]] == pytest.approx([1 / 4, 3 / 6])
     assert scores["model"]["cer"] == pytest.approx((1 / 4 + 3 / 6) / 2)

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..audio import Blocks, Sound, Stats
+from ..audio.chunks import windows
 from ..audio.decoding import stated_seconds
-from ..chunks import windows
 from ..errors import UserError, require
 from .recordings import Origin, Recording
 from .store import Entry, Recipe, fetch, require_space, stored_origins

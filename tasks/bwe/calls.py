@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.degrade import spectra
-from common.degrade.chain import Effects
-from common.degrade.effects import Drawn, HighPass, MuLaw, Noise, Params, Segment, TransformCodec
-from common.degrade.noises import Clicks, Hiss, Hum, Notes
+from tasks.degrade import spectra
+from tasks.degrade.chain import Effects
+from tasks.degrade.effects import Drawn, HighPass, MuLaw, Noise, Params, Segment, TransformCodec
+from tasks.degrade.noises import Clicks, Hiss, Hum, Notes
 
 TELEPHONE_RATE = 8000
 TELEPHONE_SHARE = 0.65  # fraction of calls that have the telephone's bandwidth

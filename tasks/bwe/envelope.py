@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from common.audio import Blocks, Sound, pad_or_trim
-from common.chunks import overlap_add
+from common.audio.chunks import overlap_add
 from common.data import Item
 from common.errors import UserError
-from common.metrics.streams import pieces
+from tasks.scoring.streams import pieces
 
 _FFT_SIZE = 2048
 _HOP = 512

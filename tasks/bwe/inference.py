@@ -7,15 +7,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common.audio import Blocks, Sound
-from common.chunks import overlap_add
-from common.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
+from common.audio.chunks import overlap_add
 from common.errors import require
-from common.metrics.streams import stacked
 from tasks.arrays import infer_array
 from tasks.base import AudioModel, Config, InferOptions
 from tasks.bwe import sinc
 from tasks.bwe.mixed import lower_bandwidths, where_missing
+from tasks.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
 from tasks.job import Job
+from tasks.scoring.streams import stacked
 
 _FULL_BAND_SHARE = 0.73  # fraction of the model's Nyquist frequency above which a bandwidth counts as full
 

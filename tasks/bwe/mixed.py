@@ -10,8 +10,8 @@ import numpy as np
 import scipy
 
 from common.audio import Sound
-from common.degrade.bandwidth import CERTAIN_CLIFF_DB, find_bandwidth
-from common.metrics.streams import pieces
+from tasks.degrade.bandwidth import CERTAIN_CLIFF_DB, find_bandwidth
+from tasks.scoring.streams import pieces
 
 DISTINCT = 0.8  # two bandwidths count as different if their ratio is under this
 MISSING_DB = 15  # treble counts as missing where it is this far under the generated treble

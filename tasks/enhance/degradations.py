@@ -12,9 +12,9 @@ import torch.nn.functional as F
 
 from common import data
 from common.data import Batch, Example, Item
-from common.degrade import apply_to_one
-from common.degrade.chain import Chain, Effects
-from common.degrade.effects import (
+from tasks.degrade import apply_to_one
+from tasks.degrade.chain import Chain, Effects
+from tasks.degrade.effects import (
     Clipping,
     HighPass,
     LevelChange,
@@ -25,7 +25,7 @@ from common.degrade.effects import (
     Silence,
     TransformCodec,
 )
-from common.degrade.noises import Clicks, Hiss, Hum, NoiseSource, Notes, Recordings
+from tasks.degrade.noises import Clicks, Hiss, Hum, NoiseSource, Notes, Recordings
 
 # This effect comes last and by itself, because the loss needs to know its gain.
 LEVEL_CHANGES = Effects(on_spectra={}, on_waves={"level_change": LevelChange(0.2, max_db=40)})

@@ -8,7 +8,7 @@ import scipy
 from torch import Tensor
 
 from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, resample
-from common.chunks import overlap_add
+from common.audio.chunks import overlap_add
 from common.errors import require
 from tasks.arrays import infer_channels, to_model_rate
 from tasks.base import AudioModel, InferOptions

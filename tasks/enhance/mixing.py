@@ -18,7 +18,7 @@ from torch.utils.data import default_collate
 
 from common.audio import pad_or_trim
 from common.data import Clip
-from common.degrade import (
+from tasks.degrade import (
     NOISE_OFFSETS,
     apply_to_one,
     crop_for_speed,
@@ -32,7 +32,7 @@ from common.degrade import (
     white_noise_spectrum,
     white_noise_table,
 )
-from common.degrade.noises import looped_crop
+from tasks.degrade.noises import looped_crop
 
 _MIN_NOISE_SPEED = 0.6  # slowest playback of recorded noise
 _MAX_NOISE_SPEED = 1.3  # fastest playback of recorded noise

@@ -9,13 +9,13 @@ from common.audio import Sound, pad_or_trim, resample
 from common.data import Item, find
 from common.errors import require
 from common.metrics import Scores, pesq, si_sdr, stoi, worst_if_silent
-from common.metrics.neural import QualityEstimators
-from common.metrics.streams import spooled
 from tasks.base import ScoreOptions, Test
 from tasks.enhance.composite import composite_scores
-from tasks.enhance.dataset import describe_dead_half, describe_misalignment, require_pairs
+from tasks.enhance.data import describe_dead_half, describe_misalignment, require_pairs
 from tasks.enhance.inference import Enhancer, enhance
-from tasks.systems import OutputFolder, Scorer, Sounds, scoring_device
+from tasks.scoring.neural import QualityEstimators
+from tasks.scoring.streams import spooled
+from tasks.scoring.systems import OutputFolder, Scorer, Sounds, scoring_device
 
 _RATE = 16000  # the sample rate at which all of these scores are defined
 

@@ -14,8 +14,8 @@ from common.audio import Blocks, Sound
 from common.data import Item
 from common.data.sources import Recording, listing
 from common.errors import require
-from common.metrics.streams import stacked
-from tasks.separate.dataset import set_aside_sums
+from tasks.scoring.streams import stacked
+from tasks.separate.data import set_aside_sums
 
 _ALL_BUT = "no_"
 

@@ -12,13 +12,13 @@ from common.data import Item, find
 from common.data.items import SLACK_SECONDS, describe_unequal_lengths
 from common.errors import require, warn
 from common.metrics import Scores, mean
-from common.metrics.streams import pieces, stacked
 from common.metrics.waveform import energy, ratio_db
 from tasks.base import ScoreOptions, Test
-from tasks.separate.dataset import CHECKED_SECONDS, describe_shift, describe_wrong_sum, require_stems
+from tasks.scoring.streams import pieces, stacked
+from tasks.scoring.systems import OutputFolder, Scorer, Sounds, networks_among
+from tasks.separate.data import CHECKED_SECONDS, describe_shift, describe_wrong_sum, require_stems
 from tasks.separate.inference import Separator, check_separation, separate
 from tasks.separate.merging import merge_stems
-from tasks.systems import OutputFolder, Scorer, Sounds, networks_among
 
 
 def _median(values: Sequence[float]) -> float:

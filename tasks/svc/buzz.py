@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from common.audio import Sound
-from common.metrics.streams import frames, stacked
+from tasks.scoring.streams import frames, stacked
 
 _RATE = 44100
 _FRAME_SIZE = 1536

@@ -8,10 +8,10 @@ import numpy as np
 
 from common.audio import SILENCE_RMS, Blocks, Sound
 from common.errors import require
-from common.metrics.streams import spooled, stacked
 from tasks.base import InferOptions
 from tasks.job import Job, with_progress_bar
 from tasks.loading import load_checkpoint
+from tasks.scoring.streams import spooled, stacked
 from tasks.separate.inference import separate_job
 from tasks.svc.gate import gated
 

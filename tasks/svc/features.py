@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, resample
-from common.chunks import windows
+from common.audio.chunks import windows
 from common.errors import as_user_error, require
 from common.launch import has_bf16
 from models import features

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from common.audio import Blocks, Sound
-from common.chunks import overlap_add
+from common.audio.chunks import overlap_add
 from common.errors import require
 from models.analysis import analyse
 from models.singer import SingerConfig

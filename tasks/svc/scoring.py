@@ -15,13 +15,14 @@ from common.data import Item, find
 from common.data.sources import listing
 from common.errors import require, warn
 from common.metrics import Scores, mean_scores, worst_if_silent
-from common.metrics.neural import QualityEstimators
-from common.metrics.streams import spooled, stacked
-from common.metrics.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
 from common.run.figures import new_axes
 from models import features
 from tasks.base import ScoreOptions, Test
-from tasks.conversion_scoring import load_similarity, open_conversion, read_for_scoring, shared_voices
+from tasks.scoring.conversion import load_similarity, open_conversion, read_for_scoring, shared_voices
+from tasks.scoring.neural import QualityEstimators
+from tasks.scoring.streams import spooled, stacked
+from tasks.scoring.systems import OutputFolder, Scorer, Sounds, match_spellings, networks_among, scoring_device
+from tasks.scoring.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
 from tasks.svc.buzz import buzz
 from tasks.svc.features import (
     FEATURE_RATE,
@@ -34,7 +35,6 @@ from tasks.svc.features import (
 )
 from tasks.svc.inference import AnalysedVocal, VoiceConverter
 from tasks.svc.job import parse_conversion_flags, require_singers
-from tasks.systems import OutputFolder, Scorer, Sounds, match_spellings, networks_among, scoring_device
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from common.audio import BLOCK, SILENCE_RMS, Blocks, Sound, pad_or_trim
-from common.chunks import overlap_add, windows
+from common.audio.chunks import overlap_add, windows
 from common.errors import UserError, require
 from models.vqvae import VQVAE
 from tasks.arrays import device_of

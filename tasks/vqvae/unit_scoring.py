@@ -16,12 +16,12 @@ from common.data.items import SLACK_SECONDS
 from common.data.sources import EXTENSIONS, listing
 from common.errors import UserError, require
 from common.metrics import Scores
-from common.metrics.voice import SCORING_RATE
 from models.fsq import FsqAutoencoder
 from models.vqvae import VQVAE
 from tasks.base import ScoreOptions, Test
-from tasks.conversion_scoring import read_for_scoring
-from tasks.systems import OutputFolder, Scorer, Sounds
+from tasks.scoring.conversion import read_for_scoring
+from tasks.scoring.systems import OutputFolder, Scorer, Sounds
+from tasks.scoring.voice import SCORING_RATE
 from tasks.vqvae.abx import Triphone, abx_error, frames_of, has_triplet, read_item_file
 from tasks.vqvae.inference import UnitModel, encode
 

@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..audio import pad_or_trim
-from ..data import Clip
-from . import spectra
-from .noises import NoiseSource, white_noise
+from common.audio import pad_or_trim
+from common.data import Clip
+from tasks.degrade import spectra
+from tasks.degrade.noises import NoiseSource, white_noise
 
 Drawn = dict[str, Any]  # one example's parameters: numbers and arrays
 Params = dict[str, Tensor]  # the same for a batch

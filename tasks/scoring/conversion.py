@@ -10,10 +10,10 @@ from common.data import Item
 from common.data.sources import listing
 from common.errors import require, warn
 from common.metrics import Scores
-from common.metrics.neural import MissingExtraError, SpeakerSimilarity
-from common.metrics.streams import spooled
-from common.metrics.voice import SCORING_RATE
-from tasks.systems import OutputFolder
+from tasks.scoring.neural import MissingExtraError, SpeakerSimilarity
+from tasks.scoring.streams import spooled
+from tasks.scoring.systems import OutputFolder
+from tasks.scoring.voice import SCORING_RATE
 
 Similarity = Callable[[np.ndarray, np.ndarray, str], Scores]  # takes the source, its conversion and the target's name
 

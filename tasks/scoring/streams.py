@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ..audio import BLOCK, Blocks, Sound, pad_or_trim
-from ..errors import require
+from common.audio import BLOCK, Blocks, Sound, pad_or_trim
+from common.errors import require
 
 _SPOOL_BYTES = 2**24  # a spooled sound that is larger than this moves from memory to a temporary file
 

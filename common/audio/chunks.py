@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from .audio import Blocks
+from .sound import Blocks
 
 
 def windows(blocks: Blocks, size: int, hop: int, align: int) -> Iterator[tuple[np.ndarray, int]]:

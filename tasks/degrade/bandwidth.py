@@ -3,8 +3,8 @@
 import numpy as np
 import scipy
 
-from ..audio import Sound
-from ..data import Clip
+from common.audio import Sound
+from common.data import Clip
 
 PASSBAND_SHARE = 0.91  # fraction of the bandwidth that any usual low-pass filter leaves nearly untouched
 COMMON_BANDWIDTHS = np.array([4000, 5512.5, 6000, 8000, 11025, 12000, 16000])  # Nyquist frequencies of common rates

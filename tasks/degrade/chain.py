@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..audio import pad_or_trim
-from ..data import Clip
-from . import spectra
-from .bandwidth import clip_bandwidth
-from .effects import Drawn, Effect, Pair, Params, Segment
+from common.audio import pad_or_trim
+from common.data import Clip
+from tasks.degrade import spectra
+from tasks.degrade.bandwidth import clip_bandwidth
+from tasks.degrade.effects import Drawn, Effect, Pair, Params, Segment
 
 
 @dataclass

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Literal
 
-from ..data import Item
-from .scores import Scores, mean_scores
+from common.data import Item
+from common.metrics.scores import Scores, mean_scores
 
 Summary = dict[str, dict[str, float]]  # for each metric: its mean, interval, and counts of scored and missing files
 Grouping = Literal["speaker", "folder", "prefix", "dataset"]
@@ -15,7 +15,7 @@ Grouping = Literal["speaker", "folder", "prefix", "dataset"]
 
 def summarise(rows: list[Scores]) -> Summary:
     """The mean of each metric over the rows, and the half-width of its 95% Student's t interval."""
-    from ..score_summary import ScoreSummary  # `evaluate` is slow to import
+    from common.score_summary import ScoreSummary  # `evaluate` is slow to import
 
     names = [name for row in rows for name in row]
     values = [value for row in rows for value in row.values()]

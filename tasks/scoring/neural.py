@@ -12,11 +12,11 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from ..audio import SILENCE_RMS, Sound
-from ..errors import UserError, first_line
-from .scores import Scores, mean_scores
-from .streams import equal_pieces
-from .voice import SCORING_RATE
+from common.audio import SILENCE_RMS, Sound
+from common.errors import UserError, first_line
+from common.metrics.scores import Scores, mean_scores
+from tasks.scoring.streams import equal_pieces
+from tasks.scoring.voice import SCORING_RATE
 
 _INSTALL = 'in the repository, run `pip install -r requirements-metrics.txt`, or `pip install ".[metrics]"`'
 _PIECE_SECONDS = 20  # longer audio is scored in equal pieces, which bounds memory

@@ -16,7 +16,7 @@ from common.data.recordings import respell, respell_groups, typed_form
 from common.data.sources import EXTENSIONS, audio_files, listing
 from common.errors import UserError, as_user_error, require
 from common.metrics import Scores
-from common.metrics.streams import pieces
+from tasks.scoring.streams import pieces
 
 if TYPE_CHECKING:
     from tasks.base import ScoreOptions

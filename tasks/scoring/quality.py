@@ -8,9 +8,9 @@ from common.data import Item
 from common.data.sources import folder_items
 from common.errors import require
 from common.metrics import Scores
-from common.metrics.neural import QualityEstimators
 from tasks.base import ScoreOptions, Test
-from tasks.systems import OutputFolder, Scorer, Sounds, scoring_device
+from tasks.scoring.neural import QualityEstimators
+from tasks.scoring.systems import OutputFolder, Scorer, Sounds, scoring_device
 
 
 def _open(folder: OutputFolder, item: Item, sounds: Sounds) -> Sound:

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from ..audio import pad_or_trim
-from ..data import Clip
+from common.audio import pad_or_trim
+from common.data import Clip
 
 EQ_POINTS = 12  # control points of the random equaliser, an octave apart from 31.25 Hz up
 NOISE_OFFSETS = 2**21  # number of positions in the white-noise table at which an example's noise can start

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from .comparison import Summary, excludes_zero
-from .scores import Scores
-from .variants import higher_is_better, variant
+from common.metrics.scores import Scores
+from common.metrics.variants import higher_is_better, variant
+from tasks.scoring.comparison import Summary, excludes_zero
 
 _DIRECTIONS = {True: "higher", False: "lower", None: "neither"}
 

@@ -10,7 +10,7 @@ spectra.py     their building blocks: speed perturbation, equalisers and filters
 bandwidth.py   detecting a recording's bandwidth from its average spectrum
 """
 
-from .spectra import (
+from tasks.degrade.spectra import (
     EQ_POINTS,
     NOISE_OFFSETS,
     apply_lowpass,

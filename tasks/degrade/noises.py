@@ -5,8 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from ..data import Clip
-from .spectra import NOISE_OFFSETS, white_noise_table
+from common.data import Clip
+from tasks.degrade.spectra import NOISE_OFFSETS, white_noise_table
 
 
 class NoiseSource(Protocol):

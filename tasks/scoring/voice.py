@@ -12,11 +12,11 @@ import scipy
 import torch
 import torchaudio
 
-from ..audio import pad_or_trim
-from ..data import Item
-from ..data.sources import listing
-from ..errors import UserError, as_user_error, require
-from .scores import Scores
+from common.audio import pad_or_trim
+from common.data import Item
+from common.data.sources import listing
+from common.errors import UserError, as_user_error, require
+from common.metrics.scores import Scores
 
 SCORING_RATE = 16000
 MAX_REFERENCE_FILES = 40  # the most files of one speaker that a classifier is fitted on

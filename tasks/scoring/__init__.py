@@ -1,0 +1,1 @@
+"""What score.py shares among the tasks."""
