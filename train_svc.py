@@ -131,21 +131,22 @@ class Args(TrainArgs):
             warn_if_set(self, "with --preset paper", "envelope_weight")
 
 
-def make_example(item: Item, rng: np.random.Generator, cached: dict[str, CachedFeatures], args: Args) -> Example:
+def make_example(item: Item, rng: np.random.Generator, cached: dict[tuple, CachedFeatures], args: Args) -> Example:
     """A random crop of a phrase with its features: one row of a `SingingBatch`. A short phrase is padded."""
     features = cached[feature_key(item)]
     tracks = features.tracks  # F0, voicing and loudness
     phrase_frames = len(tracks["f0"])
     unpadded_frames = min(args.frames, phrase_frames)
     first = int(rng.integers(phrase_frames - unpadded_frames + 1))
+    span = slice(first, first + unpadded_frames)
     index = first + np.arange(args.frames).clip(max=unpadded_frames - 1)  # the padding repeats the last frame
     mask = (np.arange(args.frames) < unpadded_frames).astype(np.float32)
-    view = rng.integers(len(features.content))  # content as recorded, at one of --speeds, or by one of --strangers
+    view = rng.integers(features.views)  # content as recorded, at one of --speeds, or by one of --strangers
     phase = frame_phases(tracks["f0"][index], rng.random(), HOP / args.model.sample_rate)
     samples = args.frames * HOP if args.synthesises else 0
     example = {
         "wave": read_normalised(item.parts["audio"], first * HOP, samples),
-        "content": features.content[view, index],
+        "content": features.content(view, span)[index - first],
         "f0": tracks["f0"][index],
         "voicing": tracks["voicing"][index] * mask,
         "loudness": tracks["loudness"][index] * mask,
@@ -161,7 +162,7 @@ def make_example(item: Item, rng: np.random.Generator, cached: dict[str, CachedF
     if rng.random() >= args.swap_share:
         example["swap"] = np.float32(0)
     if isinstance(args.model, SingerConfig):
-        example["envelope"], example["aperiodicity"] = features.spectra[:, index]
+        example["envelope"], example["aperiodicity"] = features.spectra(span)[:, index - first]
     return example
 
 
@@ -330,7 +331,7 @@ def validate(
 
 def load_model_and_data(
     args: Args, accelerator: Accelerator
-) -> tuple[Any, FeatureExtractors, data.Data, dict[str, CachedFeatures]]:
+) -> tuple[Any, FeatureExtractors, data.Data, dict[tuple, CachedFeatures]]:
     """The model, the F0 and content extractors, the phrases, and each training phrase's cached features."""
     # Recordings are cut into phrases. The model sings only as its training singers, so no singer is held out whole.
     rate = args.model.sample_rate

@@ -10,7 +10,7 @@ from support import arguments, hiss, load, save
 
 from common import data
 from common.data import Examples, find
-from common.data.cache import PIECE, decoded_rows
+from common.data.cache import PIECE, _decode
 from common.data.splits import hold_out
 from common.errors import UserError
 from common.flags import DataArgs
@@ -41,8 +41,8 @@ def test_crops_of_16_bit_audio_are_exact_across_pieces(tmp_path):
 
 
 def test_the_cache_is_reused_until_a_file_changes(tmp_path, monkeypatch):
-    decoded, rows = [], decoded_rows
-    monkeypatch.setattr("common.data.cache.decoded_rows", lambda *args: decoded.append(1) or rows(*args))
+    decoded, rows = [], _decode
+    monkeypatch.setattr("common.data.cache._decode", lambda *args: decoded.append(1) or rows(*args))
     save(tmp_path / "a.wav", hiss(900))
     cached(tmp_path), cached(tmp_path)
     assert len(decoded) == 1

@@ -31,14 +31,14 @@ import train_enhance
 from common import flags
 from common.data import cache
 
-rank, decode, steps = int(os.environ["RANK"]), cache.decoded_rows, []
+rank, decode, steps = int(os.environ["RANK"]), cache._decode, []
 args = flags.parse("enhance", train_enhance.PRESETS, None)
 loss = args.objective
 
 
-def rows(recording, *shape):
+def rows(rate, channels, recording):
     print("decoding", recording.label)
-    return decode(recording, *shape)
+    return decode(rate, channels, recording)
 
 
 def spoiled(model, network, batch):
@@ -46,7 +46,7 @@ def spoiled(model, network, batch):
     return loss(model, network, batch) * (torch.nan if rank == 1 and len(steps) == 2 else 1)
 
 
-cache.decoded_rows, args.objective = rows, spoiled
+cache._decode, args.objective = rows, spoiled
 train_enhance.main(args)
 torch.save(steps[0].state_dict(), args.output_dir.parent / f"rank_{rank}.pt")
 """

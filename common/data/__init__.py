@@ -7,7 +7,6 @@ sources.py        `find`, which lists the audio of any source:
   folders.py        items from files, with files.py (listing) and layouts.py (paths and splits)
   tables.py         items from rows, and metadata files
 cache.py          decodes each recording once, into a memory-mapped `Clip`
-  store.py          the cache on disk, with shards.py (its files) and leases.py (which are in use)
 items.py          measures, cuts and checks cached items
 splits.py         holds out validation audio, and keeps its copies out of training
 sampler.py        samples training examples from the items, and batches them

@@ -1,91 +1,186 @@
-"""The decoded-audio cache: each file is decoded once, into a memory-mapped `datasets` table, and cropped from it."""
+"""The cache: a safetensors file for each result, named by a hash of all that it depends on. It is safe to delete.
+
+`cached` serves decoded audio, checks of it and features. Training crops its examples from the audio, as `Clip`s.
+"""
 
 import hashlib
 import json
 import math
+import os
+import shutil
 import statistics
-import zlib
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, replace
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
+import filelock
 import numpy as np
+import safetensors.numpy
+import torch
+from torch.utils.data import DataLoader
 
 from ..audio import Blocks, Sound, Stats
 from ..audio.chunks import windows
-from ..audio.decoding import stated_seconds
-from ..errors import UserError, require
-from .recordings import Origin, Recording
-from .store import Entry, Recipe, fetch, require_space, stored_origins
+from ..errors import UserError, progress, require
 
-if TYPE_CHECKING:
-    import datasets
-VERSION = 4  # part of the cache keys; raise it when decoding or a check of the data changes
-PIECE = 2**18  # samples per table row
-FEATURES = {  # the table's columns
-    "audio": "large_binary",  # int16 samples, with the channels interleaved
-    "scale": "float32",  # multiplies the row's int16 samples to restore their level
-    "summary": "string",  # a file's statistics or error as JSON, in a row of its own after the file's audio
-}
-_MEASURED_FILES = 9  # files measured for each extension, to estimate the duration of all
+VERSION = 5  # part of every key; raise it when decoding or a check of the data changes
+PIECE = 2**18  # samples that share a scale factor
+SAMPLED_ENTRIES = 24  # the cache's size is estimated from this many entries, before the others are computed
+_REMEDY = "make room, or set HF_DATASETS_CACHE to another folder"
+Arrays = dict[str, np.ndarray]
+Compute = Callable[[Any], tuple[Arrays, dict[str, Any]]]  # an input to its arrays, and a description that JSON can hold
+
+
+def cache_root() -> Path:
+    import datasets  # slow to import, and --help does not need it
+
+    return Path(datasets.config.HF_DATASETS_CACHE).absolute() / "fivefold"
+
+
+def short_hash(value: Any) -> str:
+    """A hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+class Entry(NamedTuple):
+    """One cached result."""
+
+    path: str
+    description: dict[str, Any]
+
+    def read(self, name: str, index: Any = slice(None)) -> np.ndarray:
+        """Reads only `array[index]` of the array with this name. The index holds integers and slices."""
+        with safetensors.safe_open(self.path, "np") as file:
+            return file.get_slice(name)[index]
+
+
+def _open_entry(path: str) -> Entry | None:
+    """The entry in a file, or None if the file is missing or damaged."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return Entry(path, json.loads(file.metadata()["description"]))
+    except (OSError, safetensors.SafetensorError):
+        return None
+
+
+def _write_entries(compute: Compute, lock: Path, jobs: list[tuple[str, Any]]) -> list[int] | str:
+    """Computes and saves each (path, input). Returns the files' sizes, or the reason why one could not be written."""
+    sizes = []
+    try:
+        for path, value in jobs:
+            arrays, description = compute(value)
+            safetensors.numpy.save_file(arrays, path, {"description": json.dumps(description)})
+            shutil.copymode(lock, path)  # safetensors would hide it from others who share the cache
+            sizes.append(os.path.getsize(path))
+    except (OSError, safetensors.SafetensorError) as error:  # a worker would wrap it in a traceback
+        return str(error)
+    return sizes
+
+
+def _require_space(title: str, folder: Path, needed_bytes: float) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    need = f"{title} needs about {needed_bytes / 1e6:,.0f} MB more in {cache_root()}"
+    require(needed_bytes <= free_bytes, f"{need}, which has only {free_bytes / 1e6:,.0f} MB free: {_REMEDY}")
+
+
+def _build(title: str, lock: Path, jobs: list[tuple[str, Any]], compute: Compute, parallel: bool) -> None:
+    """Writes an entry for each (path, input). It stops early if they would not fit on the disk."""
+    jobs = sorted(jobs, key=lambda job: job[0])  # by hash, so that the first ones are a random sample
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(cores, len(jobs) // 16) if parallel else 0
+    loader: DataLoader = DataLoader(
+        jobs,  # type: ignore[arg-type]
+        batch_size=8 if workers > 1 else 1,
+        num_workers=workers if workers > 1 else 0,
+        collate_fn=partial(_write_entries, compute, lock),
+        generator=torch.Generator(),  # or the loader would advance torch's global one
+    )
+    sizes: list[int] = []
+    with progress(desc=title, total=len(jobs), unit="file", leave=False, delay=2) as bar:
+        for written in loader:
+            require(isinstance(written, list), f"the cache in {cache_root()} cannot be written ({written}): {_REMEDY}")
+            sizes += written
+            bar.update(len(written))
+            if len(sizes) == SAMPLED_ENTRIES:
+                _require_space(title, lock.parent, statistics.median(sizes) * (len(jobs) - len(sizes)))
+
+
+def cached(
+    title: str, settings: Any, inputs: Sequence[tuple[Any, Any]], compute: Compute, parallel: bool = True
+) -> list[Entry]:
+    """The entry for each (key, input), computed only if the cache lacks it. One process computes, and others wait.
+
+    The keys and `settings` are hashed as JSON, and together must cover all that `compute` depends on.
+    `title` names the work, as in "Decoding". With `parallel`, `compute` must be a function that can be pickled.
+    """
+    folder = cache_root() / f"{title.lower()}_{short_hash([VERSION, settings])}"
+    paths = [f"{folder}/{name[:2]}/{name}.safetensors" for name in (short_hash(key) for key, _ in inputs)]
+    entries = {path: _open_entry(path) for path in paths}
+    missing = {path: value for path, (_, value) in zip(paths, inputs, strict=True) if not entries[path]}
+    if missing:
+        try:
+            for subfolder in set(map(os.path.dirname, missing)):
+                os.makedirs(subfolder, exist_ok=True)
+            lock = filelock.FileLock(folder / "lock").acquire()
+        except OSError as error:
+            raise UserError(f"the cache in {cache_root()} cannot be written ({error}): {_REMEDY}") from None
+        with lock:
+            jobs = [(path, value) for path, value in missing.items() if not _open_entry(path)]
+            _build(title, folder / "lock", jobs, compute, parallel)
+        entries |= {path: _open_entry(path) for path in missing}
+    return [entries[path] for path in paths]  # type: ignore[misc]
 
 
 @dataclass
 class Clip:
     """A cached recording, or an excerpt of one. It holds no samples itself, and reads them on demand."""
 
-    table: "datasets.Dataset"  # the shard of the cache that holds it
-    scales: np.ndarray  # the whole table's "scale" column
-    first_row: int  # the row in which the recording starts
+    entry: Entry  # holds "pcm": int16 samples, (samples, channels)
     label: str  # names the file in messages
     rate: int  # sample rate of the cached audio
     channels: int
     samples: int  # length of this excerpt
+    stored_samples: int  # length of the recording, past which it reads as silence
+    scales: list[float]  # for each `PIECE` of the recording, the factor that restores its level
     native_rate: int  # sample rate of the original file
     std: float  # standard deviation of the whole recording, even in an excerpt
     peak: float  # largest absolute sample of the whole recording
     digest: str  # hash of the file's decoded samples, before resampling or remixing
+    warnings: list[str]  # the flaws that decoding it revealed
     offset: int = 0  # the sample of the recording at which this excerpt starts
-    _: KW_ONLY
-    origin: Origin = ("", "")  # where the recording lies
-    warnings: tuple[str, ...] = ()  # the flaws that decoding it revealed
-    padded_from: int | None = None  # the recording's own length, if the clip goes on past it with silence
 
     @property
     def seconds(self) -> float:
         return self.samples / self.rate
+
+    @property
+    def key(self) -> tuple:
+        """Identifies this audio whatever its file is called, for caching what is computed from it."""
+        return self.digest, self.native_rate, self.rate, self.channels, self.offset, self.samples
 
     def part(self, start: int, samples: int) -> "Clip":
         """An excerpt of this clip, shortened if it would run past the end. Nothing is read."""
         available = max(0, min(samples, self.samples - start))
         return replace(self, offset=self.offset + start, samples=available)
 
-    def padded(self, samples: int) -> "Clip":
-        """This whole recording, lengthened with silence."""
-        return replace(self, samples=samples, padded_from=self.padded_from or self.samples)
-
     def read(self, start: int = 0, samples: int | None = None) -> np.ndarray:
         """Reads float32 audio, (channels, samples), with zeros before the clip's start and past its end."""
         if samples is None:
             samples = self.samples - start
         audio = np.zeros((self.channels, samples), np.float32)
-        position = max(start, 0)
-        end = min(start + samples, self.samples)
-        if self.padded_from is not None:
-            end = min(end, self.padded_from - self.offset)
+        # These are positions in the recording.
+        first = self.offset + start
+        position = max(first, self.offset)
+        end = min(first + samples, self.offset + self.samples, self.stored_samples)
         while position < end:
-            piece_index, start_in_piece = divmod(self.offset + position, PIECE)
-            row = self.first_row + piece_index
-            buffer = self.table.data.column("audio")[row].as_buffer()
-            piece = np.frombuffer(buffer, np.int16).reshape(-1, self.channels)
-            piece = piece[start_in_piece : start_in_piece + end - position]
-            written = position - start
-            np.multiply(piece.T, self.scales[row], out=audio[:, written : written + len(piece)])
-            position += len(piece)
+            piece = position // PIECE
+            stop = min((piece + 1) * PIECE, end)
+            pcm = self.entry.read("pcm", slice(position, stop))
+            np.multiply(pcm.T, np.float32(self.scales[piece]), out=audio[:, position - first : stop - first])
+            position = stop
         return audio
 
     def random_start(self, samples: int, rng: np.random.Generator) -> int:
@@ -103,137 +198,59 @@ class Clip:
         return Sound(self.rate, self.channels, lambda: (self.part(start, PIECE).read() for start in starts))
 
 
-def _audio_row(piece: np.ndarray) -> dict[str, Any]:
-    """Encodes (channels, samples) as a table row of int16 samples and their scale."""
-    # A power-of-two scale for each piece keeps 16-bit sources exact, and very quiet or loud ones precise.
-    peak = max(np.abs(piece).max(), 1e-20)
-    scale = 2.0 ** (math.ceil(math.log2(peak)) - 15)
-    pcm = np.rint(piece.T / scale).clip(-32768, 32767).astype(np.int16)
-    return {"audio": pcm.tobytes(), "scale": scale, "summary": None}
+class Decodable(Protocol):
+    label: str  # names it in messages
+    version: str  # its cache key, which changes when its content does
+
+    def open(self, on_warning: Callable[[str], None]) -> Sound: ...
 
 
-def decoded_rows(recording: Recording, rate: int, channels: int) -> Iterator[dict[str, Any]]:
-    """Decodes a recording into table rows: its audio piece by piece, and then one summary row.
-
-    The summary holds fields of `Clip`, or only "problem" if the file is unusable.
-    """
-    summary: dict[str, Any]
+def _decode(rate: int, channels: int, recording: Decodable) -> tuple[Arrays, dict[str, Any]]:
+    """A recording's samples, and fields of its `Clip`. An unusable one gets only a "problem"."""
     warnings: list[str] = []
-    original_hash = hashlib.blake2b(digest_size=8)
+    scales = []
+    stats = Stats(channels, hashed=False)
+    digest = hashlib.blake2b(digest_size=8)
 
-    def hashed_blocks(sound: Sound) -> Blocks:
+    def hashed_blocks() -> Blocks:
         """Takes the hash of `Stats.digest` on the way, so that the file is decoded only once."""
-        for block in sound.blocks():
-            original_hash.update(block.T.tobytes())
+        for block in original.blocks():
+            digest.update(block.T.tobytes())
             yield block
 
-    try:
-        original = recording.open(warnings.append)
-        stats = Stats(channels, hashed=False)
-        source = replace(original, blocks=partial(hashed_blocks, original))
-        for chunk, context in windows(source.to(rate, channels).blocks(), size=PIECE, hop=PIECE, align=1):
-            piece = chunk[:, context:]
-            stats.add(piece)
-            yield _audio_row(piece)
-        require(stats.samples, "it holds no samples")
-        summary = {
-            "samples": stats.samples,
-            "std": stats.level,
-            "peak": stats.peak,
-            "native_rate": original.rate,
-            "digest": original_hash.hexdigest(),
-            "warnings": warnings,
-        }
-    except UserError as error:
-        summary = {"problem": str(error)}
-    yield {"audio": b"", "scale": 0, "summary": json.dumps(summary)}
+    with tempfile.TemporaryFile(dir=cache_root()) as spool:  # a recording may be larger than the memory
+        try:
+            original = recording.open(warnings.append)
+            sound = replace(original, blocks=hashed_blocks).to(rate, channels)
+            for chunk, context in windows(sound.blocks(), size=PIECE, hop=PIECE, align=1):
+                piece = stats.add(chunk[:, context:])
+                # A power-of-two scale keeps 16-bit sources exact, and very quiet or loud ones precise.
+                peak = max(np.abs(piece).max(), 1e-20)
+                scales.append(2.0 ** (math.ceil(math.log2(peak)) - 15))
+                spool.write(np.rint(piece.T / scales[-1]).clip(-32768, 32767).astype(np.int16).tobytes())
+            require(stats.samples, "it holds no samples")
+        except UserError as error:
+            return {}, {"problem": str(error)}
+        spool.flush()
+        pcm = np.memmap(spool, np.int16, "r", shape=(stats.samples, channels))
+    description = {
+        "samples": stats.samples,
+        "stored_samples": stats.samples,
+        "scales": scales,
+        "native_rate": original.rate,
+        "std": stats.level,
+        "peak": stats.peak,
+        "digest": digest.hexdigest(),
+        "warnings": warnings,
+    }
+    return {"pcm": pcm}, description
 
 
-def _file_checksum(recording: Recording) -> str:
-    """The size and CRC of a recording's file, or "" if it is not just one file that can be read."""
-    if not isinstance(recording.file, Path) or not recording.size:
-        return ""
-    crc = 0
-    try:
-        with recording.file.open("rb") as file:
-            while content := file.read(2**20):
-                crc = zlib.crc32(content, crc)
-    except OSError:
-        return ""
-    return f"{recording.size} {crc}"
-
-
-def _duration_seconds(recording: Recording) -> float:
-    """A file's duration as its header gives it. What has no such header is decoded."""
-    if isinstance(recording.file, Path) and (seconds := stated_seconds(recording.file)):
-        return seconds
-    sound = recording.open(on_warning=lambda message: None)
-    return sound.stats.samples / sound.rate
-
-
-def _estimate_bytes(recordings: list[Recording], rate: int, channels: int) -> list[float]:
-    """What each recording will take in the cache, from its size and the bit rate of a few files of its kind."""
-    kinds = [recording.file.suffix if isinstance(recording.file, Path) else "cell" for recording in recordings]
-    by_kind = defaultdict(list)
-    for kind, recording in zip(kinds, recordings, strict=True):
-        by_kind[kind].append(recording)
-
-    seconds_per_byte = {}
-    for kind, members in by_kind.items():
-        ratios = []
-        for recording in members[:: math.ceil(len(members) / _MEASURED_FILES)]:
-            with suppress(UserError):  # a bad file is reported when it is decoded
-                ratios.append(_duration_seconds(recording) / (recording.size or 1))  # all cells count as one size
-        seconds_per_byte[kind] = statistics.median_low(ratios or [0])
-    cached_bytes_per_second = 2 * rate * channels
+def cache_recordings(recordings: Sequence[Decodable], rate: int, channels: int) -> list[Clip | str]:
+    """For each recording its clip, or the reason why it is unusable. Only new and changed ones are decoded."""
+    inputs = [(recording.version, recording) for recording in recordings]
+    entries = cached("Decoding", [rate, channels], inputs, partial(_decode, rate, channels))
     return [
-        (recording.size or 1) * seconds_per_byte[kind] * cached_bytes_per_second
-        for kind, recording in zip(kinds, recordings, strict=True)
+        entry.description.get("problem") or Clip(entry, recording.label, rate, channels, **entry.description)
+        for recording, entry in zip(recordings, entries, strict=True)
     ]
-
-
-def _rows_at(rate: int, channels: int, recording: Recording) -> Iterator[dict[str, Any]]:
-    return decoded_rows(recording, rate, channels)
-
-
-def _decoding_recipe(rate: int, channels: int) -> Recipe[Recording]:
-    return Recipe(
-        title="Decoding",
-        settings=[VERSION, rate, channels],
-        columns=FEATURES,
-        make_rows=partial(_rows_at, rate, channels),
-        estimate_bytes=partial(_estimate_bytes, rate=rate, channels=channels),
-        checksum=_file_checksum,
-        parallel=True,
-    )
-
-
-def require_cache_space(by_source: dict[str, list[Recording]], rate: int, channels: int) -> None:
-    """Refuses sources whose new recordings do not fit on the disk. A changed one takes its old version's place."""
-    needed_bytes = 0.0
-    for source, recordings in by_source.items():
-        stored = stored_origins(_decoding_recipe(rate, channels), source)
-        new = [recording for recording in recordings if recording.origin not in stored]
-        needed_bytes += sum(_estimate_bytes(new, rate, channels))
-    if needed_bytes:
-        require_space(f"Decoding all {len(by_source)} sources", needed_bytes)
-
-
-def cache_recordings(recordings: list[Recording], rate: int, channels: int, source: str = "") -> list[Clip | str]:
-    """Caches recordings of one source. Returns for each one its clip, or the reason why it is unusable."""
-    recipe = _decoding_recipe(rate, channels)
-    entries = [Entry(recording, recording.origin, recording.version) for recording in recordings]
-
-    results: list[Clip | str] = []
-    small_columns = {}  # each table's scales and summaries
-    for recording, (table, rows) in zip(recordings, fetch(recipe, source, entries), strict=True):
-        if id(table) not in small_columns:
-            small_columns[id(table)] = table.data.column("scale").to_numpy(), table.data.column("summary").to_pylist()
-        scales, summaries = small_columns[id(table)]
-        summary = json.loads(summaries[rows[-1]])
-        if "problem" in summary:
-            results.append(summary["problem"])
-        else:
-            summary |= {"warnings": tuple(summary["warnings"]), "origin": recording.origin}
-            results.append(Clip(table, scales, rows[0], recording.label, rate, channels, **summary))
-    return results

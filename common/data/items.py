@@ -69,7 +69,7 @@ def pad_stems(item: Item[Clip]) -> Item[Clip]:
     parts = dict(item.parts)
     for role, clip in item.parts.items():
         if role != "mixture" and longest.seconds - clip.seconds > SLACK_SECONDS:
-            parts[role] = clip.padded(longest.samples)
+            parts[role] = replace(clip, samples=longest.samples)
     return replace(item, parts=parts)
 
 

@@ -14,12 +14,11 @@ from accelerate import PartialState
 
 from ..errors import require, warn_in_main_process
 from ..flags import TrainArgs
-from .cache import VERSION, Clip, cache_recordings, require_cache_space
+from .cache import Clip, cache_recordings, cached
 from .items import Check, clips, length, pad_stems, reject_silence
 from .recordings import Item, Layout, Recording, Split, listing, respell_groups
 from .sources import find_with_test
 from .splits import hold_out, without_held_out
-from .store import Entry, Recipe, fetch
 
 
 @dataclass
@@ -110,24 +109,18 @@ def cached_rejections(items: list[Item[Clip]], check: Check) -> list[str | None]
     if not items or check is reject_silence:
         return [reject_silence(item) for item in items]
 
-    def make_rows(item: Item[Clip]) -> list[dict[str, str | None]]:
-        return [{"why": reject_silence(item) or check(item)}]
+    def run_check(item: Item[Clip]) -> tuple[dict, dict]:
+        return {}, {"reason": reject_silence(item) or check(item)}
 
-    def make_entry(item: Item[Clip]) -> Entry[Item[Clip]]:
-        audio = [(role, clip.digest, clip.native_rate, clip.offset, clip.samples) for role, clip in item.parts.items()]
-        return Entry(item, clips([item])[0].origin, repr(audio))
-
-    first_clip = clips(items[:1])[0]
-    settings = [VERSION, Hasher.hash(check), first_clip.rate, first_clip.channels]
-    recipe = Recipe("Checking", settings, {"why": "string"}, make_rows)
-    results = fetch(recipe, items[0].source, [make_entry(item) for item in items])
-    return [table.data.column("why")[rows[0]].as_py() for table, rows in results]
+    inputs = [({role: clip.key for role, clip in item.parts.items()}, item) for item in items]
+    entries = cached("Checking", Hasher.hash(check), inputs, run_check, parallel=False)
+    return [entry.description["reason"] for entry in entries]
 
 
 def _decode_items(items: list[Item], rate: int, channels: int) -> tuple[list[Item[Clip]], list[str]]:
-    """Caches the items of one source. Returns those whose parts all decoded, and a message for each other part."""
+    """Caches the items. Returns those whose parts all decoded, and a message for each other part."""
     recordings = [recording for item in items for recording in item.parts.values()]
-    results = iter(cache_recordings(recordings, rate, channels, items[0].source))
+    results = iter(cache_recordings(recordings, rate, channels))
     decoded = []
     problems = []
     for item in items:
@@ -139,8 +132,8 @@ def _decode_items(items: list[Item], rate: int, channels: int) -> tuple[list[Ite
             else:
                 parts[role] = result
         if len(parts) == len(item.parts):
-            cached: Item = replace(item, parts=parts)
-            decoded.append(pad_stems(cached) if item.is_song else cached)
+            with_clips: Item = replace(item, parts=parts)
+            decoded.append(pad_stems(with_clips) if item.is_song else with_clips)
     return decoded, problems
 
 
@@ -170,27 +163,23 @@ def cache_items(
     An item is skipped if a part cannot be decoded, if it is silent, or if `check` returns a reason. A song's stems that
     end early are padded first. Prints a summary under `title`, with a line for everything skipped.
     """
-    sources = _by_source(items)
+    decoded, skipped = _decode_items(items, rate, channels)
+    for clip in clips(decoded):
+        for message in clip.warnings:
+            warn_in_main_process(f"{clip.label}: {message}")
+    if padded := [clip.label for clip in clips(decoded) if clip.samples > clip.stored_samples]:
+        warn_in_main_process(f"{len(padded)} stems end early, and are padded with silence: {listing(padded)}")
     usable = []
-    skipped = []
-    for members in sources.values():  # each is cached by itself, so that runs on other sets of sources can share it
-        decoded, problems = _decode_items(members, rate, channels)
-        skipped += problems
-        for clip in clips(decoded):
-            for message in clip.warnings:
-                warn_in_main_process(f"{clip.label}: {message}")
-        if padded := [clip.label for clip in clips(decoded) if clip.padded_from]:
-            warn_in_main_process(f"{len(padded)} stems end early, and are padded with silence: {listing(padded)}")
-        for item, reason in zip(decoded, cached_rejections(decoded, check), strict=True):
-            if reason:
-                skipped.append(f"{clips([item])[0].label}: {reason}")
-            else:
-                usable.append(item)
+    for item, reason in zip(decoded, cached_rejections(decoded, check), strict=True):
+        if reason:
+            skipped.append(f"{clips([item])[0].label}: {reason}")
+        else:
+            usable.append(item)
 
     lines = [f"{title}: {_describe_items(usable, rate, 'songs' if items[0].is_song else 'speakers')}"]
     lines += [f"  skipped {problem}" for problem in skipped]
     PartialState().print("\n".join(lines))
-    require(usable, f"{title}: no usable audio is left in {', '.join(sources)}")
+    require(usable, f"{title}: no usable audio is left in {', '.join(_by_source(items))}")
     return usable
 
 
@@ -239,7 +228,7 @@ def _keep_to_known_speakers(found: dict[Split, list[Item[Recording]]], known: Se
 def _decode_test(items: list[Item[Recording]], rate: int, channels: int) -> list[Item[Clip]]:
     """Caches test items, to compare the training audio with. Files that were left on the Hub are passed over."""
     here = [item for item in items if all(not isinstance(part.file, Path) or part.size for part in item.parts.values())]
-    return [item for members in _by_source(here).values() for item in _decode_items(members, rate, channels)[0]]
+    return _decode_items(here, rate, channels)[0]
 
 
 def load(
@@ -290,14 +279,10 @@ def load(
             PartialState().print(_describe_found(source_items, source, len(source_items) if args.dry_run else 20))
     if args.dry_run:
         raise SystemExit(0)
-    by_source = _by_source(found["train"] + found["valid"])
-    if len(by_source) > 1:  # the cache checks each by itself only when its turn comes
-        recordings = {name: [part for item in own for part in item.parts.values()] for name, own in by_source.items()}
-        require_cache_space(recordings, rate, channels)
 
     def cache_and_cut(split: Split, title: str) -> list[Item[Clip]]:
-        cached = cache_items(found[split], title, rate, channels, check)
-        return [piece for item in cached for piece in cut(item)]
+        usable = cache_items(found[split], title, rate, channels, check)
+        return [piece for item in usable for piece in cut(item)]
 
     items = cache_and_cut("train", "Data")
     train = [item for item in items if item.split != "valid"]

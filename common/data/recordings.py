@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 # How files form items: one file each (speech, noise), a clean and a noisy file (pairs), or a file per stem (songs).
 Layout = Literal["speech", "noise", "pairs", "songs"]
 Split = Literal["train", "valid", "test"]
-# Where audio lies, whatever its content: the absolute path of its file if it has one, and its track or table cell.
-Origin = tuple[str, str]
 _Part = TypeVar("_Part")
 
 
@@ -34,7 +32,6 @@ class Recording:
     version: str  # its cache key, which changes when the content does
     file: Path | tuple["datasets.Dataset", str, int]  # a path, or a table with a column and a row
     _: KW_ONLY
-    origin: Origin = ("", "")  # by this the cache tells which of its entries a new version supersedes
     size: int = 0  # the file's size in bytes, or 0 if it is not one file
     track: int | None = None  # index of the audio track, in place of the file's default one
 
@@ -100,7 +97,7 @@ def from_file(path: Path, track: int | None = None) -> Recording:
     absolute = str(path.absolute())
     part = "" if track is None else f"track {track + 1}"
     label = f"{path}, {part}" if part else str(path)
-    return Recording(label, f"{absolute} {part} {stamp}", path, origin=(absolute, part), size=size, track=track)
+    return Recording(label, f"{absolute} {part} {stamp}", path, size=size, track=track)
 
 
 @dataclass

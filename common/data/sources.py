@@ -16,12 +16,12 @@ from .. import demo
 from ..errors import UserError, as_user_error, progress, require, warn_in_main_process
 from ..files import write_text
 from ..flags import DataArgs, TrainArgs
+from .cache import cache_root
 from .files import EXTENSIONS, audio_files
 from .folders import Folder, folder_items, group_files
 from .layouts import ROLE, SPLIT_FOLDER, named_split, strictest_split
 from .recordings import Item, Layout, Recording, Split, from_file, listing, require_roles, typed_form
 from .request import Request, make_request, split_source
-from .store import cache_root
 from .tables import SAVED_MARKERS, SHARD_EXTENSIONS, TABLE_FORMATS, group_rows
 
 __all__ = ["EXTENSIONS", "ROLE", "Recording", "audio_files", "find", "folder_items", "from_file", "require_roles"]
@@ -87,9 +87,8 @@ class Repository:
         for item, role, file in wanted:
             # The link's target is named by its content, so a new commit leaves the keys of other files as they are.
             stored = from_file((root / file).resolve(), item.parts[role].track)
-            _, part = stored.origin
-            label = f"{self.id}/{file}, {part}" if part else f"{self.id}/{file}"
-            item.parts[role] = replace(stored, label=label, file=root / file, origin=("", label))
+            label = f"{self.id}/{file}" if stored.track is None else f"{self.id}/{file}, track {stored.track + 1}"
+            item.parts[role] = replace(stored, label=label, file=root / file)
 
 
 def is_hub_id(source: str) -> bool:

@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING
 import charset_normalizer
 
 from ..errors import as_user_error, require
+from .cache import cache_root, short_hash
 from .files import EXTENSIONS
 from .layouts import find_splits, named_split, place_pair
 from .recordings import Item, Layout, Recording, from_file, listing
 from .request import Request
-from .store import cache_root, short_hash
 
 if TYPE_CHECKING:
     import datasets
@@ -365,7 +365,7 @@ def _recordings(table: "datasets.Dataset", split: str, column: str, request: Req
         else:
             label = f"{request.location} row {row}, {column}"
             cell = f"{request.config or ''} {split} {row} {column}"
-            recordings.append(Recording(label, f"{version} {cell}", (table, column, row), origin=("", cell)))
+            recordings.append(Recording(label, f"{version} {cell}", (table, column, row)))
     return recordings
 
 

@@ -1,19 +1,19 @@
-"""Singing as training data: recordings cut into phrases, and each phrase's features in a memory-mapped cache.
+"""Singing as training data: recordings cut into phrases, and each phrase's features in the cache.
 
 Axes: T samples, N frames.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy
 
 from common import data
 from common.data import Clip, Item
-from common.data.store import Entry, Recipe, fetch
+from common.data.cache import Arrays, Entry, cached
 from models.analysis import analyse
 from models.singer import SingerConfig
 from models.voices import VoiceConfig
@@ -28,9 +28,6 @@ from tasks.svc.features import (
 )
 from tasks.svc.strangers import stranger_content
 
-if TYPE_CHECKING:
-    import datasets
-
 HOP = 512  # samples between the loudness frames by which recordings are cut into phrases
 MAX_PHRASE_SECONDS = 10.0  # a longer recording is cut into phrases of at most this length
 MIN_PHRASE_SECONDS = 4.0  # a cut within continuous singing leaves at least this much on each side
@@ -39,9 +36,7 @@ SILENCE_SHARE = 0.01  # a frame is silent below this fraction of the RMS of the 
 MIN_GAP_SECONDS = 0.07  # between a singer's stored frames; closer ones can be chained back into phrases by likeness
 
 VERSION = 1  # part of the cache's key: raise it when the extraction of features changes
-TRACKS = ("f0", "voicing", "loudness")  # the rows of the cache's "tracks" column, in order
-SPECTRA = {"spectra": "large_binary"}  # a further column, for models that learn envelopes or from strangers
-FEATURES = {"tracks": "large_binary", "content": "large_binary"}  # the cache's columns and their Arrow types
+TRACKS = ("f0", "voicing", "loudness")
 _MAX_CONTENT = 6e4  # content features are clipped to this, just inside the range of float16
 
 
@@ -91,39 +86,27 @@ def read_normalised(clip: Clip, start: int = 0, samples: int | None = None) -> n
 
 @dataclass
 class CachedFeatures:
-    """One phrase's features, read from the memory-mapped cache without copying."""
+    """One phrase's features, which are read from the cache as they are needed."""
 
-    table: "datasets.Dataset"  # the shard of the cache that holds it
-    row: int  # this phrase's row in it
+    entry: Entry
     views: int  # number of versions of the content features: the original, each perturbed speed and each stranger
 
-    def cell(self, name: str, kind: type) -> np.ndarray:
-        """This phrase's bytes in the column `name`, as a flat, read-only array of dtype `kind`."""
-        return np.frombuffer(self.table.data.column(name)[self.row].as_buffer(), kind)
-
-    @property
+    @cached_property
     def tracks(self) -> Tracks:
         """F0, voicing and loudness, each (N,)."""
-        rows = self.cell("tracks", np.float32).reshape(len(TRACKS), -1)
-        return dict(zip(TRACKS, rows, strict=True))
+        return {name: self.entry.read(name) for name in TRACKS}
 
-    @property
-    def content(self) -> np.ndarray:
-        """Content features (views, N, width) in float16: as recorded, then at other speeds, then by strangers."""
-        frames = len(self.tracks["f0"])
-        return self.cell("content", np.float16).reshape(self.views, frames, -1)
+    def content(self, view: int, frames: slice = slice(None)) -> np.ndarray:
+        """Content features (N, width) in float16. View 0 is as recorded, then come other speeds, then strangers."""
+        return self.entry.read("content", (int(view), frames))
 
-    @property
-    def spectra(self) -> np.ndarray:
+    def spectra(self, frames: slice = slice(None)) -> np.ndarray:
         """The spectral envelope and its aperiodicity, (2, N, points) in float16."""
-        frames = len(self.tracks["f0"])
-        return self.cell("spectra", np.float16).reshape(2, frames, -1)
+        return self.entry.read("spectra", (slice(None), frames))
 
 
-def feature_key(item: Item) -> str:
-    """Identifies a phrase by its recording's audio and its place in it, whatever the file is called."""
-    clip = item.parts["audio"]
-    return f"{clip.digest} {clip.offset} {clip.samples}"
+def feature_key(item: Item) -> tuple:
+    return item.parts["audio"].key
 
 
 def cache_features(
@@ -133,7 +116,7 @@ def cache_features(
     hop: int,
     speeds: tuple[float, ...],
     strangers: int = 0,
-) -> dict[str, CachedFeatures]:
+) -> dict[tuple, CachedFeatures]:
     """Each phrase's features by its `feature_key`, with content as recorded, at all `speeds` and by `strangers`.
 
     A phrase is extracted once, and again only if its audio, the encoder or a setting changes.
@@ -143,55 +126,41 @@ def cache_features(
     if isinstance(config, SingerConfig):
         points = config.points
 
-    def estimate_bytes(clips: list[Clip]) -> list[float]:
-        frame_bytes = 2 * views * extractors.content.width + 4 * len(TRACKS) + 4 * points
-        return [clip.samples / hop * frame_bytes for clip in clips]
-
     # An encoder in a local folder can change under the same name. For a Hub id, this list is empty.
     encoder_files = [(path.name, path.stat().st_mtime_ns) for path in sorted(Path(config.content_model).glob("*"))]
     settings = [VERSION, config.sample_rate, hop, config.content_model, encoder_files, config.content_layer, speeds]
     if points:
         settings += [points, strangers, extractors.content.digest, str(extractors.content.dtype)]
-    recipe: Recipe[Clip] = Recipe(
-        title="Analysing",
-        settings=settings,
-        columns=FEATURES | SPECTRA if points else FEATURES,
-        make_rows=lambda clip: [_extract_row(clip, extractors, hop, speeds, strangers, points)],
-        estimate_bytes=estimate_bytes,
-    )
-    cached = {}
-    for source in dict.fromkeys(item.source for item in items):
-        phrases = [item for item in items if item.source == source]
-        entries = [Entry(item.parts["audio"], item.parts["audio"].origin, feature_key(item)) for item in phrases]
-        for entry, (table, rows) in zip(entries, fetch(recipe, source, entries), strict=True):
-            cached[entry.version] = CachedFeatures(table, rows[0], views)
-    return cached
+    inputs = {feature_key(item): item.parts["audio"] for item in items}
+    extract = partial(_extract, extractors=extractors, hop=hop, speeds=speeds, strangers=strangers, points=points)
+    entries = cached("Analysing", settings, list(inputs.items()), extract, parallel=False)
+    return {key: CachedFeatures(entry, views) for key, entry in zip(inputs, entries, strict=True)}
 
 
-def _extract_row(
+def _extract(
     clip: Clip, extractors: FeatureExtractors, hop: int, speeds: tuple[float, ...], strangers: int, points: int
-) -> dict[str, bytes]:
-    """Extracts one phrase's features, as the bytes that `CachedFeatures` reads. With 0 `points` it has no spectra."""
+) -> tuple[Arrays, dict]:
+    """Extracts one phrase's features, as the arrays that `CachedFeatures` reads. With 0 `points` it has no spectra."""
     normalised = with_gain(clip.sound(), normalising_gain(clip.std, clip.peak))
     tracks = extract_f0_and_loudness(normalised, hop, extractors)
-    row = {"tracks": np.stack([tracks[name] for name in TRACKS])}  # (3, N)
+    arrays = dict(tracks)
     wave = read_normalised(clip)
     views = [extract_content(wave, clip.rate, hop, extractors, speed) for speed in (1, *speeds)]
     if points:
         spectra = np.stack(analyse(wave, tracks["f0"], tracks["voicing"], clip.rate, hop, points))
-        row["spectra"] = spectra.astype(np.float16)
+        arrays["spectra"] = spectra.astype(np.float16)
         rng = np.random.default_rng([*clip.digest.encode(), clip.offset])  # a phrase always gets the same strangers
         views += [stranger_content(tracks, spectra, clip.rate, hop, extractors, rng) for _ in range(strangers)]
-    row["content"] = np.stack(views).clip(-_MAX_CONTENT, _MAX_CONTENT).astype(np.float16)  # (views, N, width)
-    return {name: array.tobytes() for name, array in row.items()}
+    arrays["content"] = np.stack(views).clip(-_MAX_CONTENT, _MAX_CONTENT).astype(np.float16)  # (views, N, width)
+    return {name: np.ascontiguousarray(array) for name, array in arrays.items()}, {}
 
 
-def sample_content_frames(cached: list[CachedFeatures], count: int, min_gap: int = 1) -> np.ndarray:
+def sample_content_frames(phrases: list[CachedFeatures], count: int, min_gap: int = 1) -> np.ndarray:
     """Picks unperturbed content frames (count, width), evenly spaced through the phrases, as a kNN-VC matching set.
 
     They lie at least `min_gap` frames apart. If too few do, the rest are means of two that sound alike.
     """
-    lengths = np.array([len(phrase.tracks["f0"]) for phrase in cached])
+    lengths = np.array([len(phrase.tracks["f0"]) for phrase in phrases])
     ends = np.cumsum(lengths)
     starts = ends - lengths
     picks = np.clip(ends[-1] // min_gap, 1, count)
@@ -201,7 +170,7 @@ def sample_content_frames(cached: list[CachedFeatures], count: int, min_gap: int
     picked = []
     for index in np.unique(phrase_indices):
         frame_indices = positions[phrase_indices == index] - starts[index]
-        picked.append(cached[index].content[0, frame_indices])
+        picked.append(phrases[index].content(0)[frame_indices])
     frames = np.concatenate(picked)
     return frames if picks == count else _fill_with_means(frames.astype(np.float32), count).astype(frames.dtype)
 

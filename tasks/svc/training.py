@@ -57,7 +57,7 @@ def require_same_content(extracted: Tensor, stored: Tensor) -> None:
     require(is_same, "--content_model is not the encoder that this run began with: restore it, or start a new run")
 
 
-def store_singers(model: VoiceConverter, items: list[Item], cached: dict[str, CachedFeatures]) -> None:
+def store_singers(model: VoiceConverter, items: list[Item], cached: dict[tuple, CachedFeatures]) -> None:
     """Stores each singer's median F0, for --transpose auto, and a sample of their content frames, for --blend."""
     min_gap = round(MIN_GAP_SECONDS * model.config.sample_rate / model.hop)
     for singer in {item.group for item in items}:
@@ -76,13 +76,13 @@ def _mean_envelope(phrases: list[CachedFeatures]) -> Tensor:
     for phrase in phrases:
         loudness = torch.tensor(phrase.tracks["loudness"])
         weights = audibility(loudness)
-        sums.append(weights @ (torch.tensor(phrase.spectra[0]).float() - log_level(loudness)))
+        sums.append(weights @ (torch.tensor(phrase.spectra()[0]).float() - log_level(loudness)))
         total_weight += weights.sum().item()
     return torch.stack(sums).sum(0) / total_weight
 
 
 @torch.no_grad()
-def stranger_distance(model: VoiceConverter, cached: dict[str, CachedFeatures], item: Item) -> Scores:
+def stranger_distance(model: VoiceConverter, cached: dict[tuple, CachedFeatures], item: Item) -> Scores:
     """The mel distance of a phrase from its resynthesis out of a stranger's content features.
 
     From its own features a model could rebuild the voice by copying, which is of no use in conversion.
@@ -92,8 +92,8 @@ def stranger_distance(model: VoiceConverter, cached: dict[str, CachedFeatures], 
     singer = model.config.singers.index(item.group)
     f0 = features.tracks["f0"]
     arrays = features.tracks | {
-        "content": features.content[-1],
-        "envelope": features.spectra[0],
+        "content": features.content(features.views - 1),
+        "envelope": features.spectra()[0],
         "phase": frame_phases(f0, 0, model.hop / clip.rate),
         "noise": noise_at(0, len(f0), model.hop),
     }
