@@ -28,12 +28,18 @@ from tqdm import tqdm
 
 from common import data
 from common.audio import Sound, is_marked
-from common.data.files import EXTENSIONS, all_files, audio_files, report_other_files
-from common.data.items import files_of
-from common.data.recordings import Recording
-from common.data.request import split_source
-from common.data.sources import is_hub_id
-from common.data.tables import SHARD_EXTENSIONS, TABLE_FORMATS
+from common.data import (
+    EXTENSIONS,
+    SHARD_EXTENSIONS,
+    TABLE_FORMATS,
+    Recording,
+    all_files,
+    audio_files,
+    files_of,
+    is_hub_id,
+    report_other_files,
+    split_source,
+)
 from common.errors import UserError, plain_errors, progress, require, warn
 from common.files import require_replaceable
 from common.flags import DataArgs, Parser, warn_if_set

@@ -21,15 +21,13 @@ from simple_parsing import field as flag
 
 from common.audio import Sound
 from common.checkpoint import locate, trained_on
-from common.data import Item
-from common.data.items import describe_unequal_lengths, files_of
-from common.data.request import split_source
-from common.data.sources import listing
-from common.errors import UserError, plain_errors, progress, require, warn
+from common.data import Item, files_of, split_source
+from common.errors import UserError, listing, plain_errors, progress, require, warn
 from common.files import MARK, require_replaceable, write_text
 from common.flags import DataArgs, Parser
 from common.metrics import Scores
 from tasks import TASKS, base, make_test
+from tasks.alignment import describe_unequal_lengths
 from tasks.base import AudioModel, ScoreOptions
 from tasks.loading import load_checkpoint
 from tasks.released import resolve_checkpoint

@@ -32,6 +32,7 @@ from common.run import Run, state
 from models.bandsplit import BandSplit, BandSplitConfig
 from models.hdemucs import HybridDemucs, HybridDemucsConfig
 from models.htdemucs import HTDemucs, HTDemucsConfig
+from tasks.alignment import reject_unequal_lengths
 from tasks.base import check_contract
 from tasks.released import resolve_checkpoint
 from tasks.separate import merging, validation
@@ -148,7 +149,7 @@ def load_data(args: Args) -> tuple[data.Data, list[Item]]:
         require_stems(test_songs, names)
 
     # `join` trains on the validation songs too.
-    check = data.reject_unequal_lengths
+    check = reject_unequal_lengths
     load = partial(data.load, prepare=before_decoding, check=check, cut=check_mixture)
     songs = load(args, "songs", rate, channels, join=args.train_on_valid, test=test_songs)
     if args.valid_each_dataset and not args.valid_dataset and not args.train_on_valid:

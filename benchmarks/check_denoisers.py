@@ -18,7 +18,7 @@ import onnxruntime
 
 from common import demo
 from common.audio import Sound, open_sound, pad_or_trim, write
-from common.data.sources import audio_files
+from common.data import audio_files
 from common.errors import plain_errors
 
 RATE = 48000

@@ -15,7 +15,7 @@ import models
 from common import metrics
 from common.audio import Sound, open_sound
 from common.checkpoint import load_model
-from common.data.sources import audio_files
+from common.data import audio_files
 from common.errors import plain_errors, require
 from tasks import make_job
 from tasks.base import InferOptions

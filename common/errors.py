@@ -4,7 +4,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -77,3 +77,11 @@ def as_user_error(message: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise UserError(f"{message} ({first_line(error)})") from None
+
+
+def listing(names: Sequence[str], most: int = 5) -> str:
+    """Joins the first few names for a message, as in "a, b and 3 more"."""
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most} more"
+    return text

@@ -11,8 +11,7 @@ from torch import nn
 
 from common import checkpoint
 from common.audio import Sound
-from common.data import Item
-from common.data.recordings import respell
+from common.data import Item, respell
 from common.errors import UserError, require
 from common.flags import DataArgs, TrainArgs
 from common.metrics import Scores

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from common.audio import FORMATS, Blocks, Sound, open_sound, write
-from common.data.sources import Recording
+from common.data import Recording
 from common.errors import progress, warn
 from common.files import write_text
 

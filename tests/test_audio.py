@@ -5,9 +5,9 @@ import torch
 from support import hiss, load, save, snr
 
 from common.audio import Sound, open_sound, resample, write
-from common.audio.chunks import overlap_add
 from common.errors import UserError
 from models.layers import TimeConv
+from tasks.chunks import overlap_add
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from common.data import cache
 from common.errors import UserError
 from common.flags import DataArgs
 from models.voices import VoiceConfig
+from tasks.alignment import reject_unequal_lengths
 from tasks.svc.data import cache_features, feature_key
 
 
@@ -82,10 +83,10 @@ def test_a_change_that_keeps_the_size_and_the_date_is_noticed(folder, decoded):
 
 def test_only_new_items_are_checked(folder, monkeypatch):
     checked = []
-    monkeypatch.setattr("common.data.items.describe_unequal_lengths", checked.append)
-    cached(folder, check=data.reject_unequal_lengths)
+    monkeypatch.setattr("tasks.alignment.describe_unequal_lengths", checked.append)
+    cached(folder, check=reject_unequal_lengths)
     write_clip(folder / "new.wav", 10)
-    cached(folder, check=data.reject_unequal_lengths)
+    cached(folder, check=reject_unequal_lengths)
     assert len(checked) == 7
 
 

@@ -10,7 +10,7 @@ from support import assert_resumes_exactly, band, hiss, infer, load, rows, save,
 
 from common import demo, metrics
 from common.audio import Sound, open_sound, pad_or_trim, resample
-from common.data.sources import audio_files
+from common.data import audio_files
 from tasks.bwe.mixed import lower_bandwidths
 from tasks.bwe.scoring import power_spectrum
 from tasks.degrade.bandwidth import find_bandwidth

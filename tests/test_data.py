@@ -9,9 +9,8 @@ import pytest
 from support import arguments, hiss, load, save
 
 from common import data
-from common.data import Examples, find
+from common.data import Examples, find, hold_out
 from common.data.cache import PIECE, _decode
-from common.data.splits import hold_out
 from common.errors import UserError
 from common.flags import DataArgs
 from tasks.enhance.data import reject_bad_pair, require_pairs

@@ -13,9 +13,8 @@ from support import band, hiss, load, save
 
 from common import metrics
 from common.audio import Sound, resample
-from common.data import Item
-from common.data.sources import folder_items
-from common.metrics.waveform import ratio_db, segmental_snr, windowed_frames
+from common.data import Item, folder_items
+from common.metrics import ratio_db
 from tasks.bwe.envelope import HeldOutEnvelopes, extend_with_envelope
 from tasks.bwe.scoring import bandwidth_scores, power_spectrum
 from tasks.enhance import composite
@@ -23,6 +22,7 @@ from tasks.scoring import streams
 from tasks.scoring.comparison import excludes_zero, group_means, group_of, paired_differences
 from tasks.scoring.neural import QualityEstimators, SpeakerSimilarity
 from tasks.scoring.voice import Recogniser, without_loops
+from tasks.scoring.waveform import segmental_snr, windowed_frames
 from tasks.svc.buzz import buzz, unvoiced_periodicity
 from tasks.vqvae.abx import Triphone, abx_error, dtw_distances, frames_of, has_triplet
 

@@ -26,7 +26,7 @@ import train_enhance
 from common import checkpoint, demo
 from common.audio import resample
 from common.flags import parse
-from common.metrics.waveform import ratio_db
+from common.metrics import ratio_db
 
 STARTERS = ROOT / "pretrained"
 

@@ -36,7 +36,7 @@ import models
 import train_svc
 from common import checkpoint, data, demo
 from common.audio import Sound, resample
-from common.data.sources import folder_items
+from common.data import folder_items
 from common.errors import UserError
 from models import features
 from models.sovits import SoVits, SoVitsConfig, window_of

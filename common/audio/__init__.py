@@ -8,7 +8,7 @@ interrupts.py keeping Ctrl-C from being lost within libsndfile
 """
 
 from .decoding import MAX_CHANNELS, MAX_RATE, MIN_RATE, open_sound
-from .sound import BLOCK, SILENCE_RMS, Blocks, Sound, Stats, pad_or_trim, remix, resample, resample_blocks
+from .sound import BLOCK, SILENCE_RMS, Blocks, Sound, Stats, pad_or_trim, remix, resample, resample_blocks, windows
 from .writing import FORMATS, is_marked, write
 
 __all__ = [
@@ -27,5 +27,6 @@ __all__ = [
     "remix",
     "resample",
     "resample_blocks",
+    "windows",
     "write",
 ]

@@ -1,7 +1,7 @@
 """Audio as a stream of blocks, and its conversion to other sample rates and channel counts."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -162,3 +162,23 @@ def resample_blocks(blocks: Blocks, rate: int, new_rate: int, channels: int) -> 
     for block in blocks:
         yield stream.resample_chunk(np.ascontiguousarray(block.T)).T
     yield stream.resample_chunk(np.zeros((0, channels), np.float32), last=True).T
+
+
+def windows(blocks: Blocks, size: int, hop: int, align: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Yields a chunk of `size` samples every `hop`, with the number of its leading samples that are only context.
+
+    Only the last chunk has context. If it is short, it is extended backwards by a multiple of `align` samples, so
+    that a model sees real audio there rather than padding.
+    """
+    buffer: np.ndarray | None = None
+    start = 0  # where the next chunk begins in the buffer
+    for block in blocks:
+        buffer = block if buffer is None else np.concatenate([buffer, block], axis=-1)
+        while buffer.shape[-1] > start + size:
+            yield buffer[..., start : start + size], 0
+            buffer = buffer[..., start:]  # keeps the chunk just yielded, as context for the last one
+            start = hop
+    if buffer is not None and buffer.shape[-1]:
+        missing = start + size - buffer.shape[-1]
+        context = min(start, missing) // align * align
+        yield buffer[..., start - context :], context

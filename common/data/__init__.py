@@ -12,27 +12,52 @@ splits.py         holds out validation audio, and keeps its copies out of traini
 sampler.py        samples training examples from the items, and batches them
 """
 
-from .cache import Clip
-from .items import clips, first_seconds, length, part, reject_unequal_lengths
+from .cache import Arrays, Clip, Entry, cached
+from .files import EXTENSIONS, all_files, audio_files, report_other_files
+from .folders import folder_items
+from .items import SLACK_SECONDS, clips, files_of, first_seconds, length, part
+from .layouts import ROLE
 from .loading import Data, cache_items, load, speaker_names
-from .recordings import Item
+from .recordings import Item, Recording, respell, respell_groups, typed_form
+from .request import split_source
 from .sampler import Batch, Example, Examples
-from .sources import find
+from .sources import find, is_hub_id
+from .splits import hold_out
+from .tables import SHARD_EXTENSIONS, TABLE_FORMATS
 
 __all__ = [
+    "EXTENSIONS",
+    "ROLE",
+    "SHARD_EXTENSIONS",
+    "SLACK_SECONDS",
+    "TABLE_FORMATS",
+    "Arrays",
     "Batch",
     "Clip",
     "Data",
+    "Entry",
     "Example",
     "Examples",
     "Item",
+    "Recording",
+    "all_files",
+    "audio_files",
     "cache_items",
+    "cached",
     "clips",
+    "files_of",
     "find",
     "first_seconds",
+    "folder_items",
+    "hold_out",
+    "is_hub_id",
     "length",
     "load",
     "part",
-    "reject_unequal_lengths",
+    "report_other_files",
+    "respell",
+    "respell_groups",
     "speaker_names",
+    "split_source",
+    "typed_form",
 ]

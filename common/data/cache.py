@@ -22,8 +22,7 @@ import safetensors.numpy
 import torch
 from torch.utils.data import DataLoader
 
-from ..audio import Blocks, Sound, Stats
-from ..audio.chunks import windows
+from ..audio import Blocks, Sound, Stats, windows
 from ..errors import UserError, progress, require
 
 VERSION = 5  # part of every key; raise it when decoding or a check of the data changes

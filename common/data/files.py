@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 
-from ..errors import warn_in_main_process
-from .recordings import listing
+from ..errors import listing, warn_in_main_process
 
 EXTENSIONS = {  # files with any other extension are not taken for audio
     *(".wav", ".wave", ".rf64", ".w64", ".flac", ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph", ".wv", ".amr"),

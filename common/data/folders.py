@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from ..errors import UserError, require, warn_in_main_process
+from ..errors import UserError, listing, require, warn_in_main_process
 from .files import EXTENSIONS, all_files, report_other_files
 from .layouts import PLACES, STEM_TRACKS, VOICEBANK_FOLDER, count_wrappers, find_splits, is_stem_file, strictest_split
-from .recordings import Item, Layout, Recording, from_file, listing, typed_form
+from .recordings import Item, Layout, Recording, from_file, typed_form
 from .request import Request
 from .tables import TABLE_FORMATS, WORKBOOKS, read_metadata
 

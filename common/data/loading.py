@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 from accelerate import PartialState
 
-from ..errors import require, warn_in_main_process
+from ..errors import listing, require, warn_in_main_process
 from ..flags import TrainArgs
 from .cache import Clip, cache_recordings, cached
 from .items import Check, clips, length, pad_stems, reject_silence
-from .recordings import Item, Layout, Recording, Split, listing, respell_groups
+from .recordings import Item, Layout, Recording, Split, respell_groups
 from .sources import find_with_test
 from .splits import hold_out, without_held_out
 

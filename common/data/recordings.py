@@ -3,8 +3,7 @@
 import math
 import os
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
@@ -151,21 +150,3 @@ def respell_groups(items: Iterable[Item], known: Iterable[str]) -> None:
         elif item.wrapper and typed_form(item.wrapper) in spellings:
             item.group = spellings[typed_form(item.wrapper)]
             item.wrapper = None
-
-
-def require_roles(items: list[Item], roles: list[str], remedy: str) -> None:
-    """Raises `UserError` if any pair or song lacks one of `roles`. The message names them, and ends with `remedy`."""
-    names_by_missing_role = defaultdict(list)
-    for item in items:
-        for role in set(roles) - set(item.parts):
-            names_by_missing_role[role].append(item.name)
-    problems = [f"no {role} for {listing(names)}" for role, names in sorted(names_by_missing_role.items())]
-    require(not problems, f"{'; '.join(problems)}: {remedy}")
-
-
-def listing(names: Sequence[str], most: int = 5) -> str:
-    """Joins the first few names for a message, as in "a, b and 3 more"."""
-    text = ", ".join(names[:most])
-    if len(names) > most:
-        text += f" and {len(names) - most} more"
-    return text

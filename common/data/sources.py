@@ -13,18 +13,18 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 
 from .. import demo
-from ..errors import UserError, as_user_error, progress, require, warn_in_main_process
+from ..errors import UserError, as_user_error, listing, progress, require, warn_in_main_process
 from ..files import write_text
 from ..flags import DataArgs, TrainArgs
 from .cache import cache_root
 from .files import EXTENSIONS, audio_files
 from .folders import Folder, folder_items, group_files
 from .layouts import ROLE, SPLIT_FOLDER, named_split, strictest_split
-from .recordings import Item, Layout, Recording, Split, from_file, listing, require_roles, typed_form
+from .recordings import Item, Layout, Recording, Split, from_file, typed_form
 from .request import Request, make_request, split_source
 from .tables import SAVED_MARKERS, SHARD_EXTENSIONS, TABLE_FORMATS, group_rows
 
-__all__ = ["EXTENSIONS", "ROLE", "Recording", "audio_files", "find", "folder_items", "from_file", "require_roles"]
+__all__ = ["EXTENSIONS", "ROLE", "Recording", "audio_files", "find", "folder_items", "from_file"]
 _THREADS = 8  # that download files
 # The name of a folder or table that says what it holds, and not whose voice that is.
 _CONTAINER = re.compile(r"(wave?|flac|mp3|audio|clip|recording|vocal|raw|clean|(meta)?data|list|train|test)s?[\d_k]*")

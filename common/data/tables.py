@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING
 
 import charset_normalizer
 
-from ..errors import as_user_error, require
+from ..errors import as_user_error, listing, require
 from .cache import cache_root, short_hash
 from .files import EXTENSIONS
 from .layouts import find_splits, named_split, place_pair
-from .recordings import Item, Layout, Recording, from_file, listing
+from .recordings import Item, Layout, Recording, from_file
 from .request import Request
 
 if TYPE_CHECKING:

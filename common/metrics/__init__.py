@@ -10,20 +10,23 @@ tables.py      printing those
 variants.py    the exact definition behind each score's name, and whether higher is better
 """
 
-from .scores import Scores, gather_scores, mean, mean_scores, score_all, worst_if_silent
+from .scores import Scores, gather_scores, mean, mean_scores, score_all
 from .variants import higher_is_better, variant
-from .waveform import pesq, si_sdr, stoi
+from .waveform import PESQ_SECONDS, energy, energy_ratio_db, pesq, ratio_db, si_sdr, stoi
 
 __all__ = [
+    "PESQ_SECONDS",
     "Scores",
+    "energy",
+    "energy_ratio_db",
     "gather_scores",
     "higher_is_better",
     "mean",
     "mean_scores",
     "pesq",
+    "ratio_db",
     "score_all",
     "si_sdr",
     "stoi",
     "variant",
-    "worst_if_silent",
 ]

@@ -7,19 +7,8 @@ from typing import Any, TypeVar
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from ..audio import Sound
-
 Scores = dict[str, float]
 T = TypeVar("T")
-# The worst values of the bounded scores whose formulas are kind to silence.
-_WORST = {"ssnr": -10.0, "csig": 1.0, "cbak": 1.0, "covl": 1.0, "heard_as_target": 0.0, "voicing": 0.0, "buzz": 1.0}
-
-
-def worst_if_silent(scores: Scores, reference: Sound, estimate: Sound) -> Scores:
-    """The scores, at their worst if the estimate is silent and its reference is not."""
-    if estimate.stats.level or not reference.stats.level:
-        return scores
-    return {name: value if math.isnan(value) else _WORST.get(name, value) for name, value in scores.items()}
 
 
 def mean(values: Iterable[float]) -> float:

@@ -12,7 +12,6 @@ from ..errors import warn_in_main_process
 from .scores import mean
 
 PESQ_SECONDS = 15  # the library overruns a table on longer audio with many pauses
-EPSILON = np.finfo(np.float64).eps
 _STOI_SECONDS = 60  # the library's memory grows with the length
 _STOI_TOO_SHORT = 1e-5  # what pystoi returns when it finds too little speech
 
@@ -86,23 +85,3 @@ def si_sdr(clean: np.ndarray, estimate: np.ndarray) -> float:
     if clean.any() and not target.any():
         return -150.0
     return ratio_db(target, estimate - target)
-
-
-def segment_window(rate: int) -> np.ndarray:
-    """The 30 ms Hann window of Loizou's measures. Their hop is a quarter of it."""
-    return np.hanning(round(0.03 * rate) + 2)[1:-1]
-
-
-def windowed_frames(signal: np.ndarray, rate: int = 16000) -> np.ndarray:
-    """Windowed 30 ms frames, (frames, size). As in Loizou's code, the last frame that would fit is left out."""
-    window = segment_window(rate)
-    size = len(window)
-    hop = size // 4
-    starts = hop * np.arange(max(len(signal) - size, 0) // hop)
-    return signal[starts[:, None] + np.arange(size)] * window
-
-
-def segmental_snr(clean: np.ndarray, estimate: np.ndarray) -> np.ndarray:
-    """The SNR in dB of each of the windowed frames (frames, size), clamped to between -10 and 35."""
-    ratio = np.square(clean).sum(1) / (np.square(clean - estimate).sum(1) + EPSILON)
-    return np.clip(10 * np.log10(ratio + EPSILON), -10, 35)

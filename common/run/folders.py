@@ -10,8 +10,7 @@ import safetensors.torch
 
 from .. import checkpoint
 from ..audio import Sound
-from ..data.request import split_source
-from ..data.sources import is_hub_id
+from ..data import is_hub_id, split_source
 from ..errors import warn
 from ..files import remove_unfinished
 from ..flags import as_flags

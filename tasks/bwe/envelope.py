@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from common.audio import Blocks, Sound, pad_or_trim
-from common.audio.chunks import overlap_add
 from common.data import Item
 from common.errors import UserError
+from tasks.chunks import overlap_add
 from tasks.scoring.streams import pieces
 
 _FFT_SIZE = 2048

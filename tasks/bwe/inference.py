@@ -7,12 +7,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common.audio import Blocks, Sound
-from common.audio.chunks import overlap_add
 from common.errors import require
 from tasks.arrays import infer_array
 from tasks.base import AudioModel, Config, InferOptions
 from tasks.bwe import sinc
 from tasks.bwe.mixed import lower_bandwidths, where_missing
+from tasks.chunks import overlap_add
 from tasks.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
 from tasks.job import Job
 from tasks.scoring.streams import stacked

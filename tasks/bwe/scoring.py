@@ -10,8 +10,7 @@ import scipy
 from common.audio import Sound, pad_or_trim
 from common.data import Item, find
 from common.errors import require, warn
-from common.metrics import Scores, mean, pesq, worst_if_silent
-from common.metrics.waveform import PESQ_SECONDS, energy, energy_ratio_db, segment_window, segmental_snr
+from common.metrics import PESQ_SECONDS, Scores, energy, energy_ratio_db, mean, pesq
 from tasks.base import ScoreOptions, Test
 from tasks.bwe.envelope import HeldOutEnvelopes, extend_with_envelope
 from tasks.bwe.inference import BandwidthExtender, detect_bandwidths, extend_from_each
@@ -19,6 +18,7 @@ from tasks.degrade.bandwidth import MIN_BANDWIDTH
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.streams import equal_pieces, frames, spooled, stacked
 from tasks.scoring.systems import OutputFolder, Scorer, Sounds, networks_among, scoring_device
+from tasks.scoring.waveform import segment_window, segmental_snr, worst_if_silent
 
 _HOP = 512
 _DEFAULT_RATE = 48000  # the rate at which folders are scored when no checkpoint sets one

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from common.metrics.waveform import segment_window, segmental_snr, windowed_frames
+from tasks.scoring.waveform import segment_window, segmental_snr, windowed_frames
 
 LPC_ORDER = 16
 # The centre of each critical band in Hz. A band is as wide as the distance to the next entry.

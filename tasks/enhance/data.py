@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from common.data import Item, length, reject_unequal_lengths
-from common.data.items import describe_delay
-from common.data.sources import ROLE, require_roles
+from common.data import ROLE, Item, length
 from common.errors import require
+from tasks.alignment import describe_delay, reject_unequal_lengths, require_roles
 
 _ALIGNMENT_SECONDS = 10  # length of the start of a pair on which its alignment is checked
 

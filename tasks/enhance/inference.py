@@ -8,10 +8,10 @@ import scipy
 from torch import Tensor
 
 from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, resample
-from common.audio.chunks import overlap_add
 from common.errors import require
 from tasks.arrays import infer_channels, to_model_rate
 from tasks.base import AudioModel, InferOptions
+from tasks.chunks import overlap_add
 from tasks.enhance.streaming import CausalEnhancer, Stream
 from tasks.job import Job
 

@@ -8,7 +8,7 @@ import numpy as np
 from common.audio import Sound, pad_or_trim, resample
 from common.data import Item, find
 from common.errors import require
-from common.metrics import Scores, pesq, si_sdr, stoi, worst_if_silent
+from common.metrics import Scores, pesq, si_sdr, stoi
 from tasks.base import ScoreOptions, Test
 from tasks.enhance.composite import composite_scores
 from tasks.enhance.data import describe_dead_half, describe_misalignment, require_pairs
@@ -16,6 +16,7 @@ from tasks.enhance.inference import Enhancer, enhance
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.streams import spooled
 from tasks.scoring.systems import OutputFolder, Scorer, Sounds, scoring_device
+from tasks.scoring.waveform import worst_if_silent
 
 _RATE = 16000  # the sample rate at which all of these scores are defined
 

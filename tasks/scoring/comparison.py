@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import Literal
 
 from common.data import Item
-from common.metrics.scores import Scores, mean_scores
+from common.metrics import Scores, mean_scores
 
 Summary = dict[str, dict[str, float]]  # for each metric: its mean, interval, and counts of scored and missing files
 Grouping = Literal["speaker", "folder", "prefix", "dataset"]

@@ -7,8 +7,7 @@ import torch
 
 from common.audio import Sound
 from common.data import Item
-from common.data.sources import listing
-from common.errors import require, warn
+from common.errors import listing, require, warn
 from common.metrics import Scores
 from tasks.scoring.neural import MissingExtraError, SpeakerSimilarity
 from tasks.scoring.streams import spooled

@@ -14,7 +14,7 @@ import torch
 
 from common.audio import SILENCE_RMS, Sound
 from common.errors import UserError, first_line
-from common.metrics.scores import Scores, mean_scores
+from common.metrics import Scores, mean_scores
 from tasks.scoring.streams import equal_pieces
 from tasks.scoring.voice import SCORING_RATE
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from common.audio import Sound
-from common.data import Item
-from common.data.sources import folder_items
+from common.data import Item, folder_items
 from common.errors import require
 from common.metrics import Scores
 from tasks.base import ScoreOptions, Test

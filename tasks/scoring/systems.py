@@ -10,12 +10,10 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import torch
 
 from common.audio import Sound, open_sound
-from common.data import Item
-from common.data.items import SLACK_SECONDS, describe_delay
-from common.data.recordings import respell, respell_groups, typed_form
-from common.data.sources import EXTENSIONS, audio_files, listing
-from common.errors import UserError, as_user_error, require
+from common.data import EXTENSIONS, SLACK_SECONDS, Item, audio_files, respell, respell_groups, typed_form
+from common.errors import UserError, as_user_error, listing, require
 from common.metrics import Scores
+from tasks.alignment import describe_delay
 from tasks.scoring.streams import pieces
 
 if TYPE_CHECKING:

@@ -4,8 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from common.metrics.scores import Scores
-from common.metrics.variants import higher_is_better, variant
+from common.metrics import Scores, higher_is_better, variant
 from tasks.scoring.comparison import Summary, excludes_zero
 
 _DIRECTIONS = {True: "higher", False: "lower", None: "neither"}

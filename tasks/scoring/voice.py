@@ -14,9 +14,8 @@ import torchaudio
 
 from common.audio import pad_or_trim
 from common.data import Item
-from common.data.sources import listing
-from common.errors import UserError, as_user_error, require
-from common.metrics.scores import Scores
+from common.errors import UserError, as_user_error, listing, require
+from common.metrics import Scores
 
 SCORING_RATE = 16000
 MAX_REFERENCE_FILES = 40  # the most files of one speaker that a classifier is fitted on

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from common.data import Item, length
-from common.data.items import describe_delay
-from common.data.sources import require_roles
 from common.errors import require, warn_in_main_process
+from tasks.alignment import describe_delay, require_roles
 
 CHECKED_SECONDS = 10  # length of the excerpt, from the middle of a song, on which its mixture is checked
 _MAX_RESIDUAL = 0.03  # the share of a mixture's energy (-15 dB) that lossy coding may add to the stems' sum

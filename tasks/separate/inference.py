@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, resample
-from common.audio.chunks import overlap_add
 from common.errors import require, warn
 from common.launch import has_bf16
 from tasks.arrays import device_of, infer_channels, to_model_rate
 from tasks.base import AudioModel, Config, InferOptions
+from tasks.chunks import overlap_add
 from tasks.job import Job
 
 

@@ -11,9 +11,8 @@ from typing import Any
 
 from common import checkpoint
 from common.audio import Blocks, Sound
-from common.data import Item
-from common.data.sources import Recording, listing
-from common.errors import require
+from common.data import Item, Recording
+from common.errors import listing, require
 from tasks.scoring.streams import stacked
 from tasks.separate.data import set_aside_sums
 

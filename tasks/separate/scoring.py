@@ -8,11 +8,10 @@ from functools import partial
 import numpy as np
 
 from common.audio import Blocks, Sound
-from common.data import Item, find
-from common.data.items import SLACK_SECONDS, describe_unequal_lengths
+from common.data import SLACK_SECONDS, Item, find
 from common.errors import require, warn
-from common.metrics import Scores, mean
-from common.metrics.waveform import energy, ratio_db
+from common.metrics import Scores, energy, mean, ratio_db
+from tasks.alignment import describe_unequal_lengths
 from tasks.base import ScoreOptions, Test
 from tasks.scoring.streams import pieces, stacked
 from tasks.scoring.systems import OutputFolder, Scorer, Sounds, networks_among

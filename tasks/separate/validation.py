@@ -8,8 +8,7 @@ from accelerate import PartialState
 
 from common import data, metrics
 from common.audio import Sound
-from common.data import Item
-from common.data.splits import hold_out
+from common.data import Item, hold_out
 from common.metrics import Scores
 from common.run import SAMPLE_SECONDS
 from tasks.separate.inference import Separator, separate

@@ -12,8 +12,7 @@ import numpy as np
 import scipy
 
 from common import data
-from common.data import Clip, Item
-from common.data.cache import Arrays, Entry, cached
+from common.data import Arrays, Clip, Entry, Item, cached
 from models.analysis import analyse
 from models.singer import SingerConfig
 from models.voices import VoiceConfig

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, resample
-from common.audio.chunks import windows
+from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, resample, windows
 from common.errors import as_user_error, require
 from common.launch import has_bf16
 from models import features

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from common.audio import Blocks, Sound
-from common.audio.chunks import overlap_add
 from common.errors import require
 from models.analysis import analyse
 from models.singer import SingerConfig
 from models.voices import Frames, VoiceConfig, Voices
 from tasks.arrays import device_of
 from tasks.base import AudioModel
+from tasks.chunks import overlap_add
 from tasks.svc.features import (
     FeatureExtractors,
     extract_content,

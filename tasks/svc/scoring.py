@@ -12,9 +12,8 @@ import torchaudio
 
 from common.audio import Sound, pad_or_trim
 from common.data import Item, find
-from common.data.sources import listing
-from common.errors import require, warn
-from common.metrics import Scores, mean_scores, worst_if_silent
+from common.errors import listing, require, warn
+from common.metrics import Scores, mean_scores
 from common.run.figures import new_axes
 from models import features
 from tasks.base import ScoreOptions, Test
@@ -23,6 +22,7 @@ from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.streams import spooled, stacked
 from tasks.scoring.systems import OutputFolder, Scorer, Sounds, match_spellings, networks_among, scoring_device
 from tasks.scoring.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
+from tasks.scoring.waveform import worst_if_silent
 from tasks.svc.buzz import buzz
 from tasks.svc.features import (
     FEATURE_RATE,

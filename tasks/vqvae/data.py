@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from common.data import Clip, Item
-from common.data.cache import Arrays, cached
+from common.data import Arrays, Clip, Item, cached
 from models.pitched_units import FRAME_SIZES, PitchedUnits, analyse, voiced
 from tasks.vqvae.inference import active_mean_and_level
 

@@ -14,12 +14,12 @@ import scipy
 import torch
 from torch import Tensor
 
-from common.audio import BLOCK, SILENCE_RMS, Blocks, Sound, pad_or_trim
-from common.audio.chunks import overlap_add, windows
+from common.audio import BLOCK, SILENCE_RMS, Blocks, Sound, pad_or_trim, windows
 from common.errors import UserError, require
 from models.vqvae import VQVAE
 from tasks.arrays import device_of
 from tasks.base import AudioModel, Config, InferOptions, speaker_index
+from tasks.chunks import overlap_add
 from tasks.job import Job
 
 DEFAULT_LOUDNESS = -23.0  # loudness in LUFS of speech decoded from a file of units, which has no source to match

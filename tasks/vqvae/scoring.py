@@ -8,14 +8,14 @@ import numpy as np
 
 from common.audio import Sound
 from common.data import Item, find
-from common.data.sources import listing
-from common.errors import require, warn
-from common.metrics import Scores, worst_if_silent
+from common.errors import listing, require, warn
+from common.metrics import Scores
 from tasks.base import ScoreOptions, Test
 from tasks.scoring.conversion import load_similarity, open_conversion, read_for_scoring, shared_voices
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.systems import OutputFolder, Scorer, Sounds, match_spellings, networks_among, scoring_device
 from tasks.scoring.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
+from tasks.scoring.waveform import worst_if_silent
 from tasks.vqvae.inference import UnitModel, convert, encode, with_fold_frames
 from tasks.vqvae.unit_scoring import abx_test, unit_statistics
 

@@ -11,10 +11,8 @@ import torch
 import torchaudio
 
 from common.audio import pad_or_trim
-from common.data import Item, find
-from common.data.items import SLACK_SECONDS
-from common.data.sources import EXTENSIONS, listing
-from common.errors import UserError, require
+from common.data import EXTENSIONS, SLACK_SECONDS, Item, find
+from common.errors import UserError, listing, require
 from common.metrics import Scores
 from models.fsq import FsqAutoencoder
 from models.vqvae import VQVAE

@@ -5,27 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from .sound import Blocks
-
-
-def windows(blocks: Blocks, size: int, hop: int, align: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Yields a chunk of `size` samples every `hop`, with the number of its leading samples that are only context.
-
-    Only the last chunk has context. If it is short, it is extended backwards by a multiple of `align` samples, so
-    that a model sees real audio there rather than padding.
-    """
-    buffer: np.ndarray | None = None
-    start = 0  # where the next chunk begins in the buffer
-    for block in blocks:
-        buffer = block if buffer is None else np.concatenate([buffer, block], axis=-1)
-        while buffer.shape[-1] > start + size:
-            yield buffer[..., start : start + size], 0
-            buffer = buffer[..., start:]  # keeps the chunk just yielded, as context for the last one
-            start = hop
-    if buffer is not None and buffer.shape[-1]:
-        missing = start + size - buffer.shape[-1]
-        context = min(start, missing) // align * align
-        yield buffer[..., start - context :], context
+from common.audio import Blocks, windows
 
 
 def _fade_window(size: int, overlap: int, fade: int) -> np.ndarray:
