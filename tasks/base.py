@@ -11,7 +11,7 @@ from torch import nn
 
 from common import checkpoint
 from common.audio import Sound
-from common.data import Item, respell
+from common.data import Item, match_name
 from common.errors import UserError, require
 from common.flags import DataArgs, TrainArgs
 from common.metrics import Scores
@@ -82,7 +82,7 @@ def speaker_index(speakers: Sequence[str], name: str | None) -> int:
     """The index of the --speaker `name`. A model with one speaker needs no name."""
     if name is None and len(speakers) == 1:
         return 0
-    name = name and respell(name, speakers)
+    name = name and match_name(name, speakers)
     if name not in speakers:
         given = f", not {name!r}" if name else ""
         raise UserError(f"--speaker must be one of {', '.join(speakers)}{given}")

@@ -18,7 +18,7 @@ from .folders import folder_items
 from .items import SLACK_SECONDS, clips, files_of, first_seconds, length, part
 from .layouts import ROLE
 from .loading import Data, cache_items, load, speaker_names
-from .recordings import Item, Recording, respell, respell_groups, typed_form
+from .recordings import Item, Recording, match_name, match_speakers, normalise_name
 from .request import split_source
 from .sampler import Batch, Example, Examples
 from .sources import find, is_hub_id
@@ -53,11 +53,11 @@ __all__ = [
     "is_hub_id",
     "length",
     "load",
+    "match_name",
+    "match_speakers",
+    "normalise_name",
     "part",
     "report_other_files",
-    "respell",
-    "respell_groups",
     "speaker_names",
     "split_source",
-    "typed_form",
 ]

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from ..errors import UserError, listing, require, warn_in_main_process
 from .files import EXTENSIONS, all_files, report_other_files
 from .layouts import PLACES, STEM_TRACKS, VOICEBANK_FOLDER, count_wrappers, find_splits, is_stem_file, strictest_split
-from .recordings import Item, Layout, Recording, from_file, typed_form
+from .recordings import Item, Layout, Recording, from_file, normalise_name
 from .request import Request
 from .tables import TABLE_FORMATS, WORKBOOKS, read_metadata
 
@@ -59,7 +59,7 @@ class _File:
 
 def _apply_metadata(folder: Folder, files: list[_File], layout: Layout, request: Request) -> list[dict[str, _File]]:
     """Gives the files the speakers and splits of their rows, in place. Returns each row's files by role."""
-    by_path = {typed_form(os.path.abspath(folder.root / file.path)): file for file in files}
+    by_path = {normalise_name(os.path.abspath(folder.root / file.path)): file for file in files}
     is_one_folder = len({file.inner_path.parent for file in files}) == 1
     rows = []
     described = set()
@@ -73,7 +73,7 @@ def _apply_metadata(folder: Folder, files: list[_File], layout: Layout, request:
         found = []
         for index, cells in enumerate(zip(*columns.values(), strict=True)):
             names = {role: cell.replace("\\", "/") for role, cell in zip(columns, cells, strict=True) if cell}
-            paths = {role: typed_form(os.path.abspath(title.parent / name)) for role, name in names.items()}
+            paths = {role: normalise_name(os.path.abspath(title.parent / name)) for role, name in names.items()}
             missing += [names[role] for role, path in paths.items() if path not in by_path]
             row = {role: by_path[path] for role, path in paths.items() if path in by_path}
             speaker = labels["speaker"][index]
@@ -122,13 +122,13 @@ def _items_from_paths(folder: Folder, files: list[_File], layout: Layout) -> lis
         name, group, role = PLACES[layout](path, folder.name)
         if wrappers:
             _, group, _ = PLACES[layout](PurePosixPath(*path.parts[wrappers:]), folder.name)
-        tracks: dict[str, int | None] = {typed_form(role): None}
+        tracks: dict[str, int | None] = {normalise_name(role): None}
         if layout == "songs" and is_stem_file(path):
             name = group = str(path.with_suffix("").with_suffix(""))
             tracks = {stem: track for track, stem in enumerate(STEM_TRACKS)}
 
         # The two files of a pair may differ in how they store accents, and in the name of their split's folder.
-        key = (typed_form(name), strictest_split(folders) or folders) if layout == "pairs" else (name, folders)
+        key = (normalise_name(name), strictest_split(folders) or folders) if layout == "pairs" else (name, folders)
         item = items.setdefault(key, Item(name, group, {}))
         item.split_names += file.split_names
         if not file.is_omitted:

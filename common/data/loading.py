@@ -16,7 +16,7 @@ from ..errors import listing, require, warn_in_main_process
 from ..flags import TrainArgs
 from .cache import Clip, cache_recordings, cached
 from .items import Check, clips, length, pad_stems, reject_silence
-from .recordings import Item, Layout, Recording, Split, respell_groups
+from .recordings import Item, Layout, Recording, Split, match_speakers
 from .sources import find_with_test
 from .splits import hold_out, without_held_out
 
@@ -212,7 +212,7 @@ def _keep_to_known_speakers(found: dict[Split, list[Item[Recording]]], known: Se
     """Leaves out a declared validation split of new speakers, such as LibriSpeech's. Refuses such a --valid_dataset."""
     items = found["train"] + found["valid"]
     unwrapped_speakers = {item.group for item in items if not item.wrapper}
-    respell_groups(items, [*unwrapped_speakers, *known])  # the last spelling of a name wins
+    match_speakers(items, [*unwrapped_speakers, *known])  # the last spelling of a name wins
     speakers = {*known, *(item.group for item in found["train"] if item.split != "valid")}
     unseen = sorted({item.group for item in found["valid"]} - speakers)
     require(not unseen, f"the model knows only training voices, so it cannot validate on {listing(unseen)}")

@@ -121,7 +121,7 @@ class Item(Generic[_Part]):
         return self.parts.keys().isdisjoint(("audio", "clean", "noisy"))
 
 
-def typed_form(name: str) -> str:
+def normalise_name(name: str) -> str:
     """A name from a file system as a keyboard would give it.
 
     macOS stores accents as separate characters (NFD), and old archives have Latin-1 names, which are not valid UTF-8.
@@ -133,20 +133,20 @@ def typed_form(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def respell(name: str, known: Iterable[str]) -> str:
+def match_name(name: str, known: Iterable[str]) -> str:
     """The one of the `known` names that is typed as `name` is, or else `name`."""
-    return next((other for other in known if typed_form(other) == typed_form(name)), name)
+    return next((other for other in known if normalise_name(other) == normalise_name(name)), name)
 
 
-def respell_groups(items: Iterable[Item], known: Iterable[str]) -> None:
+def match_speakers(items: Iterable[Item], known: Iterable[str]) -> None:
     """Gives each item's speaker the name that it has among `known`, in place.
 
     Accents may be stored differently there. And a wrapper that bears a known name is that speaker's own folder.
     """
-    spellings = {typed_form(name): name for name in known}
+    spellings = {normalise_name(name): name for name in known}
     for item in items:
-        if typed_form(item.group) in spellings:
-            item.group = spellings[typed_form(item.group)]
-        elif item.wrapper and typed_form(item.wrapper) in spellings:
-            item.group = spellings[typed_form(item.wrapper)]
+        if normalise_name(item.group) in spellings:
+            item.group = spellings[normalise_name(item.group)]
+        elif item.wrapper and normalise_name(item.wrapper) in spellings:
+            item.group = spellings[normalise_name(item.wrapper)]
             item.wrapper = None

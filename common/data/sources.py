@@ -20,7 +20,7 @@ from .cache import cache_root
 from .files import EXTENSIONS, audio_files
 from .folders import Folder, folder_items, group_files
 from .layouts import ROLE, SPLIT_FOLDER, named_split, strictest_split
-from .recordings import Item, Layout, Recording, Split, from_file, typed_form
+from .recordings import Item, Layout, Recording, Split, from_file, normalise_name
 from .request import Request, make_request, split_source
 from .tables import SAVED_MARKERS, SHARD_EXTENSIONS, TABLE_FORMATS, group_rows
 
@@ -194,7 +194,7 @@ def _select_by_pattern(items: list[Item[Recording]], request: Request, args: Dat
     folder_name = request.path.resolve().name
     matched = []
     for item in items:
-        if match := re.search(typed_form(args.speaker_pattern or ""), typed_form(f"{folder_name}/{item.name}")):
+        if match := re.search(normalise_name(args.speaker_pattern or ""), normalise_name(f"{folder_name}/{item.name}")):
             matched.append(replace(item, group="_".join(filter(None, match.groups())) or match[0], wrapper=None))
     if not matched:
         problem = f"--speaker_pattern matches no path in {source}, such as {folder_name}/{items[0].name}"
@@ -217,7 +217,7 @@ def _keep_speakers_apart(items: list[Item[Recording]], needs_speakers: bool) -> 
         if len(sharing) > 1 and _CONTAINER.fullmatch(item.group.lower()):
             path = Path(os.path.abspath(os.path.expanduser(split_source(item.source)[0])))
             folders = path.parent.parts if path.is_file() else path.parts
-            item.group = typed_form([name for name in folders if not _CONTAINER.fullmatch(name.lower())][-1])
+            item.group = normalise_name([name for name in folders if not _CONTAINER.fullmatch(name.lower())][-1])
         elif len(sharing) > 1 and needs_speakers and item.row is None and item.name.startswith(f"{item.group}/"):
             problem = f"{' and '.join(sharing)} each hold only the folder {item.group}, which may be one speaker or not"
             remedy = "give those folders themselves if it is, or else --speaker_pattern '^([^/]+)/'"
@@ -235,7 +235,7 @@ def _find_in_source(source: str, layout: Layout, request: Request, args: DataArg
     require(found, f"{source} holds no audio files")
     for item in found:
         item.source = source
-        item.group = typed_form(item.group)
+        item.group = normalise_name(item.group)
         item.split = strictest_split(item.split_names)
 
     items = _select_split(found, request)

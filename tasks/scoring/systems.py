@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import torch
 
 from common.audio import Sound, open_sound
-from common.data import EXTENSIONS, SLACK_SECONDS, Item, audio_files, respell, respell_groups, typed_form
+from common.data import EXTENSIONS, SLACK_SECONDS, Item, audio_files, match_name, match_speakers, normalise_name
 from common.errors import UserError, as_user_error, listing, require
 from common.metrics import Scores
 from tasks.alignment import describe_delay
@@ -52,7 +52,7 @@ def _output_names(item: Item) -> list[str]:
 
 def _key(name: str) -> str:
     """A name without the differences of case and of accents' encoding that file systems bring in."""
-    return typed_form(name).casefold()
+    return normalise_name(name).casefold()
 
 
 class OutputFolder:
@@ -112,10 +112,10 @@ def networks_among(systems: Sequence[_Model | OutputFolder]) -> list[_Model]:
 
 def match_spellings(items: Sequence[Item], args: "ScoreOptions", voices: Sequence[str]) -> "ScoreOptions":
     """Spells accents in the items' speakers (in place) and in the flags as the networks' `voices` do."""
-    respell_groups(items, voices)
+    match_speakers(items, voices)
     names = [*voices, *{item.group for item in items}]
-    speaker = respell(args.speaker, names) if args.speaker else None
-    return replace(args, speaker=speaker, speakers=[respell(name, names) for name in args.speakers])
+    speaker = match_name(args.speaker, names) if args.speaker else None
+    return replace(args, speaker=speaker, speakers=[match_name(name, names) for name in args.speakers])
 
 
 def scoring_device(name: str | None) -> torch.device:
