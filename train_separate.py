@@ -22,12 +22,12 @@ from torch import Tensor, nn
 
 from common import checkpoint, data, launch, metrics
 from common.audio import SILENCE_RMS, Sound, write
+from common.checkpoint import MAX_BITS
 from common.data import Example, Examples, Item
 from common.errors import plain_errors, require, warn
 from common.flags import parse, require_positive, warn_if_set, without_flag
 from common.metrics import Scores
 from common.optim import EMA, make_optimizer, using_weights
-from common.packing import MAX_BITS
 from common.run import Run, state
 from models.bandsplit import BandSplit, BandSplitConfig
 from models.hdemucs import HybridDemucs, HybridDemucsConfig

@@ -21,9 +21,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from . import hub
-from .errors import UserError, as_user_error, first_line, require
+from .errors import UserError, first_line, require
 from .files import atomic_write, write_text
-from .packing import unpack
 
 FORMAT_VERSION = 1
 RELEASE = "0.3.0"  # which runs record, since another release may read the same audio differently
@@ -39,6 +38,8 @@ CONVERTED_FROM = "converted_from"  # the key in config.json for the Hub id of re
 ROOT = Path(__file__).parents[1]  # the checkout, or the installed package
 PATH_ALIAS = "<a local folder on the machine that trained this model"  # how config.json begins a hidden path
 CONTENT_FRAMES = "voices.kept"  # a singing model's frames of its training audio, (singers, frames, width)
+GROUP = 8  # quantised weights that share a bit width, so a group of b bits packs into b bytes
+MAX_BITS = 15  # the largest bit width, since a width is stored in four bits
 
 
 def short_hash(text: str) -> str:
@@ -179,6 +180,30 @@ def build(network: type[nn.Module], config: Any, most: int = MAX_PARAMETERS) -> 
     return model
 
 
+def unpack(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Restores the quantised tensors of a weights file. Each is stored as four, for G groups of weights:
+
+    NAME:codes   uint8, one byte per bit of each group's width. Byte j of a group holds bit j of its eight codes
+    NAME:bits    uint8, the G bit widths, two to a byte with the first in the low four bits
+    NAME:range   the minimum and the maximum weight, between which the codes are evenly spaced
+    NAME:shape   the original shape
+    """
+    weights = {name: tensor for name, tensor in tensors.items() if ":" not in name}
+    for name in [key.removesuffix(":codes") for key in tensors if key.endswith(":codes")]:
+        shape = torch.Size(tensors[f"{name}:shape"].tolist())
+        pairs = tensors[f"{name}:bits"]
+        bits = torch.stack([pairs & 15, pairs >> 4], 1).view(-1, 1)  # (G, 1)
+        planes = torch.zeros(len(bits), MAX_BITS, dtype=torch.int16)
+        planes[torch.arange(MAX_BITS) < bits] = tensors[f"{name}:codes"].short()
+        codes = torch.zeros(len(bits), GROUP, dtype=torch.int16)
+        for bit in range(MAX_BITS):
+            codes |= ((planes[:, bit, None] >> torch.arange(GROUP).short()) & 1) << bit
+        low, high = tensors[f"{name}:range"]
+        groups = torch.lerp(low, high, codes.float() / (2.0 ** bits.float() - 1))
+        weights[name] = groups.flatten()[: shape.numel()].view(shape)
+    return weights
+
+
 def read_weights(checkpoint: str) -> dict[str, Tensor]:
     path = locate(checkpoint) / WEIGHTS
     try:
@@ -239,12 +264,6 @@ def cached_model(name: str, write: Callable[[Path], None]) -> str:
             if not (folder / WEIGHTS).exists():  # another process may have written it meanwhile
                 write(folder)
     return str(folder)
-
-
-def import_weights(name: str, task: str, network: type, config: Any, fetch: Callable[[], Mapping[str, Tensor]]) -> str:
-    """Saves weights that were published in another form as a cached model folder. `fetch` is called only once."""
-    with as_user_error(f"{name} could not be fetched"):
-        return cached_model(name, lambda folder: save_model(folder, describe(task, network, config), fetch(), {}))
 
 
 def source_file(kind: type) -> Path | None:

@@ -1,13 +1,15 @@
 """Least-squares GAN (LSGAN) and feature-matching losses, summed over several discriminators."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from torch import Tensor, nn
 
-from .errors import require
+from .errors import print_in_main_process, require
+from .run.state import warm_start_part
 
 # For each discriminator, its feature maps in order with the logits last. Each is (batch, ...).
 DiscriminatorOutputs = list[list[Tensor]]
@@ -71,3 +73,19 @@ def frozen(module: nn.Module) -> Iterator[None]:
     finally:
         for parameter in trainable:
             parameter.requires_grad_(True)
+
+
+def clip_each(accelerator: Accelerator, networks: Sequence[nn.Module | None], max_norm: float) -> Tensor:
+    """Clips each network's gradient on its own, and returns their joint norm before clipping. None is skipped."""
+    first, *others = [network for network in networks if network is not None]
+    # Accelerate's clipping also undoes fp16's loss scale for the whole optimiser, so it may be called only once.
+    norm = accelerator.clip_grad_norm_(first.parameters(), max_norm)
+    for network in others:
+        norm = norm.hypot(nn.utils.clip_grad_norm_(network.parameters(), max_norm))
+    return norm
+
+
+def warm_start(discriminator: nn.Module, init_from: str | None) -> None:
+    """Loads the discriminator that was trained with the --init_from model, if there is one of this shape."""
+    if init_from:
+        print_in_main_process(warm_start_part(init_from, "critic", discriminator))

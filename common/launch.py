@@ -12,8 +12,8 @@ from accelerate import Accelerator, PartialState
 from accelerate.commands.config.config_args import default_config_file
 from accelerate.utils import InitProcessGroupKwargs, KwargsHandler, set_seed
 
+from .args import TrainArgs, peek_flag
 from .errors import require
-from .flags import TrainArgs, peek_flag
 from .run.checks import require_own_folder
 from .run.cores import load_monitor, usable_cores
 from .run.history import History

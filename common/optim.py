@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from .flags import TrainArgs
+from .args import TrainArgs
 from .launch import has_bf16
 
 SMALLEST_MATRIX = 16  # Muon leaves matrices with fewer rows or columns than this to AdamW

@@ -8,7 +8,8 @@ from support import ROOT
 
 import common
 import models
-from common.flags import as_flags, parse
+from common.args import as_flags
+from common.flags import parse
 from tasks import TASKS
 
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}

@@ -96,18 +96,19 @@ def test_the_run_folder_alone_gives_every_flag_but_those_of_one_command(tmp_path
     assert (again("--max_steps", "9").max_steps, again("--max_steps", "9").max_minutes) == (9, None)
 
 
-def test_a_run_of_an_earlier_network_gets_the_preset_that_has_it(tmp_path):
+def test_only_a_stored_run_or_model_gets_the_retired_network(tmp_path):
     class Newer(BandSplit):
         pass
 
-    old = train_enhance.PRESETS["small"]
-    presets = {"small": replace(old, network=Newer), "small_v1": old}
+    presets = {"small": replace(train_enhance.PRESETS["small"], network=Newer)}
     released = shutil.copytree(FIXTURES / "run", tmp_path / "released")  # which did not record its network
     later = train("enhance", tmp_path / "later", "--max_steps 1")
     assert recorded(later)["network"] == "BandSplit"
 
     def network(*words):
-        return parse("enhance", presets, None, ["--dataset", "demo", *map(str, words)]).network
+        return parse(
+            "enhance", presets, None, ["--dataset", "demo", *map(str, words)], retired={"network": BandSplit}
+        ).network
 
     for named in ([], ["--preset", "small"]):
         assert network("--output_dir", tmp_path / "new", *named) is Newer

@@ -5,8 +5,8 @@ import pytest
 import torch
 from support import arguments, assert_same
 
+from common.checkpoint import unpack
 from common.optim import EMA, using_weights
-from common.packing import unpack
 from tasks.separate.augment import augment, repitch
 from tasks.separate.quantise import Quantiser
 from tasks.separate.svd import svd_penalty

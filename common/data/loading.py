@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from accelerate import PartialState
 
+from ..args import TrainArgs
 from ..errors import listing, require, warn_in_main_process
-from ..flags import TrainArgs
 from .cache import Clip, cache_recordings, cached
 from .items import Check, clips, length, pad_stems, reject_silence
 from .recordings import Item, Layout, Recording, Split, match_speakers

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..args import DataArgs, TrainArgs
 from ..errors import UserError, require
-from ..flags import DataArgs, TrainArgs
 from .layouts import named_split
 from .recordings import Split
 

@@ -15,8 +15,8 @@ from accelerate import Accelerator
 from accelerate.utils import recursively_apply, send_to_device
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from ..args import TrainArgs
 from ..errors import UserError
-from ..flags import TrainArgs
 from .cache import Clip
 from .items import length
 from .sources import Item

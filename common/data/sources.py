@@ -13,9 +13,9 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 
 from .. import demo
+from ..args import DataArgs, TrainArgs
 from ..errors import UserError, as_user_error, listing, progress, require, warn_in_main_process
 from ..files import write_text
-from ..flags import DataArgs, TrainArgs
 from .cache import cache_root
 from .files import EXTENSIONS, audio_files
 from .folders import Folder, folder_items, group_files

@@ -13,9 +13,9 @@ from huggingface_hub import ModelCard, get_token
 from torch import Tensor
 
 from .. import checkpoint, hub
+from ..args import TrainArgs
 from ..errors import as_user_error
 from ..files import atomic_write, write_text
-from ..flags import TrainArgs
 from . import state
 from .checks import require_own_folder
 from .history import History

@@ -10,9 +10,9 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from ..args import TrainArgs
 from ..checkpoint import FORMAT_VERSION
 from ..errors import require
-from ..flags import TrainArgs
 from .logger import source_files
 from .state import State, list_checkpoints
 
@@ -48,8 +48,11 @@ def require_same_run(
 ) -> bool:
     """Refuses a checkpoint of another model, optimiser or data set. Returns whether its audio differs."""
     require(saved["format_version"] <= FORMAT_VERSION, f"{folder} needs a newer fivefold")
-    then = saved["identity"] | {"state": sorted(saved["parts"].keys() - {"scaler"})}
-    now = identity | {"state": sorted(parts.keys() - {"scaler"})}
+    # An empty part, which stands for an absent discriminator in some checkpoints, is the same as none.
+    then = saved["identity"] | {
+        "state": sorted(name for name, part in saved["parts"].items() if part and name != "scaler")
+    }
+    now = identity | {"state": sorted(name for name, part in parts.items() if part.state_dict() and name != "scaler")}
     # A setting that the checkpoint lacks was added by a later release, with a default that changes nothing.
     changed = [key for key in then if key in now and then[key] != now[key]]
     if audio_may_differ and set(changed) <= _AUDIO:

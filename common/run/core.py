@@ -16,11 +16,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import checkpoint
+from ..args import TrainArgs
 from ..audio import Sound
 from ..data import Batch, Data, Examples, clips, sampler
 from ..errors import UserError, progress, require, warn
 from ..files import write_text
-from ..flags import TrainArgs
 from ..metrics import Scores
 from . import checks, folders, resuming, state
 from .card import write_card
@@ -77,7 +77,7 @@ class Run:
         self.model = model
         self.baseline = baseline
         self.export = export or model.state_dict
-        self.parts = {"model": model, **parts}
+        self.parts = {"model": model} | {name: part for name, part in parts.items() if part is not None}
         if accelerator.scaler:
             self.parts["scaler"] = accelerator.scaler
         self.folder = args.output_dir

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import safetensors.torch
 
 from .. import checkpoint
+from ..args import as_flags
 from ..audio import Sound
 from ..data import is_hub_id, split_source
 from ..errors import warn
 from ..files import remove_unfinished
-from ..flags import as_flags
 from . import report
 from .card import SEAL, describes, read_card, write_card
 from .history import History, same_validation

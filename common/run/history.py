@@ -17,10 +17,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ..args import TrainArgs, as_flags, format_flag, own_flags
 from ..checkpoint import RELEASE, hide_paths
 from ..errors import as_user_error
 from ..files import write_text
-from ..flags import TrainArgs, as_flags, format_flag, own_flags
 from ..metrics import Scores
 from . import state
 from .logger import LIBRARIES, command, git_commit, is_installed

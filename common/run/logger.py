@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..args import TrainArgs
 from ..audio import Sound
 from ..checkpoint import ROOT, own_network_file, source_file
 from ..files import atomic_write, write_text
-from ..flags import TrainArgs
 from .samples import excerpt, write_samples
 from .state import set_aside_file
 from .trackers import Trackers

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import filelock
 
 from .. import checkpoint
+from ..args import TrainArgs
 from ..errors import UserError, warn
-from ..flags import TrainArgs
 from . import state
 from .history import History, Stage
 from .samples import set_aside_snapshots_from

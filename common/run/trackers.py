@@ -6,8 +6,8 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from ..args import TRACKERS, TrainArgs
 from ..errors import as_user_error, first_line, require, warn
-from ..flags import TRACKERS, TrainArgs
 
 
 def installed_trackers(args: TrainArgs) -> list[str]:

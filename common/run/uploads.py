@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from .. import checkpoint, hub
+from ..args import TrainArgs
 from ..errors import as_user_error, first_line, require, warn
-from ..flags import TrainArgs
 from . import backup
 from .card import SEAL, is_unedited, read_card
 from .history import History

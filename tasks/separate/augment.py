@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.args import TrainArgs
 from common.errors import require
-from common.flags import TrainArgs
 
 _TEMPO_STD = 0.05  # standard deviation of the relative change of tempo, before it is clamped to --max_tempo
 _EQ_POINTS = 14  # number of control points of the random EQ, which lie an octave apart

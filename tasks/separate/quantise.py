@@ -1,4 +1,4 @@
-"""Quantisation-aware training: DiffQ, or a fixed bit width. common/packing.py defines how the result is stored."""
+"""Quantisation-aware training: DiffQ, or a fixed bit width. packing.py defines how the result is stored."""
 
 import math
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.packing import GROUP, MAX_BITS, dequantise, from_groups, pack, quantise, to_groups
+from common.checkpoint import GROUP, MAX_BITS
+from tasks.separate.packing import dequantise, from_groups, pack, quantise, to_groups
 from tasks.separate.svd import MEGABYTE
 
 MIN_BITS = 2  # smallest bit width that DiffQ can learn

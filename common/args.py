@@ -1,14 +1,15 @@
 """The flags that all training scripts take, and their checks."""
 
+import argparse
+import os
 import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from simple_parsing import field as flag
 
-from ..audio import open_sound
-from ..errors import as_user_error, require, warn_in_main_process
+from .errors import require, warn_in_main_process
 
 TRACKERS = ("wandb", "trackio", "mlflow")
 MAX_BATCH_SECONDS = 10_000  # of audio in one process's batch
@@ -45,10 +46,10 @@ class DataArgs:
     # which column of a Hub dataset plays which role, such as clean=target noisy=input speaker=speaker_id
     columns: list[str] = field(default_factory=list)
     # regular expression whose groups take the speaker from a file's path; files that it does not match are left out
-    speaker_pattern: str | None = field(default=None, kw_only=True)
+    speaker_pattern: str | None = None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TrainArgs(DataArgs):
     """Training. The defaults shown are those of the chosen preset."""
 
@@ -98,26 +99,26 @@ class TrainArgs(DataArgs):
     # (default: a new one is private, and one that exists stays as it is)
     hub_private: bool | None = flag(default=None, nargs="?", const=True)
 
-    report: bool = field(default=True, kw_only=True)  # write report.html; --report false skips it
+    report: bool = True  # write report.html; --report false skips it
     # audio files of your own whose first 8 s are run through the model at each validation, for the report
-    preview: list[Path] = field(default_factory=list, kw_only=True)
+    preview: list[Path] = field(default_factory=list)
     # number of validations from across the run whose model and audio are kept in snapshots/
-    keep_snapshots: int = field(default=4, kw_only=True)
+    keep_snapshots: int = 4
     # print the speakers or sources that are found in the data, and stop before decoding anything
-    dry_run: bool = field(default=False, kw_only=True)
+    dry_run: bool = False
     # also keep the model in snapshots/ every N optimiser steps, whatever --keep_snapshots says
-    snapshot_every: int | None = field(default=None, kw_only=True)
+    snapshot_every: int | None = None
     # what --push_to_hub uploads: best, the best model, or checkpoint, which adds what another machine needs to resume
-    hub_strategy: Literal["best", "checkpoint"] = field(default="best", kw_only=True)
-    hub_every_minutes: float = field(default=15.0, kw_only=True)  # least time between two uploads during training
+    hub_strategy: Literal["best", "checkpoint"] = "best"
+    hub_every_minutes: float = 15.0  # least time between two uploads during training
     # upload even over another model, a README that someone wrote or edited, or a base model that is not beaten
-    hub_overwrite: bool = field(default=False, kw_only=True)
+    hub_overwrite: bool = False
     # experiment trackers to log to besides TensorBoard: any of wandb, trackio and mlflow
-    report_to: list[str] = field(default_factory=list, kw_only=True)
-    tracker_project: str = field(default="fivefold", kw_only=True)  # project or experiment name for --report_to
+    report_to: list[str] = field(default_factory=list)
+    tracker_project: str = "fivefold"  # project or experiment name for --report_to
     # minutes for which processes wait for one that is still caching or validating
-    ddp_timeout_minutes: float = field(default=120.0, kw_only=True)
-    resumes: bool = field(default=False, kw_only=True, metadata={"cmd": False})  # whether `parse` found the run
+    ddp_timeout_minutes: float = 120.0
+    resumes: bool = flag(default=False, cmd=False)  # whether `parse` found the run
 
     @property
     def segment_samples(self) -> int:
@@ -148,9 +149,6 @@ class TrainArgs(DataArgs):
         require(self.seed < 2**32, f"--seed must be under {2**32}")
         for name in self.report_to:
             require(name in (*TRACKERS, "tensorboard"), f"--report_to takes {', '.join(TRACKERS)}, not {name!r}")
-        for path in self.preview:
-            with as_user_error(f"--preview {path} cannot be read"):
-                open_sound(path)
 
         # Every number must be under its maximum, and not negative unless its field's metadata has "signed".
         signed = {item.name for item in fields(self) if item.metadata.get("signed")}
@@ -165,9 +163,6 @@ class TrainArgs(DataArgs):
             self.batch_size * self.segment_seconds <= MAX_BATCH_SECONDS,
             f"--batch_size times --segment_seconds must be at most {MAX_BATCH_SECONDS:,} s of audio: lower one of them",
         )
-
-
-Args = TypeVar("Args", bound=TrainArgs)
 
 
 def require_positive(args: object, *names: str) -> None:
@@ -198,3 +193,16 @@ def format_flag(name: str, value: Any) -> str:
     """A flag as it would be typed, such as "--snr -5 0"."""
     values = value if isinstance(value, list | tuple) else [value]
     return " ".join([f"--{name}", *map(str, values)])
+
+
+def expand_home(word: str) -> str:
+    """Expands a leading ~ in a value or in --flag=value. A shell does neither in a config file, nor after the =."""
+    flag_name, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+    return flag_name + equals + os.path.expanduser(value)
+
+
+def peek_flag(words: list[str], name: str, bare: str | None = None) -> str | None:
+    """One flag's value, for the flags that decide the defaults of the others. `bare` stands for a missing value."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(f"--{name}", f"--{name.replace('_', '-')}", dest="value", nargs="?", const=bare)
+    return parser.parse_known_args([expand_home(word) for word in words])[0].value

@@ -1,0 +1,249 @@
+"""`parse`: a script's flags, from its preset, a stored model or run, a config file and the command line."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import simple_parsing
+import yaml
+
+from . import checkpoint
+from .args import (
+    DataArgs,
+    TrainArgs,
+    as_flags,
+    expand_home,
+    format_flag,
+    own_flags,
+    peek_flag,
+    require_positive,
+    warn_if_set,
+    without_flag,
+)
+from .audio import open_sound
+from .errors import UserError, as_user_error, first_line, print_in_main_process, require
+from .run import backup
+from .run.history import History
+
+__all__ = ["DataArgs", "Parser", "TrainArgs", "parse", "require_positive", "warn_if_set", "without_flag"]
+
+Args = TypeVar("Args", bound=TrainArgs)
+# Flags that belong to one command or one machine, and are never taken from a run's record.
+_NOT_KEPT = {
+    *("output_dir", "config_path", "preset", "resume_from", "init_from", "dry_run"),
+    *("num_workers", "num_threads", "preview", "report", "push_to_hub", "hub_overwrite"),
+}
+_BUDGET = {"max_steps", "max_minutes"}
+
+
+class _HelpFormatter(simple_parsing.SimpleHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        """Adds a flag's default to its help, unless the help explains it or there is none."""
+        text = action.help or ""
+        if "(default:" in text or "(required)" in text or action.default in (None, []):
+            return text
+        return super()._get_help_string(action)
+
+
+class Parser(simple_parsing.ArgumentParser):
+    """Takes both --snake_case and --kebab-case, and reports a mistake in one line."""
+
+    def __init__(self, description: str | None = None) -> None:
+        dashes = simple_parsing.DashVariant.UNDERSCORE_AND_DASH
+        super().__init__(
+            description=description,
+            formatter_class=_HelpFormatter,
+            add_option_string_dash_variants=dashes,
+            allow_abbrev=False,
+        )
+
+    def parse_known_args(self, args: Any = None, *others: Any, **options: Any) -> Any:
+        words = sys.argv[1:] if args is None else args
+        return super().parse_known_args([expand_home(word) for word in words], *others, **options)
+
+    def error(self, message: str) -> Any:
+        raise UserError(f"{message} (--help lists the flags)")
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Keeps YAML's scalars as they are written, for each flag to read by its own type. `no` and `007` stay text."""
+
+    def construct_as_written(self, node: yaml.ScalarNode) -> str:
+        if node.value.startswith("0x"):
+            return str(self.construct_yaml_int(node))
+        return {"on": "true", "off": "false"}.get(node.value.lower(), node.value)
+
+
+for _tag in ("bool", "int", "float", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _TextLoader.construct_as_written)
+
+
+def read_config_file(path: Path, known: set[str] | None = None) -> list[str]:
+    """Turns a config file into command-line words, so that its values get the same checks as flags."""
+    load = json.loads if path.suffix.lower() == ".json" else partial(yaml.load, Loader=_TextLoader)
+    try:
+        values = load(path.read_bytes()) or {}
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{path} is not valid JSON or YAML: {first_line(error)}") from None
+    require(isinstance(values, dict), f"{path} must map flag names to values")
+    words = []
+    for key, value in values.items():
+        name = str(key).replace("-", "_")
+        require(known is None or name in known, f"{path} has the unknown key {key!r} (--help lists the flags)")
+        if isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
+        elif value is not None:
+            words += [f"--{name}", str(value)]
+    return words
+
+
+def _with_values(group: Any, recorded: dict[str, Any], names: set[str]) -> Any:
+    """A copy of a dataclass in which the fields called `names` have their recorded values.
+
+    A field that the record lacks was added after the run began. It gets the dataclass's default and not the preset's
+    value, since that default behaves as the code did without the field.
+    """
+    changes = {}
+    for item in fields(group):
+        if item.name not in names:
+            continue
+        current = getattr(group, item.name)
+        if item.name in recorded:
+            value = recorded[item.name]
+            # JSON has no tuples or paths, so a value that equals the record is left as it is.
+            if value != json.loads(json.dumps(current, default=str)):
+                changes[item.name] = tuple(value) if isinstance(value, list) and type(current) is not list else value
+        elif item.default is not MISSING:
+            changes[item.name] = item.default
+        elif item.default_factory is not MISSING:
+            changes[item.name] = item.default_factory()
+    return replace(group, **changes)
+
+
+def _find_run(words: list[str], preset: TrainArgs) -> History:
+    """The history of the run that this command resumes. With --hub_strategy checkpoint, it may come from the Hub."""
+
+    def value(name: str) -> Any:
+        return peek_flag(words, name, bare="true") or getattr(preset, name)
+
+    def is_on(name: str) -> bool:
+        return str(value(name)).lower() in simple_parsing.utils.TRUE_STRINGS
+
+    output_dir = Path(value("output_dir"))
+    has_backup = is_on("push_to_hub") and value("hub_strategy") == "checkpoint"
+    if has_backup and output_dir != Path() and not is_on("dry_run"):
+        backup.restore(output_dir, value("hub_model_id"), preset)
+    return History.read(output_dir, Path(value("resume_from")) if value("resume_from") else None)
+
+
+def _model_defaults(task: str, presets: list[Args], name: str | None, init_from: str) -> Args:
+    """The preset `name`, or else the first that has the network of --init_from, with that model's settings."""
+    stored = checkpoint.read_config(init_from, task)
+    fitting = [preset for preset in presets if preset.network.__name__ == stored["model"]]
+    problem = f"--init_from {init_from} holds a {stored['model']}, for which"
+    require(fitting, f"{problem} this script does not train")
+    chosen = [preset for preset in fitting if name in (None, preset.preset)]
+    require(chosen, f"{problem} use --preset {fitting[0].preset}")
+    checkpoint.require_own_network(init_from, chosen[0].network)
+    return replace(chosen[0], model=checkpoint.config_from(chosen[0].network, stored["settings"]))
+
+
+def _run_defaults(task: str, presets: list[Args], name: str, history: History, import_model: Callable) -> Args:
+    """The preset `name` with the network and the settings of a run, including those that are no flags."""
+    entry = history.stage_at(history.step)
+    last = history.folder / "last"
+    has_model = (last / checkpoint.WEIGHTS).is_file()  # a kill can come between the first checkpoint and last/
+    stored = checkpoint.read_config(str(last)) if has_model else {"model": entry.get("network"), "settings": {}}
+    named = [preset for preset in presets if preset.preset == name]
+    preset = next((preset for preset in named if preset.network.__name__ == stored["model"]), named[0])
+    settings = dict(entry["flags"])
+    if has_model and preset.network.__name__ == stored["model"]:
+        checkpoint.require_own_network(str(last), preset.network)
+        settings |= {key: value for key, value in stored["settings"].items() if checkpoint.PATH_ALIAS not in str(value)}
+
+    init_from = entry["flags"].get("init_from")
+    if init_from and has_model:  # scripts take speakers or sources from it, and the original may have moved or changed
+        init_from = str(last)
+    elif init_from:
+        init_from = import_model(init_from)
+        preset = _model_defaults(task, presets, name, init_from)
+    names = {item.name for item in fields(preset.model) if item.metadata.get("cmd", True) or item.name in settings}
+    return replace(preset, model=_with_values(preset.model, settings, names), init_from=init_from)
+
+
+def parse(
+    task: str,
+    presets: dict[str, Args],
+    description: str | None,
+    words: list[str] | None = None,
+    import_model: Callable[[str], str] = str,
+    retired: Mapping[str, Any] | None = None,
+) -> Args:
+    """Reads the flags. Later ones win: the preset, --init_from's settings or the run's record, the file, the command.
+
+    `import_model` turns a name such as that of released weights into a model folder.
+    `retired` has the fields that replace the first preset's where a stored run or model names that network.
+    """
+    words = sys.argv[1:] if words is None else words
+    config_path = peek_flag(words, "config_path")
+    if config_path:
+        words = read_config_file(Path(config_path)) + words
+    given = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
+    name = peek_flag(words, "preset")
+    require(name is None or name in presets, f"--preset must be one of {', '.join(presets)}, not {name!r}")
+    choices = [replace(preset, preset=key) for key, preset in presets.items()]
+    if retired:
+        choices.append(replace(choices[0], **retired))
+    defaults = next(preset for preset in choices if name in (None, preset.preset))
+
+    # A run's record holds, unless the command names another preset.
+    history = _find_run(words, defaults)
+    recorded = history.stage_at(history.step)["flags"] if history.stages else {}
+    run_preset = recorded.get("preset", defaults.preset).removesuffix("_v1")  # release 0.2's mark of a retired network
+    follows_record = bool(recorded) and name in (None, run_preset)
+    init_from = peek_flag(words, "init_from")
+    if follows_record:
+        if init_from:
+            print_in_main_process(f"--init_from {init_from} is not read, because the run has weights of its own.")
+        name = run_preset if run_preset in presets else defaults.preset
+        defaults = _run_defaults(task, choices, name, history, import_model)
+    elif init_from:
+        init_from = import_model(init_from)
+        defaults = replace(_model_defaults(task, choices, name, init_from), init_from=init_from)
+    if "max_minutes" in given:
+        defaults = replace(defaults, max_steps=None)
+
+    without_record = own_flags(defaults)
+    if follows_record:  # a budget in the command replaces the whole recorded one
+        left_out = _NOT_KEPT | _BUDGET if given & _BUDGET else _NOT_KEPT
+        defaults = _with_values(defaults, recorded, without_record.keys() - left_out)
+    if recorded:  # even another preset keeps a private run private
+        defaults = replace(defaults, resumes=True, **history.repository_flags())
+    if config_path:  # the network, and so the list of flags, is known only here
+        read_config_file(Path(config_path), known=set(as_flags(defaults)))
+
+    parser = Parser(description)
+    parser.add_arguments(type(defaults), dest="training", default=defaults)
+    parser.add_arguments(type(defaults.model), dest="network", default=defaults.model)
+    parsed = parser.parse_args(words)
+    args = replace(defaults, **own_flags(parsed.training))
+    args.model = replace(defaults.model, **own_flags(parsed.network))
+    args.init_from = defaults.init_from
+
+    kept = {
+        key: value for key, value in own_flags(defaults).items() if key not in given and value != without_record[key]
+    }
+    if kept:
+        print_in_main_process(f"Keeping the run's {', '.join(format_flag(*flag) for flag in kept.items())}.")
+    if not args.push_to_hub:
+        warn_if_set(args, "without --push_to_hub", *(key for key in without_record if "hub_" in key and key in given))
+    args.check()
+    for path in args.preview:
+        with as_user_error(f"--preview {path} cannot be read"):
+            open_sound(path)
+    return args
