@@ -28,8 +28,8 @@ def through(audio, rate):
     return resample(resample(audio, RATE, rate), rate, RATE)
 
 
-def extended(audio, folder, name="pretrained/bwe"):
-    infer(name, save(folder / "a.wav", audio, RATE), "--output_dir", folder / "out")
+def extended(audio, folder):
+    infer("pretrained/bwe", save(folder / "a.wav", audio, RATE), "--output_dir", folder / "out")
     return load(folder / "out/a.wav")[0]
 
 
@@ -49,12 +49,11 @@ def test_each_passage_is_extended_from_its_own_bandwidth_and_the_host_is_left_al
     assert snr(band(voice, RATE, 4000, 7000)[edge:], band(guest, RATE, 4000, 7000)[edge:]) > 30
 
 
-@pytest.mark.parametrize("name", ["pretrained/bwe", "pretrained/bwe_v1"])
-def test_each_channel_is_extended_from_its_own_bandwidth(voice, tmp_path, name):
+def test_each_channel_is_extended_from_its_own_bandwidth(voice, tmp_path):
     narrow = through(voice, 8000)
-    host, caller = extended(np.stack([voice, narrow]), tmp_path, name)
+    host, caller = extended(np.stack([voice, narrow]), tmp_path)
     np.testing.assert_allclose(host, voice, atol=1e-6)
-    alone = extended(narrow, tmp_path, name)[0]
+    alone = extended(narrow, tmp_path)[0]
     assert level_db(caller, 4500, 16000) == pytest.approx(level_db(alone, 4500, 16000), abs=1)
 
 

@@ -37,6 +37,7 @@ from tasks.enhance.inference import enhance
 from tasks.enhance.streaming import Stream
 from tasks.loading import load_checkpoint
 
+BAND_SPLIT = str(ROOT / "tests/fixtures/band_split")
 LIVE = "--preset live --depth 3 --lstm_width 8 --local_width 4 --segment_seconds 0.2"
 
 
@@ -158,7 +159,7 @@ def test_stereo_keeps_its_image_even_out_of_phase(starter, pair):
     assert snr(apart.sum(0), rotated[0]) > 60
 
 
-@pytest.mark.parametrize("name", ["pretrained/enhance", "pretrained/enhance_v1"])
+@pytest.mark.parametrize("name", ["pretrained/enhance", BAND_SPLIT], ids=["causal", "in chunks"])
 def test_strength_mixes_the_result_with_the_input(pair, tmp_path, name):
     noisy = pair[1][:30_000]
     source = save(tmp_path / "a.wav", noisy, 48000)
@@ -219,7 +220,7 @@ def test_an_int8_file_is_small_and_close_to_the_model(pair, tmp_path):
 @pytest.mark.parametrize(
     ("name", "output", "message"),
     [
-        ("pretrained/enhance_v1", "a.onnx", "needs a causal enhancer.* is BandSplit"),
+        (BAND_SPLIT, "a.onnx", "needs a causal enhancer.* is BandSplit"),
         ("pretrained/bwe", "a.onnx", "needs a causal enhancer.* is CallExtender"),
         ("pretrained/enhance", "a.safetensors", "must name a .onnx file"),
     ],

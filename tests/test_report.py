@@ -32,24 +32,24 @@ def captions_of_players(run):
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
-    """A fine-tuning run of the starter model that ruins it, with six validations."""
-    flags = "--init_from pretrained/enhance --width 128 --depth 4 --max_steps 5 --eval_every 1 --learning_rate 0.05"
+def tuned(enhancer, tmp_path_factory):
+    """A fine-tuning run that ruins its model, with six validations."""
+    flags = f"--init_from {enhancer} --width 32 --max_steps 5 --eval_every 1 --learning_rate 1"
     flags += f" --warmup_steps 0 --keep_snapshots 3 --preview {SOURCE} --valid_seconds 1 --best_by loss --report true"
     return train("enhance", tmp_path_factory.mktemp("tuned") / "a run", flags)
 
 
-def test_fine_tuning_is_validated_at_step_0_which_never_becomes_the_best_model(tuned):
+def test_fine_tuning_is_validated_at_step_0_which_never_becomes_the_best_model(enhancer, tuned):
     losses = {row["step"]: row["valid/loss"] for row in rows(tuned, "valid/loss")}
     assert list(losses) == [0, 1, 2, 3, 4, 5] and min(losses, key=losses.get) == 0
     assert checkpoint.read_record(tuned / "best")["step"] > 0
-    assert_same(weights(tuned / "snapshots", "step_000000000"), checkpoint.read_weights("pretrained/enhance_v1"))
+    assert_same(weights(tuned / "snapshots", "step_000000000"), weights(enhancer, "best"))
     page = (tuned / "report.html").read_text()
     assert "<th>Before fine-tuning</th>" in page and f"<td>{losses[0]:.4g}</td>" in page
 
 
-def test_a_resumed_fine_tuning_keeps_its_one_step_0_and_says_if_it_did_harm(tmp_path, capsys):
-    flags = "--init_from pretrained/enhance --width 128 --depth 4 --learning_rate 0.05 --warmup_steps 0 --best_by loss"
+def test_a_resumed_fine_tuning_keeps_its_one_step_0_and_says_if_it_did_harm(enhancer, tmp_path, capsys):
+    flags = f"--init_from {enhancer} --width 32 --learning_rate 1 --warmup_steps 0 --best_by loss"
     for steps in (1, 2):
         train("enhance", tmp_path, f"{flags} --max_steps {steps} --report false")
         assert "fine-tuning did not improve loss" in capsys.readouterr().err

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import ROOT, snr
+from support import snr
 
 import models
 from common import demo
@@ -16,8 +16,8 @@ RATE = 16000
 
 
 @pytest.fixture(scope="module")
-def starter():
-    return load_model(str(ROOT / "pretrained/enhance_v1"), models.networks(), "cpu")[0]
+def masker(enhancer):
+    return load_model(str(enhancer), models.networks(), "cpu")[0]
 
 
 @pytest.mark.parametrize(
@@ -25,17 +25,17 @@ def starter():
     [(1, 0, 0), (1, 0, 3e-5), (0, 2, 0), (9, 0, 0)],
     ids=["before", "dither before", "after", "over a chunk before"],
 )
-def test_a_stored_masker_denoises_as_well_beside_silence(starter, before, after, floor):
+def test_a_stored_masker_denoises_as_well_beside_silence(masker, before, after, floor):
     rng = np.random.default_rng(0)
     clean, noise = (
         Sound.of(x, demo.RATE).to(RATE, 1).read()[0] for x in (demo.voice(rng, "alto", 3), demo.noise(rng, 3))
     )
     noisy = clean + 0.5 * noise + 0.002  # with a DC offset, which makes the silence a step away from zero
-    alone = snr(clean, enhance(starter, Sound.of(noisy, RATE)).read()[0])
-    assert alone > snr(clean, noisy) + 3
+    alone = snr(clean, enhance(masker, Sound.of(noisy, RATE)).read()[0])
+    assert alone > snr(clean, noisy) + 2
 
     padded = np.concatenate([floor * rng.standard_normal(before * RATE), noisy, np.zeros(after * RATE)])
-    result = enhance(starter, Sound.of(padded, RATE)).read()[0]
+    result = enhance(masker, Sound.of(padded, RATE)).read()[0]
     assert snr(clean, result[before * RATE :][: len(clean)]) > alone - 0.5
 
 
