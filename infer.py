@@ -27,7 +27,7 @@ from simple_parsing import field
 from tqdm import tqdm
 
 from common import data
-from common.audio import Sound, is_marked
+from common.audio import FORMATS, Sound, is_marked, open_sound, write
 from common.data import (
     EXTENSIONS,
     SHARD_EXTENSIONS,
@@ -42,16 +42,17 @@ from common.data import (
 )
 from common.errors import UserError, plain_errors, progress, require, warn
 from common.files import require_replaceable
-from common.flags import DataArgs, Parser, warn_if_set
-from tasks import make_chained_job
-from tasks.base import InferOptions
-from tasks.job import Job, is_unit_file, open_input
+from common.flags import DataArgs, warn_if_set
+from tasks.inference import Job, build_job, with_progress_bar
 from tasks.loading import load_checkpoint
-from tasks.unit_tables import UNIT_TABLE_FORMATS, is_unit_table, write_unit_table
+from tasks.registry import Flags, parse_command
+from tasks.unit_files import UNIT_TABLE_FORMATS, is_unit_file, is_unit_table, write_unit_table, write_units
 
 
-@dataclass
-class _Command:
+@dataclass(kw_only=True)
+class Args:
+    """Inputs and outputs."""
+
     checkpoint: str = field(positional=True, metavar="CHECKPOINT")  # a run folder, a model folder or a Hub id
     # audio files, folders, tables or Hub dataset ids
     inputs: list[Path] = field(positional=True, nargs="+", metavar="INPUT")
@@ -60,19 +61,13 @@ class _Command:
     # with --units, parquet or jsonl writes one table of all inputs
     format: Literal["wav", "wav16", "wav24", "flac", "mp3", "ogg", "parquet", "jsonl"] = "wav"
     device: str | None = None  # device to run on, such as cpu, cuda:1 or mps (default: a CUDA GPU if there is one)
-
-
-@dataclass
-class Args(InferOptions, _Command):
-    """Inference."""
-
     dataset_config: str | None = None  # name of the configuration of a Hub dataset among the inputs
     dataset_split: str | None = None  # split of a Hub dataset among the inputs (default: test, or its only one)
     columns: list[str] = field(default_factory=list)  # audio=COLUMN, for a table with several columns of audio
     # more checkpoints, each of which is run on the result of the one before
-    then: list[str] = field(default_factory=list, kw_only=True)
+    then: list[str] = field(default_factory=list)
     # constant bit rate in kbit/s for --format mp3, such as 192 (default: a variable bit rate)
-    bitrate: int | None = field(default=None, kw_only=True)
+    bitrate: int | None = field(default=None)
     # also replace files that are not earlier results; an input is never replaced
     overwrite: bool = False
 
@@ -146,10 +141,36 @@ def plan_outputs(args: Args, reads_units: bool) -> dict[Path | Recording, Path]:
     return outputs
 
 
+def open_input(file: Path | Recording) -> Sound:
+    """Opens a file, or a table's cell."""
+    return open_sound(file) if isinstance(file, Path) else file.open(lambda message: warn(f"{file}: {message}"))
+
+
+def output_paths(job: Job, base: Path, kind: str) -> list[Path]:
+    """The files to write for one input. `base` is their path without an extension, and `kind` the --format."""
+    extension = "txt" if job.to_units else FORMATS[kind][0]
+    return [base / f"{stem}.{extension}" for stem in job.stems] or [Path(f"{base}.{extension}")]
+
+
+def write_result(job: Job, file: Path | Recording, paths: list[Path], args: Args) -> None:
+    if job.to_units:
+        return write_units(paths[0], job.to_units(open_input(file)))
+    if job.from_units and isinstance(file, Path) and file.suffix.lower() == ".txt":
+        source = result = job.from_units(file)
+    else:
+        source = open_input(file)
+        result = job.process(source)
+    seconds = source.stats.samples / source.rate  # measuring the result instead would run the model twice
+    result = with_progress_bar(result, seconds, Path(str(file)).name)
+    gain = write(paths, result, args.format, seconds, args.bitrate, marked=True)
+    if gain < 1:
+        warn(f"{file}: the result was scaled by {gain:.2f} to fit --format {args.format}; wav needs no scaling")
+
+
 def write_files(job: Job, args: Args) -> tuple[int, int]:
     """Writes each input's result. Returns the number of inputs that succeeded, and the number of all."""
     bases = plan_outputs(args, reads_units=job.from_units is not None)
-    outputs = {file: job.paths(base, args.format) for file, base in bases.items()}
+    outputs = {file: output_paths(job, base, args.format) for file, base in bases.items()}
     is_result = is_unit_file if job.to_units else is_marked
     require_replaceable(itertools.chain(*outputs.values()), is_result, args.overwrite, files_of(bases))
 
@@ -161,7 +182,7 @@ def write_files(job: Job, args: Args) -> tuple[int, int]:
     written = 0
     for file, paths in progress(outputs.items(), unit="file", disable=len(outputs) == 1):
         try:
-            job.run(file, paths, args.format, args.bitrate)
+            write_result(job, file, paths, args)
             written += 1
         except (UserError, OSError) as error:  # one bad file does not stop the others
             tqdm.write(f"error: {file}: {error}", file=sys.stderr)
@@ -192,12 +213,12 @@ def write_table(to_units: Callable[[Sound], np.ndarray], path: Path, args: Args)
     return written, len(bases)
 
 
-def main(args: Args) -> None:
+def main(args: Args, flags: Flags) -> None:
     require(args.bitrate is None or (args.format == "mp3" and args.bitrate > 0), "--bitrate is for --format mp3")
     writes_table = args.format in UNIT_TABLE_FORMATS
-    require(args.units or not writes_table, f"--format {args.format} is a table of unit ids: add --units")
-    stages = [load_checkpoint(name, args.device, args.network_file) for name in [args.checkpoint, *args.then]]
-    job = make_chained_job(stages, args)
+    require(flags["units"] or not writes_table, f"--format {args.format} is a table of unit ids: add --units")
+    stages = [load_checkpoint(name, args.device, flags["network_file"]) for name in [args.checkpoint, *args.then]]
+    job = build_job(stages, flags)
     if writes_table and job.to_units:
         require(not job.survey, f"--transpose auto_all does not go with --format {args.format}: use auto")
         destination = args.output_dir / f"units.{args.format}"
@@ -210,12 +231,10 @@ def main(args: Args) -> None:
         raise SystemExit(1)
 
 
-def parse_args(words: list[str] | None = None) -> Args:
-    parser = Parser(__doc__)
-    parser.add_arguments(Args, dest="args")
-    return parser.parse_args(words).args
+def parse_args(words: list[str] | None = None) -> tuple[Args, Flags]:
+    return parse_command(Args, "inference", __doc__, words)
 
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse_args())
+        main(*parse_args())

@@ -13,7 +13,7 @@ infer.py writes it. docs/scoring.md defines every score.
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,26 +24,26 @@ from common.checkpoint import locate, trained_on
 from common.data import Item, files_of, split_source
 from common.errors import UserError, listing, plain_errors, progress, require, warn
 from common.files import MARK, require_replaceable, write_text
-from common.flags import DataArgs, Parser
 from common.metrics import Scores
-from tasks import TASKS, base, make_test
 from tasks.alignment import describe_unequal_lengths
-from tasks.base import AudioModel, ScoreOptions
-from tasks.loading import load_checkpoint
-from tasks.released import resolve_checkpoint
+from tasks.contract import AudioModel
+from tasks.loading import load_checkpoint, resolve_checkpoint
+from tasks.registry import TASKS, Flags, parse_command, select, task_module, unread_flags
 from tasks.scoring import tables
 from tasks.scoring.comparison import Grouping, group_means, group_of, paired_differences, summarise
-from tasks.scoring.systems import OutputFolder, Scorer
+from tasks.scoring.quality import quality_test
+from tasks.scoring.systems import OutputFolder, ScoreOptions, Scorer, Test
 
 _QUALITY_METRICS = ("dnsmos", "mos")
 
 
-@dataclass
-class _Command(DataArgs):
+@dataclass(kw_only=True)
+class Args:
+    """Systems and results."""
+
     # the first system: a run folder, a model folder, a Hub id, or a folder of outputs
     checkpoint: str = flag(default="", positional=True, nargs=None, metavar="SYSTEM")
     json: Path | None = None  # also write the means, the differences and each file's scores to this JSON file
-    _: KW_ONLY
     overwrite: bool = False  # replace the --json file even if it does not hold earlier scores
     # more systems, to compare with the first
     others: list[str] = flag(default_factory=list, positional=True, nargs="*", metavar="SYSTEM")
@@ -52,11 +52,6 @@ class _Command(DataArgs):
     group_by: Grouping | None = None
     # Python file that defines a checkpoint's network, if that is your own; the file is imported, so it runs code
     network_file: Path | None = None
-
-
-@dataclass
-class Args(ScoreOptions, _Command):
-    """Scoring."""
 
 
 @dataclass
@@ -78,12 +73,12 @@ class _FileResult:
 _TEST_SET = "the test set"  # takes the place of a system's name when the item itself is at fault
 
 
-def _check_flags(args: Args) -> None:
-    unknown = [name for name in args.metrics if name not in _QUALITY_METRICS]
+def _check_flags(args: Args, options: ScoreOptions) -> None:
+    unknown = [name for name in options.metrics if name not in _QUALITY_METRICS]
     require(not unknown, f"--metrics takes {' and '.join(_QUALITY_METRICS)}, not {listing(unknown)}")
     require(args.task in (None, *TASKS), f"--task must be one of {', '.join(TASKS)}, not {args.task!r}")
     remedy = "a folder, a Hub dataset id, or demo. Without one, --metrics dnsmos mos scores folders of recordings"
-    require(args.dataset or args.metrics, f"--dataset is required: {remedy}")
+    require(options.dataset or options.metrics, f"--dataset is required: {remedy}")
     require(not (args.json and args.json.is_dir()), f"--json {args.json} is a folder: name a file")
 
 
@@ -97,21 +92,21 @@ def _is_output_folder(path: Path) -> bool:
     return False
 
 
-def _load_system(name: str, args: Args) -> _System:
+def _load_system(name: str, args: Args, options: ScoreOptions) -> _System:
     resolved = resolve_checkpoint(name)
     path = Path(resolved).expanduser()
     if _is_output_folder(path):
         folder = OutputFolder(path)
         require(folder, f"no model at {name}, and no outputs either: give a checkpoint, or a folder of audio files")
         return _System(name, folder, task=None, training_digests=set())
-    model, task = load_checkpoint(resolved, args.device, args.network_file)
+    model, task = load_checkpoint(resolved, options.device, args.network_file)
     return _System(name, model, task, trained_on(resolved))
 
 
-def _choose_task(systems: list[_System], args: Args) -> str | None:
+def _choose_task(systems: list[_System], args: Args, options: ScoreOptions) -> str | None:
     """The one task of all systems. None stands for folders of recordings that only --metrics scores."""
     tasks = {system.name: system.task for system in systems if system.task}
-    if not args.dataset:
+    if not options.dataset:
         require(not tasks, "--dataset is required: a folder, a Hub dataset id, or demo")
         return None
     if args.task:
@@ -122,7 +117,15 @@ def _choose_task(systems: list[_System], args: Args) -> str | None:
     return next(iter(tasks.values()))
 
 
-def _name_columns(systems: list[_System], test: base.Test) -> dict[str, Scorer]:
+def _make_test(systems: list[Any], task: str | None, flags: Flags) -> Test:
+    scoring = task_module(task, "scoring") if task else None
+    options_class = scoring.Options if scoring else ScoreOptions
+    for name in unread_flags(flags, [options_class], "scoring"):
+        warn(f"--{name} has no effect on {task or 'plain recordings'}")
+    return (scoring.make_test if scoring else quality_test)(systems, select(options_class, flags))
+
+
+def _name_columns(systems: list[_System], test: Test) -> dict[str, Scorer]:
     """The systems, then the baselines. A system whose name is taken is renamed with a number."""
     columns: dict[str, Scorer] = {}
     for number, (system, scorer) in enumerate(zip(systems, test.systems, strict=True), start=1):
@@ -147,7 +150,7 @@ def open_item(item: Item) -> dict[str, Sound]:
     return sounds
 
 
-def _score_item(item: Item, test: base.Test, systems: list[_System], columns: dict[str, Scorer]) -> _FileResult:
+def _score_item(item: Item, test: Test, systems: list[_System], columns: dict[str, Scorer]) -> _FileResult:
     """Scores an item in every column or in none, so that all means are over the same files."""
     try:
         originals = open_item(item)
@@ -178,7 +181,7 @@ def _describe_errors(result: _FileResult) -> str:
     return "; ".join(dict.fromkeys(result.errors.values()))
 
 
-def _print_counts(results: list[_FileResult], systems: list[_System], args: Args) -> None:
+def _print_counts(results: list[_FileResult], systems: list[_System], options: ScoreOptions) -> None:
     """Tells how many files were scored, which were not, and which a checkpoint has seen in training."""
     for system in systems:
         leaked = [result.item.name for result in results if system.name in result.trained_on_by]
@@ -187,7 +190,7 @@ def _print_counts(results: list[_FileResult], systems: list[_System], args: Args
             warn(f"{system.name} was trained on {count} of these files, so the scores flatter it: {listing(leaked)}")
 
     failed = [result for result in results if result.errors]
-    synthetic = " The demo audio is synthetic." if "demo" in args.dataset else ""
+    synthetic = " The demo audio is synthetic." if "demo" in options.dataset else ""
     print(f"{len(results) - len(failed)} files scored, {len(failed)} could not be.{synthetic}")
     for name, count in Counter(name for result in failed for name in result.errors).items():
         files = [result.item.name for result in failed if name in result.errors]
@@ -200,10 +203,10 @@ def _holds_scores(path: Path) -> bool:
         return f'"software": "{MARK}"'.encode() in file.read(100)
 
 
-def _input_files(items: list[Item], args: Args) -> Iterator[Path]:
+def _input_files(items: list[Item], args: Args, flags: Flags) -> Iterator[Path]:
     """The test audio, and all that the systems and data sets hold but earlier scores."""
     yield from files_of(recording for item in items for recording in item.parts.values())
-    for name in filter(None, [args.checkpoint, *args.others, *args.dataset, *args.judge_dataset, args.abx]):
+    for name in filter(None, [args.checkpoint, *args.others, *flags["dataset"], *flags["judge_dataset"], flags["abx"]]):
         path = Path(split_source(name)[0]).expanduser()
         yield from (file for file in [path, *path.rglob("*")] if file.is_file() and not _holds_scores(file))
 
@@ -226,17 +229,18 @@ def without_nan(value: Any) -> Any:
     return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 
-def main(args: Args) -> None:
-    _check_flags(args)
-    systems = [_load_system(name, args) for name in [args.checkpoint, *args.others]]
-    task = _choose_task(systems, args)
-    test = make_test([system.source for system in systems], task, args)
+def main(args: Args, flags: Flags) -> None:
+    options = select(ScoreOptions, flags)
+    _check_flags(args, options)
+    systems = [_load_system(name, args, options) for name in [args.checkpoint, *args.others]]
+    task = _choose_task(systems, args, options)
+    test = _make_test([system.source for system in systems], task, flags)
     for system in systems:
         if isinstance(system.source, OutputFolder):
             system.source.check(test.items)
     columns = _name_columns(systems, test)
     if args.json:
-        inputs = _input_files(test.items, args) if args.overwrite else ()  # no input has the mark
+        inputs = _input_files(test.items, args, flags) if args.overwrite else ()  # no input has the mark
         require_replaceable([args.json], _holds_scores, args.overwrite, inputs)
 
     results = []
@@ -247,7 +251,7 @@ def main(args: Args) -> None:
         results.append(result)
     scored = [result for result in results if not result.errors]
     require(scored, "no file could be scored")
-    _print_counts(results, systems, args)
+    _print_counts(results, systems, options)
 
     # The means of each column, with the scores that exist only for the whole set.
     rows = {name: [result.scores[name] for result in scored] for name in columns}
@@ -289,12 +293,10 @@ def main(args: Args) -> None:
         write_text(args.json, json.dumps(without_nan(content), indent=2) + "\n")
 
 
-def parse_args(words: list[str] | None = None) -> Args:
-    parser = Parser(__doc__)
-    parser.add_arguments(Args, dest="args")
-    return parser.parse_args(words).args
+def parse_args(words: list[str] | None = None) -> tuple[Args, Flags]:
+    return parse_command(Args, "scoring", __doc__, words)
 
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse_args())
+        main(*parse_args())

@@ -24,7 +24,7 @@ from common import checkpoint, data, gan, launch, metrics
 from common.audio import Sound
 from common.data import Batch, Example, Examples, Item
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse, require_positive, without_flag
+from common.flags import TrainArgs, require_positive, without_flag
 from common.gan import DiscriminatorOutputs
 from common.metrics import Scores
 from common.optim import make_optimizer
@@ -39,14 +39,12 @@ from models.discriminators import (
 from models.extender import Extender, ExtenderConfig
 from models.layers import power, stft
 from models.mdctgan import Mdct, MdctGAN, MdctGANConfig, with_magnitude
-from tasks import degrade
-from tasks.base import InferOptions, check_contract
+from tasks import degrade, parse
 from tasks.bwe import calls, sinc
-from tasks.bwe.inference import BandwidthExtender, bwe_job, extend
+from tasks.bwe.inference import BandwidthExtender, Options, extend, make_job
 from tasks.bwe.scoring import bandwidth_scores
 from tasks.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, clip_bandwidth, find_bandwidth
 from tasks.degrade.effects import Segment
-from tasks.released import resolve_checkpoint
 
 TASK = "bwe"
 VALID_SECONDS = 10
@@ -363,7 +361,6 @@ def main(args: Args) -> None:
     torch.backends.cudnn.benchmark = True  # every batch has the same shape, so the fastest kernels are worth finding
     if isinstance(args.model, MdctGANConfig):  # its attention knows only the training length, so inference uses it too
         args.model = replace(args.model, chunk_samples=args.segment_samples)
-    check_contract(args, BandwidthExtender)
 
     # Generator and discriminators. With no GAN loss, the dictionary of discriminators is empty.
     raw_model = checkpoint.build(args.network, args.model)
@@ -397,7 +394,7 @@ def main(args: Args) -> None:
         raw_model.eval()
         scores, samples = validate(raw_model, valid_items)
         raw_model.train()
-        job = bwe_job(raw_model, InferOptions(quiet=True))  # detects each preview's bandwidth, as infer.py does
+        job = make_job(raw_model, Options(quiet=True))  # detects each preview's bandwidth, as infer.py does
         samples |= run.previews(lambda narrow: {"extended": job.process(narrow)})
         run.keep_best(scores, samples, by="lsd", lowest=True)
 
@@ -448,4 +445,4 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse(TASK, PRESETS, __doc__, import_model=resolve_checkpoint))
+        main(parse(TASK, PRESETS, __doc__))

@@ -25,7 +25,7 @@ from common import checkpoint, data, launch, metrics
 from common.audio import SILENCE_RMS, Sound
 from common.data import Batch, Example, Examples, Item
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse, require_positive, warn_if_set, without_flag
+from common.flags import TrainArgs, require_positive, warn_if_set, without_flag
 from common.metrics import Scores
 from common.optim import make_optimizer
 from common.run import Run
@@ -33,15 +33,14 @@ from models.bandsplit import BandSplit, BandSplitConfig
 from models.dbaiat import DBAIAT, DBAIATConfig
 from models.layers import power, stft
 from models.live import LiveEnhancer, LiveEnhancerConfig
-from tasks.arrays import device_of
-from tasks.base import check_contract
+from tasks import parse
 from tasks.degrade.chain import Chain
 from tasks.enhance.data import reject_bad_pair, require_clean_only, require_pairs
 from tasks.enhance.degradations import degrade_batch, degraded_example, make_chain
 from tasks.enhance.inference import Enhancer, enhance
 from tasks.enhance.mixing import Mixer, mix_batch
 from tasks.enhance.scoring import speech_scores
-from tasks.released import resolve_checkpoint
+from tasks.inference import device_of
 
 TASK = "enhance"
 VALID_SECONDS = 15
@@ -321,7 +320,6 @@ def validate(raw_model: Enhancer, examples: list[Example], args: Args) -> tuple[
 
 def main(args: Args) -> None:
     accelerator = launch.start(args)
-    check_contract(args, Enhancer)
     rate = args.model.sample_rate
 
     # Model.
@@ -406,4 +404,4 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse(TASK, PRESETS, __doc__, import_model=resolve_checkpoint))
+        main(parse(TASK, PRESETS, __doc__))

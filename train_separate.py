@@ -25,16 +25,15 @@ from common.audio import SILENCE_RMS, Sound, write
 from common.checkpoint import MAX_BITS
 from common.data import Example, Examples, Item
 from common.errors import plain_errors, require, warn
-from common.flags import parse, require_positive, warn_if_set, without_flag
+from common.flags import require_positive, warn_if_set, without_flag
 from common.metrics import Scores
 from common.optim import EMA, make_optimizer, using_weights
 from common.run import Run, state
 from models.bandsplit import BandSplit, BandSplitConfig
 from models.hdemucs import HybridDemucs, HybridDemucsConfig
 from models.htdemucs import HTDemucs, HTDemucsConfig
+from tasks import parse
 from tasks.alignment import reject_unequal_lengths
-from tasks.base import check_contract
-from tasks.released import resolve_checkpoint
 from tasks.separate import merging, validation
 from tasks.separate.augment import AugmentArgs, augment
 from tasks.separate.data import check_mixture, mark_musdb_validation, require_stems
@@ -317,7 +316,6 @@ def main(args: Args) -> None:
     accelerator = launch.start(args)
     if isinstance(args.model, HTDemucsConfig):  # it knows only the training length, so inference uses it too
         args.model = replace(args.model, chunk_samples=args.segment_samples)
-    check_contract(args, Separator)
 
     # Data. --balance evens out the data sets, not the songs.
     songs, test_songs = load_data(args)
@@ -404,4 +402,4 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse(TASK, PRESETS, __doc__, import_model=resolve_checkpoint))
+        main(parse(TASK, PRESETS, __doc__))

@@ -25,7 +25,7 @@ from common import checkpoint, data, gan, launch, metrics
 from common.audio import Sound
 from common.data import Example, Examples, Item
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse, warn_if_set, without_flag
+from common.flags import TrainArgs, warn_if_set, without_flag
 from common.gan import DiscriminatorOutputs
 from common.metrics import Scores
 from common.optim import make_optimizer
@@ -37,8 +37,7 @@ from models.source_filter import SourceFilter, SourceFilterConfig
 from models.sovits import SoVits, SoVitsConfig
 from models.synthesiser import voiced_share
 from models.voices import HOP, Frames, Voices
-from tasks.base import check_contract
-from tasks.released import resolve_checkpoint
+from tasks import parse
 from tasks.svc.base_model import choose_base, load_initial_weights
 from tasks.svc.data import CachedFeatures, cache_features, feature_key, read_normalised, split_on_silence
 from tasks.svc.features import FeatureExtractors, frame_phases
@@ -362,7 +361,6 @@ def main(args: Args) -> None:
     # The singers' stored content frames are large buffers that never change, so DDP need not broadcast them.
     accelerator = launch.start(args, DistributedDataParallelKwargs(broadcast_buffers=False))
     torch.backends.cudnn.benchmark = True  # every batch has the same shape, so the fastest kernels are worth finding
-    check_contract(args, VoiceConverter)
     raw_model, extractors, phrases, cached = load_model_and_data(args, accelerator)
     examples = Examples(phrases.train, partial(make_example, cached=cached, args=args), args)
     if args.best_by == "stranger_distance":
@@ -444,4 +442,4 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse(TASK, PRESETS, __doc__, import_model=resolve_checkpoint))
+        main(parse(TASK, PRESETS, __doc__))

@@ -25,16 +25,15 @@ from common import checkpoint, data, launch, metrics
 from common.audio import Sound
 from common.data import Batch, Example, Examples, Item
 from common.errors import plain_errors, require
-from common.flags import TrainArgs, parse, require_positive, warn_if_set, without_flag
+from common.flags import TrainArgs, require_positive, warn_if_set, without_flag
 from common.metrics import Scores
 from common.optim import make_optimizer
 from common.run import MAX_SAMPLE_VOICES, SAMPLE_SECONDS, Run
 from models.fsq import FsqUnits, FsqUnitsConfig
 from models.pitched_units import FRAME_SIZES, PitchedUnits, PitchedUnitsConfig, sounding, voiced
 from models.vqvae import CLASSES, HOP, VQVAE, VQVAEConfig, mu_law
-from tasks.arrays import device_of
-from tasks.base import check_contract
-from tasks.released import resolve_checkpoint
+from tasks import parse
+from tasks.inference import device_of
 from tasks.vqvae.data import FrameCache, store_mean_pitches
 from tasks.vqvae.inference import UnitModel, convert
 from tasks.vqvae.scoring import unit_statistics
@@ -266,7 +265,6 @@ def validate(
 
 def main(args: Args) -> None:
     accelerator = launch.start(args)
-    check_contract(args, UnitModel)
 
     # Data. The model can speak only as its training speakers, so whole speakers are never held out.
     known_speakers = args.model.speakers if args.init_from else ()
@@ -327,4 +325,4 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse(TASK, PRESETS, __doc__, import_model=resolve_checkpoint))
+        main(parse(TASK, PRESETS, __doc__))

@@ -17,10 +17,8 @@ from common.audio import Sound, open_sound
 from common.checkpoint import load_model
 from common.data import audio_files
 from common.errors import plain_errors, require
-from tasks import make_job
-from tasks.base import InferOptions
 from tasks.bwe.scoring import bandwidth_scores, power_spectrum
-from tasks.job import Job
+from tasks.inference import Job, build_job
 
 PICTURE = Path(__file__).parents[1] / "docs/before_after.png"
 RAIN = "noise/rain_1-17367-A.ogg"
@@ -56,7 +54,7 @@ def draw_spectrograms(signals: dict[str, np.ndarray], picture: Path) -> None:
 
 def load_job(checkpoint: str) -> Job:
     model, task = load_model(checkpoint, models.networks())
-    return make_job(model, task, InferOptions(quiet=True))
+    return build_job([(model, task)], {"quiet": True})
 
 
 def score_chain(data: Path, picture: Path) -> None:

@@ -24,8 +24,7 @@ from common.audio import Sound
 from common.data import Batch
 from common.flags import parse
 from common.run import Run
-from tasks import TASKS
-from tasks.base import InferOptions
+from tasks.registry import select, task_module
 
 from . import clocks
 
@@ -156,7 +155,8 @@ def training(task: str, flags: str, seconds: float) -> tuple[Figures, Any]:
 
 def inference(task: str, network: Any, clip_seconds: float, seconds: float) -> float:
     """Returns inference speed as a multiple of real time, for all that infer.py does between decoding and writing."""
-    job = TASKS[task].make_job(network.eval(), InferOptions(speaker="alto"))
+    module = task_module(task, "inference")
+    job = module.make_job(network.eval(), select(module.Options, {"speaker": "alto"}))
     audio = clip(task, clip_seconds).read()
 
     def process_clip() -> None:

@@ -9,16 +9,15 @@ import torch
 
 from common.audio import MAX_CHANNELS, MAX_RATE, MIN_RATE, Sound
 from common.errors import UserError, require, warn
-from tasks import INFER_FLAGS, make_job
-from tasks.base import InferOptions, speaker_index
 from tasks.enhance.inference import check_strength
 from tasks.enhance.streaming import CausalEnhancer, Stream, require_causal, stream_delay
-from tasks.job import Job
+from tasks.inference import Job, build_job, speaker_index
 from tasks.loading import load_checkpoint
+from tasks.registry import default_flags
 from tasks.vqvae.inference import decode, with_fold_frames
 
 Audio = np.ndarray | torch.Tensor
-OPTIONS = [*INFER_FLAGS, "loudness"]
+OPTIONS = sorted(default_flags("inference").keys() - {"quiet", "network_file"})
 PCM = {"int16": (0, 2**15), "int32": (0, 2**31), "uint8": (128, 128)}  # each type's value of silence, and full scale
 
 
@@ -140,7 +139,7 @@ class Model:
         flags = self.options | as_flags(options)
         if flags.get("units") and "speaker" not in options:  # the speaker given to `load` is then for `decode`
             flags.pop("speaker", None)
-        return make_job(self.network, self.task, InferOptions(quiet=True, network_file=self.network_file, **flags))
+        return build_job([(self.network, self.task)], flags | {"quiet": True, "network_file": self.network_file})
 
     def __call__(self, audio: Audio, sample_rate: int, **options: Any) -> tuple[Any, float]:
         """The result and its sample rate. The result is float32, and an array or a tensor laid out as `audio` is.

@@ -1,17 +1,44 @@
-"""Loading a checkpoint whose network is one of the project's, or is defined in a file that the user names."""
+"""Loading a checkpoint. The network is the project's or the user's, and the weights may be a paper's released ones.
 
+Released weights, by name, Hub id or file, are converted once, into a cached model folder.
+"""
+
+import hashlib
 import importlib.util
 import sys
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+import torch
 from torch import nn
 
 import models
+from common import checkpoint, hub
 from common.checkpoint import load_model
-from common.errors import as_user_error, require
-from tasks.released import resolve_checkpoint
+from common.errors import UserError, as_user_error, first_line, require, warn
+from common.files import write_text
+from common.run import state
+from common.run.card import converted_card
+from common.run.state import part_path
+from models import convert
+from models.convert import Converted, demucs, mdctgan
+from models.hdemucs import BUNDLES
+
+VERSION = 1  # part of each cached folder's name; raise it when a converter's result changes
+
+
+def load_checkpoint(checkpoint: str, device: str | None = None, network_file: Path | None = None) -> tuple[Any, str]:
+    """The model, ready for inference, and its task. Classes in `network_file` go before the project's own."""
+    networks = models.networks()
+    if network_file:
+        file = network_file.expanduser().resolve()
+        require(file.is_file() and file.suffix == ".py", f"--network_file {network_file} is not a Python file")
+        networks |= _networks_in(file)
+    return load_model(resolve_checkpoint(checkpoint), networks, device)
 
 
 @cache
@@ -33,11 +60,120 @@ def _networks_in(file: Path) -> dict[str, type[nn.Module]]:
     return {kind.__name__: kind for kind in classes if issubclass(kind, nn.Module)}
 
 
-def load_checkpoint(checkpoint: str, device: str | None = None, network_file: Path | None = None) -> tuple[Any, str]:
-    """The model, ready for inference, and its task. Classes in `network_file` go before the project's own."""
-    networks = models.networks()
-    if network_file:
-        file = network_file.expanduser().resolve()
-        require(file.is_file() and file.suffix == ".py", f"--network_file {network_file} is not a Python file")
-        networks |= _networks_in(file)
-    return load_model(resolve_checkpoint(checkpoint), networks, device)
+def resolve_checkpoint(name: str) -> str:
+    """The model folder for a released name or file, or for a run's step_*.pt. Any other is returned as it is.
+
+    A local file or folder takes precedence over a released name, and only a name is ever downloaded.
+    """
+    path = Path(name).expanduser()
+    if path.is_file() and state.step_of(path) is not None:
+        return _convert_run_checkpoint(path)
+    if path.exists():
+        file = convert.main_file(path)
+        has_own_model = any((path / folder / checkpoint.WEIGHTS).exists() for folder in (".", "best", "last"))
+        if file is None or has_own_model:
+            return name
+        with _reporting_bad_file(name):
+            digest = _digest(file)
+        return _cached(f"{file.stem}-{digest}", file.name, partial(_convert_file, file, name))
+
+    base_name, at, revision = name.partition("@")
+    pin = at + revision  # empty, or @REVISION
+    for short_name, hub_id in demucs.HUB_IDS.items():
+        if base_name.casefold() in (short_name, hub_id.casefold()):
+            return _cached(short_name + pin, hub_id + pin, partial(_fetch_demucs, short_name, pin), hub_id)
+    if name in BUNDLES:
+        return _cached(name, f"torchaudio's {name}", partial(_fetch_bundle, name))
+    if base_name == mdctgan.HUB_ID or base_name.startswith(f"{mdctgan.HUB_ID}/"):
+        choices = [f"{mdctgan.HUB_ID}/{folder}" for folder in mdctgan.HUB_FOLDERS]
+        problem = "mdctGAN has a model each for 24, 16, 12 and 8 kHz input"
+        require(base_name in choices, f"{problem}: give {', '.join(choices)}")
+        folder = Path(base_name).name
+        return _cached(folder + pin, name, partial(_fetch_mdctgan, folder, pin), mdctgan.HUB_ID)
+    return name
+
+
+def _convert_run_checkpoint(file: Path) -> str:
+    """The cached model folder with the raw weights of a run's checkpoint, and its discriminator if it has one."""
+
+    def write(folder: Path) -> None:
+        saved = state.read(file)
+        if saved["parts"].get("critic"):
+            checkpoint.save_weights(part_path(folder, "critic"), saved["parts"]["critic"])
+        state.save_as_model(saved, folder, digests=file.parent.parent / "last" / checkpoint.TRAINED_ON)
+
+    with file.open("rb") as stream:
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()[:12]
+    return checkpoint.cached_model(f"{file.stem}-{digest}", write)
+
+
+@contextmanager
+def _reporting_bad_file(name: str) -> Iterator[None]:
+    """Turns what a converter raises for an unexpected file into a `UserError` about the checkpoint `name`."""
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"no model at {name}: it lacks {error}") from None
+    except ValueError as error:
+        raise UserError(f"no model at {name}: {first_line(error)}") from None
+    except (TypeError, AttributeError, IndexError, ArithmeticError, RuntimeError) as error:
+        raise UserError(f"no model at {name}: it is not laid out as a released file ({first_line(error)})") from None
+
+
+def _digest(file: Path) -> str:
+    """A hash of all that a conversion depends on: the files' content, and the factor in an mdctGAN folder's name."""
+    digest = hashlib.sha256(str(mdctgan.named_factor(file)).encode())
+    for path in convert.files_read(file):
+        with path.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()[:12]
+
+
+def _convert_file(file: Path, name: str) -> Converted:
+    with _reporting_bad_file(name):
+        return convert.convert(file)
+
+
+def _fetch_demucs(name: str, pin: str) -> Converted:
+    hub_id = demucs.HUB_IDS[name]
+    file = hub.download(hub_id + pin, [f"{name}.yaml", "*.safetensors"]) / f"{name}.yaml"
+    require(file.is_file(), f"{hub_id} on the Hub has no {file.name}: download its weights, and give that file")
+    return _convert_file(file, hub_id)
+
+
+def _fetch_mdctgan(folder: str, pin: str) -> Converted:
+    files = [f"{folder}/{mdctgan.GENERATOR_FILE}", f"{folder}/{mdctgan.DISCRIMINATOR_FILE}"]
+    file = hub.download(mdctgan.HUB_ID + pin, files) / files[0]
+    require(file.is_file(), f"{mdctgan.HUB_ID} on the Hub has no {files[0]}: download a generator, and give that file")
+    return _convert_file(file, f"{mdctgan.HUB_ID}/{folder}")
+
+
+def _fetch_bundle(name: str) -> Converted:
+    with as_user_error(f"{name} could not be fetched"):
+        return demucs.convert_bundle(name)
+
+
+def _cached(key: str, origin: str, fetch: Callable[[], Converted], hub_id: str | None = None) -> str:
+    """The cached model folder for `key`. `fetch` is called only if there is none yet, and `origin` names its source."""
+    name = f"{quote(key, safe='@')}-v{VERSION}" if hub_id else f"{key}-v{VERSION}"  # a revision may hold a slash
+    return checkpoint.cached_model(name, lambda folder: _save_converted(folder, fetch(), origin, hub_id))
+
+
+def _save_converted(folder: Path, converted: Converted, origin: str, hub_id: str | None) -> None:
+    """Checks that the weights fit their network, saves them as a model folder, and tells the user of their licence."""
+    with torch.random.fork_rng(devices=[]):  # whether the cache was filled must not change any later random draw
+        model = checkpoint.build(converted.network, converted.config)
+    checkpoint.load_weights(model, converted.weights, origin)
+
+    config = checkpoint.describe(converted.task, converted.network, converted.config)
+    config[checkpoint.LICENCE] = converted.licence
+    if hub_id:
+        config[checkpoint.CONVERTED_FROM] = hub_id
+    write_text(folder / checkpoint.CARD, converted_card(config, origin))
+    for name, weights in converted.parts.items():
+        checkpoint.save_weights(part_path(folder, name), weights)
+    checkpoint.save_model(folder, config, model.state_dict(), record={})
+
+    print(f"Converted {origin} to the model folder {folder}.\n{converted.licence}", file=sys.stderr)
+    for guess in converted.guesses:
+        warn(guess)

@@ -25,8 +25,8 @@ import score as score_script
 import train_bwe
 import train_enhance
 from common import data
-from common.flags import parse
 from common.run import Run, state
+from tasks import parse
 from tasks.enhance.mixing import mix_batch
 
 ROOT = Path(__file__).parents[1]
@@ -66,7 +66,7 @@ def words(task, folder, flags):
 
 def arguments(task, folder, flags=""):
     script = importlib.import_module(f"train_{task}")
-    return parse(task, script.PRESETS, None, words(task, folder, flags), getattr(script, "import_bundle", str))
+    return parse(task, script.PRESETS, None, words(task, folder, flags))
 
 
 def reset_accelerate():
@@ -143,12 +143,12 @@ def voice_flags(task):
 
 
 def infer(*flags):
-    infer_script.main(infer_script.parse_args(list(map(str, flags))))
+    infer_script.main(*infer_script.parse_args(list(map(str, flags))))
 
 
 def score(checkpoint, dataset, folder, *flags):
     flags = [checkpoint, "--dataset", dataset, "--json", folder / "scores.json", *flags]
-    score_script.main(score_script.parse_args(list(map(str, flags))))
+    score_script.main(*score_script.parse_args(list(map(str, flags))))
     return json.loads((folder / "scores.json").read_text())
 
 

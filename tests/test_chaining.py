@@ -11,7 +11,7 @@ from common.audio import Sound, resample
 from common.errors import UserError
 from models.extender import Extender
 from models.live import LiveEnhancer
-from tasks.loudness import integrated_loudness
+from tasks.inference import integrated_loudness
 
 FIXTURES = ROOT / "tests/fixtures"
 

@@ -4,28 +4,25 @@ import importlib
 import importlib.util
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from accelerate.state import AcceleratorState, GradientState
 from support import (
     ROOT,
-    arguments,
     assert_same,
     infer,
     launch_command,
     launch_environment,
     load,
     rows,
-    run_main,
     score,
     train,
     weights,
     words,
 )
 
-from common import checkpoint, data
+from common import checkpoint
 from common.errors import UserError
 from common.flags import parse
 from common.run import state
@@ -77,45 +74,6 @@ def test_a_loss_that_bypasses_the_prepared_model_stops_two_processes_at_the_firs
     assert result.returncode and "Finished" not in result.stdout
     assert "error: the processes' gradients differ" in result.stderr and "must call `model`" in result.stderr
     assert rows(tmp_path / "run") == []
-
-
-@pytest.mark.parametrize(
-    ("task", "member"),
-    [
-        ("enhance", "chunk_seconds"),
-        ("separate", "audio_channels"),
-        ("bwe", "hop"),
-        ("vqvae", "codes"),
-        ("svc", "infer"),
-    ],
-)
-def test_a_network_that_breaks_its_contract_is_refused_before_any_audio_is_read(task, member, tmp_path, monkeypatch):
-    args = arguments(task, tmp_path)
-
-    class Mine(args.network):
-        def __getattribute__(self, name):
-            if name == member and "built" in vars(self):
-                raise AttributeError(name)
-            return super().__getattribute__(name)
-
-        def __init__(self, config: type(args.model)):
-            super().__init__(config)
-            self.built = True
-
-    monkeypatch.setattr(data, "load", lambda *_, **__: pytest.fail("the audio was read"))
-    with pytest.raises(UserError, match=f"^Mine lacks {member}, which"):
-        run_main(task, replace(args, network=Mine))
-
-
-def test_a_network_whose_checkpoints_could_not_be_loaded_is_refused(tmp_path):
-    args = arguments("enhance", tmp_path)
-
-    class Mine(args.network):
-        def __init__(self, config):
-            super().__init__(config)
-
-    with pytest.raises(UserError, match="annotated with its dataclass"):
-        run_main("enhance", replace(args, network=Mine))
 
 
 def test_a_loop_may_log_numbers_and_whole_tensors(tmp_path, train_copy):

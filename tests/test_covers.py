@@ -140,7 +140,7 @@ def test_each_model_runs_once_even_if_the_cover_is_written_twice(song, shifts, t
 def test_a_cover_leaves_the_rests_as_they_were(tmp_path, monkeypatch):
     vocal = np.stack([with_bleed(1)] * 2)
     song = save(tmp_path / "song.wav", vocal + hiss(*vocal.shape), RATE)
-    monkeypatch.setattr("tasks.svc.job.load_vocal_separator", lambda *_: lambda song: Sound.of(vocal, RATE))
+    monkeypatch.setattr("tasks.svc.inference.load_vocal_separator", lambda *_: lambda song: Sound.of(vocal, RATE))
     changes = []
     for flags in ([], ["--gate", 0]):
         sing(song, "--separator", "perfect but for bleed", *flags, output_dir=tmp_path / "out")

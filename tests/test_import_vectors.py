@@ -26,8 +26,7 @@ from common.run import state
 from models import convert
 from models.discriminators import DiscriminatorDict, MultiScalePatchDiscriminator
 from models.vqvae import VQVAE
-from tasks.loading import load_checkpoint
-from tasks.released import resolve_checkpoint
+from tasks.loading import load_checkpoint, resolve_checkpoint
 
 HUB_FILES = {  # for each vector: the released name, its repository, and the file in it
     "hdemucs": ("hdemucs_mmi", "adefossez/Demucs-hdemucs_mmi", "75fc33f5"),

@@ -25,8 +25,7 @@ from models.vqvae import HOP, SILENCE, VQVAE, WARM_UP, VQVAEConfig, mu_law
 from package.api import Model
 from tasks.bwe import sinc
 from tasks.bwe.inference import extend
-from tasks.loading import load_checkpoint
-from tasks.released import resolve_checkpoint
+from tasks.loading import load_checkpoint, resolve_checkpoint
 
 SETTINGS = {"klass": TRANSFORMER, "segment": segment(8192), "t_layers": 2}
 TUNING = "--segment_seconds 0.1 --valid_seconds 0.1 --batch_size 1 --ema --slow_ema --repitch_share 0 --shift_seconds 0"

@@ -11,10 +11,10 @@ import pyarrow.parquet
 import pytest
 from support import ROOT, hiss, infer, load, save, score
 
+from common.audio import open_sound, write
 from common.errors import UserError
 from models.vqvae import VQVAE
-from tasks import make_job
-from tasks.base import InferOptions
+from tasks.inference import build_job
 from tasks.loading import load_checkpoint
 
 UNITS = ROOT / "tests/fixtures/fsq_units"
@@ -44,7 +44,7 @@ def read_table(path):
 def test_a_table_holds_the_units_of_every_readable_file(corpus, tmp_path, kind, capsys, monkeypatch):
     expected = units_of_text_files(corpus, tmp_path / "text")
     (corpus / "bob/bad.wav").write_text("not audio")
-    monkeypatch.setattr("tasks.unit_tables._ROWS_PER_GROUP", 2)
+    monkeypatch.setattr("tasks.unit_files._ROWS_PER_GROUP", 2)
     with pytest.raises(SystemExit, match="1"):
         infer(UNITS, corpus, "--units", "--format", kind, "--output_dir", tmp_path / "out")
     said = capsys.readouterr()
@@ -107,7 +107,7 @@ def test_fold_frames_chooses_the_folds_in_infer_and_in_score(folds, short_sets, 
 
 def test_fold_frames_leaves_the_loaded_model_as_it_is():
     model, task = load_checkpoint(str(PAPER))
-    make_job(model, task, InferOptions(speaker="alto", fold_frames=0))
+    build_job([(model, task)], {"speaker": "alto", "fold_frames": 0})
     assert model.config.fold_frames == 24
 
 
@@ -116,7 +116,7 @@ def test_one_pass_is_what_a_model_that_was_trained_without_folds_gives(tmp_path)
     clip = save(tmp_path / "a.wav", hiss(4160))
     infer(PAPER, clip, "--speaker", "alto", "--fold_frames", 0, "--output_dir", tmp_path / "out")
     model.config.fold_frames = 0
-    make_job(model, task, InferOptions(speaker="alto")).run(clip, [tmp_path / "expected.wav"], "wav")
+    write([tmp_path / "expected.wav"], build_job([(model, task)], {"speaker": "alto"}).process(open_sound(clip)), "wav")
     np.testing.assert_array_equal(load(tmp_path / "out/a.wav")[0], load(tmp_path / "expected.wav")[0])
 
 

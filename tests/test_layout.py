@@ -10,7 +10,7 @@ import common
 import models
 from common.args import as_flags
 from common.flags import parse
-from tasks import TASKS
+from tasks.registry import TASKS
 
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
 TRAINING_SCRIPTS = sorted(name for name in SCRIPTS if name.startswith("train_"))

@@ -16,7 +16,7 @@ from common.errors import UserError
 from common.flags import parse
 from common.run import samples, state
 from models.bandsplit import BandSplit
-from tasks.released import resolve_checkpoint
+from tasks.loading import resolve_checkpoint
 
 FIXTURES = ROOT / "tests/fixtures"
 SOURCE = FIXTURES / "input.wav"

@@ -174,6 +174,6 @@ def test_numbering_inputs_of_one_name_tries_each_number_once(tmp_path, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(infer_script.itertools, "count", lambda start: (tried.append(n) or n for n in numbers(start)))
         takes = [str(save(tmp_path / f"{index}/a.wav", hiss(10))) for index in range(20)]
-        args = infer_script.parse_args([str(ENHANCER), *takes, "--output_dir", str(tmp_path)])
+        args, _ = infer_script.parse_args([str(ENHANCER), *takes, "--output_dir", str(tmp_path)])
         assert len(set(infer_script.plan_outputs(args, False).values())) == 20
     assert tried == list(range(2, 21))

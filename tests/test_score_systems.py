@@ -32,7 +32,7 @@ def without_extra(monkeypatch):
 @pytest.fixture
 def score(tmp_path):
     def run(*words):
-        score_script.main(score_script.parse_args([*map(str, words), "--json", str(tmp_path / "scores.json")]))
+        score_script.main(*score_script.parse_args([*map(str, words), "--json", str(tmp_path / "scores.json")]))
         return json.loads((tmp_path / "scores.json").read_text())
 
     return run
@@ -224,7 +224,6 @@ def test_a_bad_item_file(score, voices, item_file, old, new, message):
         ("{enhancer} --dataset {voices}", "no clean references.*--metrics"),
         ("{enhancer} --dataset {set} --metrics utmos", "takes dnsmos and mos, not utmos"),
         ("{enhancer} --dataset {set} --metrics dnsmos", r'-r requirements-metrics.txt.*pip install "\.\[metrics\]"'),
-        ("{enhancer} --dataset {set} --abx a.item", "--abx does not apply"),
         ("{enhancer} --dataset {set} --group_by colour", "--group_by"),
         ("{set}/noisy --task separate --dataset {set} --metrics mos", "--metrics does not apply"),
         ("{set}/noisy --task enhance --dataset {set} {set}", "several test files would have the output"),

@@ -13,7 +13,7 @@ from support import ROOT, arguments, hiss, infer, load, save, score, train
 from common.errors import UserError, plain_errors
 from common.flags import parse
 from package.api import Model
-from tasks.base import speaker_index
+from tasks.inference import speaker_index
 from train_vqvae import PRESETS
 
 ENHANCER = ROOT / "tests/fixtures/band_split"

@@ -1,20 +1,21 @@
 """Extending the bandwidth of a recording of any length. Axes: B batch, C channels, T samples."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from common.audio import Blocks, Sound
 from common.errors import require
-from tasks.arrays import infer_array
-from tasks.base import AudioModel, Config, InferOptions
 from tasks.bwe import sinc
 from tasks.bwe.mixed import lower_bandwidths, where_missing
 from tasks.chunks import overlap_add
+from tasks.contract import AudioModel, Config
 from tasks.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
-from tasks.job import Job
+from tasks.inference import InferOptions, Job, infer_array
 from tasks.scoring.streams import stacked
 
 _FULL_BAND_SHARE = 0.73  # fraction of the model's Nyquist frequency above which a bandwidth counts as full
@@ -43,6 +44,21 @@ class BandwidthExtender(AudioModel, Protocol):
 
         Below `keep` Hz the input passes unchanged, except that missing bass may be added.
         """
+
+
+CONTRACT = BandwidthExtender
+
+
+def trial(model: BandwidthExtender, samples: int) -> tuple[Tensor, tuple[int, ...]]:
+    """The network's output for a clip of noise, and the shape that it should have."""
+    return model.infer(0.1 * torch.randn(1, 1, samples), keep=model.config.sample_rate / 8), (1, 1, samples)
+
+
+@dataclass(kw_only=True)
+class Options(InferOptions):
+    """Bandwidth extension."""
+
+    input_rate: int | None = None  # treat the input as if recorded at this sample rate (default: detected)
 
 
 def is_full_band(model: BandwidthExtender, bandwidth: float) -> bool:
@@ -105,7 +121,7 @@ def extend_from_each(model: BandwidthExtender, sound: Sound, bandwidths: list[fl
     return extend(model, sound, overall)
 
 
-def bwe_job(model: BandwidthExtender, args: InferOptions) -> Job:
+def make_job(model: BandwidthExtender, args: Options) -> Job:
     """Builds the job that extends each input from its detected bandwidth, or from the one that --input_rate gives."""
     min_rate = 2 * MIN_BANDWIDTH
     require(args.input_rate is None or args.input_rate >= min_rate, f"--input_rate must be at least {min_rate}")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
@@ -11,17 +12,23 @@ from common.audio import Sound, pad_or_trim
 from common.data import Item, find
 from common.errors import require, warn
 from common.metrics import PESQ_SECONDS, Scores, energy, energy_ratio_db, mean, pesq
-from tasks.base import ScoreOptions, Test
 from tasks.bwe.envelope import HeldOutEnvelopes, extend_with_envelope
 from tasks.bwe.inference import BandwidthExtender, detect_bandwidths, extend_from_each
 from tasks.degrade.bandwidth import MIN_BANDWIDTH
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.streams import equal_pieces, frames, spooled, stacked
-from tasks.scoring.systems import OutputFolder, Scorer, Sounds, networks_among, scoring_device
+from tasks.scoring.systems import OutputFolder, ScoreOptions, Scorer, Sounds, Test, networks_among, scoring_device
 from tasks.scoring.waveform import segment_window, segmental_snr, worst_if_silent
 
 _HOP = 512
 _DEFAULT_RATE = 48000  # the rate at which folders are scored when no checkpoint sets one
+
+
+@dataclass(kw_only=True)
+class Options(ScoreOptions):
+    """Bandwidth extension."""
+
+    input_rate: int = 16000  # sample rate to which the test files are reduced before they are extended
 
 
 def _power(framed: np.ndarray, window: np.ndarray) -> np.ndarray:
@@ -103,7 +110,7 @@ def _extended(system: BandwidthExtender | OutputFolder, item: Item, sounds: Soun
     return extend_from_each(system, narrow, detect_bandwidths(system, narrow))
 
 
-def bwe_test(systems: Sequence[BandwidthExtender | OutputFolder], args: ScoreOptions) -> Test:
+def make_test(systems: Sequence[BandwidthExtender | OutputFolder], args: Options) -> Test:
     """Reduces each file to --input_rate, and compares its extension with the original."""
     networks = networks_among(systems)
     rate = networks[0].config.sample_rate if networks else _DEFAULT_RATE

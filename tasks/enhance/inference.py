@@ -1,19 +1,20 @@
 """Denoising a recording of any length, sample rate and channel count."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
 import numpy as np
 import scipy
+import torch
 from torch import Tensor
 
 from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, resample
 from common.errors import require
-from tasks.arrays import infer_channels, to_model_rate
-from tasks.base import AudioModel, InferOptions
 from tasks.chunks import overlap_add
+from tasks.contract import AudioModel
 from tasks.enhance.streaming import CausalEnhancer, Stream
-from tasks.job import Job
+from tasks.inference import InferOptions, Job, infer_channels, to_model_rate
 
 
 class Enhancer(AudioModel, Protocol):
@@ -25,6 +26,21 @@ class Enhancer(AudioModel, Protocol):
 
     def infer(self, wave: Tensor) -> Tensor:
         """Noisy speech (B, C, T), at about unit RMS, to clean speech (B, 1, C, T)."""
+
+
+CONTRACT = Enhancer
+
+
+def trial(model: Enhancer, samples: int) -> tuple[Tensor, tuple[int, ...]]:
+    """The network's output for a clip of noise, and the shape that it should have."""
+    return model.infer(torch.randn(1, model.audio_channels, samples)), (1, 1, model.audio_channels, samples)
+
+
+@dataclass(kw_only=True)
+class Options(InferOptions):
+    """Speech enhancement."""
+
+    strength: float = 1.0  # share of the denoised signal in the result, 0 to 1; 0.9 lowers noise by at most 20 dB
 
 
 def enhance(model: Enhancer, sound: Sound, strength: float = 1.0) -> Sound:
@@ -101,7 +117,7 @@ def check_strength(strength: float) -> None:
     require(0 <= strength <= 1, f"--strength must lie between 0 and 1, not {strength}")
 
 
-def enhance_job(model: Enhancer, args: InferOptions) -> Job:
+def make_job(model: Enhancer, args: Options) -> Job:
     """Builds the job that denoises each input."""
     check_strength(args.strength)
     return Job(partial(enhance, model, strength=args.strength))

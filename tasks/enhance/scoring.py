@@ -1,6 +1,7 @@
 """Scores of enhanced speech."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -9,16 +10,20 @@ from common.audio import Sound, pad_or_trim, resample
 from common.data import Item, find
 from common.errors import require
 from common.metrics import Scores, pesq, si_sdr, stoi
-from tasks.base import ScoreOptions, Test
 from tasks.enhance.composite import composite_scores
 from tasks.enhance.data import describe_dead_half, describe_misalignment, require_pairs
 from tasks.enhance.inference import Enhancer, enhance
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.streams import spooled
-from tasks.scoring.systems import OutputFolder, Scorer, Sounds, scoring_device
+from tasks.scoring.systems import OutputFolder, ScoreOptions, Scorer, Sounds, Test, scoring_device
 from tasks.scoring.waveform import worst_if_silent
 
 _RATE = 16000  # the sample rate at which all of these scores are defined
+
+
+@dataclass(kw_only=True)
+class Options(ScoreOptions):
+    """Speech enhancement."""
 
 
 def speech_scores(clean: np.ndarray, estimate: np.ndarray, rate: int, full: bool = True) -> Scores:
@@ -36,7 +41,7 @@ def _read(sound: Sound) -> np.ndarray:
     return sound.to(_RATE, 1).read()[0]
 
 
-def _find_items(args: ScoreOptions) -> list[Item]:
+def _find_items(args: Options) -> list[Item]:
     """Pairs of clean and noisy speech, or with --metrics also recordings that have no clean reference."""
     has_one_column = any(column.startswith("audio=") for column in args.columns)
     items = find(args.dataset, "speech" if has_one_column else "pairs", args, "test")
@@ -65,7 +70,7 @@ def _enhanced(system: Enhancer | OutputFolder, item: Item, sounds: Sounds) -> So
     return system.open(item, sounds["noisy"], aligned=True)
 
 
-def enhance_test(systems: Sequence[Enhancer | OutputFolder], args: ScoreOptions) -> Test:
+def make_test(systems: Sequence[Enhancer | OutputFolder], args: Options) -> Test:
     """Compares each system's output with the clean speech. The baseline is the noisy input."""
     items = _find_items(args)
     quality = QualityEstimators(args.metrics, scoring_device(args.device))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from common.errors import UserError
-from tasks.arrays import device_of
-from tasks.base import AudioModel
+from tasks.contract import AudioModel
+from tasks.inference import device_of
 
 
 @runtime_checkable

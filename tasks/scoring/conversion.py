@@ -1,20 +1,46 @@
 """What the scoring of speech conversion and of singing conversion share."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from common.audio import Sound
-from common.data import Item
+from common.data import Item, match_name, match_speakers
 from common.errors import listing, require, warn
 from common.metrics import Scores
 from tasks.scoring.neural import MissingExtraError, SpeakerSimilarity
 from tasks.scoring.streams import spooled
-from tasks.scoring.systems import OutputFolder
+from tasks.scoring.systems import OutputFolder, ScoreOptions
 from tasks.scoring.voice import SCORING_RATE
 
 Similarity = Callable[[np.ndarray, np.ndarray, str], Scores]  # takes the source, its conversion and the target's name
+
+
+@dataclass(kw_only=True)
+class ConversionOptions(ScoreOptions):
+    """Voice conversion, of speech and of singing."""
+
+    speaker: str | None = None  # convert every file to this one voice, as infer.py does
+    speakers: list[str] = field(default_factory=list)  # convert only among these speakers
+    # real audio of the target speakers, for speaker similarity (default: the first half of each test file)
+    judge_dataset: list[str] = field(default_factory=list)
+    # a CTC or Whisper ASR model, or none
+    # (default: facebook/wav2vec2-base-960h for speech, openai/whisper-base for singing)
+    recogniser: str | None = None
+
+
+_Options = TypeVar("_Options", bound=ConversionOptions)
+
+
+def match_spellings(items: Sequence[Item], args: _Options, voices: Sequence[str]) -> _Options:
+    """Spells accents in the items' speakers (in place) and in the flags as the networks' `voices` do."""
+    match_speakers(items, voices)
+    names = [*voices, *{item.group for item in items}]
+    speaker = match_name(args.speaker, names) if args.speaker else None
+    return replace(args, speaker=speaker, speakers=[match_name(name, names) for name in args.speakers])
 
 
 def read_for_scoring(sound: Sound) -> np.ndarray:

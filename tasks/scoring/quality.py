@@ -7,9 +7,8 @@ from common.audio import Sound
 from common.data import Item, folder_items
 from common.errors import require
 from common.metrics import Scores
-from tasks.base import ScoreOptions, Test
 from tasks.scoring.neural import QualityEstimators
-from tasks.scoring.systems import OutputFolder, Scorer, Sounds, scoring_device
+from tasks.scoring.systems import OutputFolder, ScoreOptions, Scorer, Sounds, Test, scoring_device
 
 
 def _open(folder: OutputFolder, item: Item, sounds: Sounds) -> Sound:

@@ -3,27 +3,34 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
 from common.audio import Sound, open_sound
-from common.data import EXTENSIONS, SLACK_SECONDS, Item, audio_files, match_name, match_speakers, normalise_name
+from common.data import EXTENSIONS, SLACK_SECONDS, Item, audio_files, normalise_name
 from common.errors import UserError, as_user_error, listing, require
+from common.flags import DataArgs
 from common.metrics import Scores
 from tasks.alignment import describe_delay
 from tasks.scoring.streams import pieces
-
-if TYPE_CHECKING:
-    from tasks.base import ScoreOptions
 
 Sounds = dict[str, Sound]  # one item's audio by role, such as clean and noisy
 _Output = TypeVar("_Output")
 _Model = TypeVar("_Model")
 _ALIGNMENT_SECONDS = 10  # length of the start of an output on which its alignment is checked
 _INPUT_ROLES = ("noisy", "mixture", "audio")  # the part of an item that a user gives to infer.py
+
+
+@dataclass(kw_only=True)
+class ScoreOptions(DataArgs):
+    """Scoring, for every task."""
+
+    device: str | None = None  # device to run on, such as cpu, cuda:1 or mps (default: a CUDA GPU if there is one)
+    # speech quality estimates to add, which need no reference: dnsmos, mos or both (needs requirements-metrics.txt)
+    metrics: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -33,6 +40,18 @@ class Scorer(Generic[_Output]):
     output: Callable[[Item, Sounds], _Output]  # runs the network or opens the file, or raises UserError
     score: Callable[[Item, Sounds, _Output], Scores]
     pooled: Callable[[], Scores] = dict  # scores that exist only for the whole set, such as the bitrate
+
+
+@dataclass
+class Test:
+    """A task's test set, and how each system and each baseline is scored on it."""
+
+    items: list[Item]
+    systems: list[Scorer]  # in the order of the command line
+    baselines: dict[str, Scorer]  # by column name; the first is the JSON's `baseline`
+    # Checks an item's sounds, and derives from them the inputs and references that all scorers are given.
+    prepare: Callable[[dict[str, Sound]], dict[str, Sound]] = lambda sounds: sounds
+    overall: Callable[[list[Scores]], Scores] = lambda rows: {}  # statistics of one column other than its means
 
 
 def _output_names(item: Item) -> list[str]:
@@ -108,14 +127,6 @@ class OutputFolder:
 
 def networks_among(systems: Sequence[_Model | OutputFolder]) -> list[_Model]:
     return [system for system in systems if not isinstance(system, OutputFolder)]
-
-
-def match_spellings(items: Sequence[Item], args: "ScoreOptions", voices: Sequence[str]) -> "ScoreOptions":
-    """Spells accents in the items' speakers (in place) and in the flags as the networks' `voices` do."""
-    match_speakers(items, voices)
-    names = [*voices, *{item.group for item in items}]
-    speaker = match_name(args.speaker, names) if args.speaker else None
-    return replace(args, speaker=speaker, speakers=[match_name(name, names) for name in args.speakers])
 
 
 def scoring_device(name: str | None) -> torch.device:

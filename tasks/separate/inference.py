@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -13,10 +14,9 @@ from torch import Tensor
 from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, resample
 from common.errors import require, warn
 from common.launch import has_bf16
-from tasks.arrays import device_of, infer_channels, to_model_rate
-from tasks.base import AudioModel, Config, InferOptions
 from tasks.chunks import overlap_add
-from tasks.job import Job
+from tasks.contract import AudioModel, Config
+from tasks.inference import InferOptions, Job, device_of, infer_channels, to_model_rate
 
 
 class SeparatorConfig(Config, Protocol):
@@ -50,6 +50,26 @@ class Separator(AudioModel, Protocol):
 
     def source_axes(self) -> dict[str, int]:
         """For --init_from only: the name of each tensor that holds one slice per source, and the axis."""
+
+
+CONTRACT = Separator
+
+
+def trial(model: Separator, samples: int) -> tuple[Tensor, tuple[int, ...]]:
+    """The network's output for a clip of noise, and the shape that it should have."""
+    mixture = torch.randn(1, model.audio_channels, samples)
+    return model.infer(mixture), (1, len(model.config.sources), model.audio_channels, samples)
+
+
+@dataclass(kw_only=True)
+class Options(InferOptions):
+    """Music source separation."""
+
+    two_stems: str | None = None  # write only this stem, and the sum of the others
+    shifts: int = 1  # average this many passes, each with a different small delay
+    overlap: float = 0.25  # fraction by which consecutive chunks overlap
+    batch_size: int = 4  # number of chunks that are processed at once
+    bf16: bool = False  # compute in bfloat16 where the hardware has it, which is faster and slightly less exact
 
 
 def check_separation(shifts: int, overlap: float, batch_size: int = 1) -> None:
@@ -138,7 +158,7 @@ def two_stems(stems: Sound, sources: int, chosen: int) -> Sound:
     return Sound(stems.rate, 2 * channels_per_stem, blocks)
 
 
-def separate_job(model: Separator, args: InferOptions) -> Job:
+def make_job(model: Separator, args: Options) -> Job:
     """Builds the job that writes a file for each stem, or with --two_stems, for one stem and the sum of the rest."""
     sources = model.config.sources
     # The names come from the checkpoint and become file names, so they must not lead out of the output folder.

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -12,12 +13,20 @@ from common.data import SLACK_SECONDS, Item, find
 from common.errors import require, warn
 from common.metrics import Scores, energy, mean, ratio_db
 from tasks.alignment import describe_unequal_lengths
-from tasks.base import ScoreOptions, Test
 from tasks.scoring.streams import pieces, stacked
-from tasks.scoring.systems import OutputFolder, Scorer, Sounds, networks_among
+from tasks.scoring.systems import OutputFolder, ScoreOptions, Scorer, Sounds, Test, networks_among
 from tasks.separate.data import CHECKED_SECONDS, describe_shift, describe_wrong_sum, require_stems
 from tasks.separate.inference import Separator, check_separation, separate
 from tasks.separate.merging import merge_stems
+
+
+@dataclass(kw_only=True)
+class Options(ScoreOptions):
+    """Music source separation."""
+
+    shifts: int = 1  # average this many passes, each with a different small delay
+    overlap: float = 0.25  # fraction by which consecutive chunks overlap
+    museval: bool = False  # also report museval's SDR
 
 
 def _median(values: Sequence[float]) -> float:
@@ -141,7 +150,7 @@ def _open_stems(folder: OutputFolder, names: Sequence[str], item: Item, sounds: 
     return estimates
 
 
-def _separated(model: Separator, names: Sequence[str], args: ScoreOptions, item: Item, sounds: Sounds) -> Sound:
+def _separated(model: Separator, names: Sequence[str], args: Options, item: Item, sounds: Sounds) -> Sound:
     """The model's stems in the order of `names`, which may not be its own."""
     stems = separate(model, sounds["mixture"], args.shifts, args.overlap)
     order = [model.config.sources.index(name) for name in names]
@@ -168,9 +177,10 @@ def _equal_shares(item: Item, sounds: Sounds) -> Sound:
     return Sound(mixture.rate, sources * mixture.channels, blocks)
 
 
-def separate_test(systems: Sequence[Separator | OutputFolder], args: ScoreOptions) -> Test:
+def make_test(systems: Sequence[Separator | OutputFolder], args: Options) -> Test:
     """Compares each system's stems with the true ones. The sources are the first checkpoint's, or else the set's."""
     check_separation(args.shifts, args.overlap)
+    require(not args.metrics, "--metrics does not apply to separate: its estimates are for speech")
     networks = networks_among(systems)
     items = find(args.dataset, "songs", args, "test")
     wanted = networks[0].config.sources if networks else ()

@@ -1,7 +1,6 @@
 """Singing voice conversion: resynthesising a vocal in another singer's voice.
 
 inference.py   the `VoiceConverter` contract, and converting a vocal of any length
-job.py         infer.py's flags for this task, and what it does with each input
 gate.py        silencing the rests of a vocal, for --gate
 cover.py       separating a song's vocal, and mixing its conversion back in, for --separator
 features.py    extracting F0, loudness and content features, for training and inference alike

@@ -8,11 +8,10 @@ import numpy as np
 
 from common.audio import SILENCE_RMS, Blocks, Sound
 from common.errors import require
-from tasks.base import InferOptions
-from tasks.job import Job, with_progress_bar
+from tasks.inference import InferOptions, Job, with_progress_bar
 from tasks.loading import load_checkpoint
+from tasks.registry import select, task_module
 from tasks.scoring.streams import spooled, stacked
-from tasks.separate.inference import separate_job
 from tasks.svc.gate import gated
 
 DEFAULT_GATE = 30.0  # --gate for a separated vocal, in dB
@@ -23,11 +22,13 @@ def load_vocal_separator(checkpoint: str, device: str, args: InferOptions) -> Ca
     """Loads --separator, and returns a function from a song to its vocal."""
     model, task = load_checkpoint(fspath(checkpoint), device, args.network_file)
     require(task == "separate", f"--separator must be a model that separates music, but {checkpoint} is for {task}")
-    stem = args.two_stems or "vocals"
+    separation = task_module(task, "inference")
+    options = select(separation.Options, args.all_flags)
+    stem = options.two_stems or "vocals"
     sources = model.config.sources
     remedy = f"name the one that holds the voice as --two_stems, from {', '.join(sources)}"
     require(stem in sources, f"--separator {checkpoint} has no stem called {stem}: {remedy}")
-    separate = separate_job(model, replace(args, two_stems=stem)).process
+    separate = separation.make_job(model, replace(options, two_stems=stem)).process
 
     def separate_vocal(song: Sound) -> Sound:
         vocal_and_rest = separate(song)
@@ -56,9 +57,11 @@ def remix(song: Sound, vocal: Sound, converted: Sound, keep_parts: bool) -> Soun
     return Sound(song.rate, song.channels * (len(PARTS) if keep_parts else 1), blocks)
 
 
-def cover_job(separate_vocal: Callable[[Sound], Sound], convert: Callable[[Sound], Sound], args: InferOptions) -> Job:
+def cover_job(
+    separate_vocal: Callable[[Sound], Sound], convert: Callable[[Sound], Sound], gate: float | None, keep_parts: bool
+) -> Job:
     """Builds the job that covers each song. Each model runs once, and its result waits in a temporary file."""
-    gate = DEFAULT_GATE if args.gate is None else args.gate
+    gate = DEFAULT_GATE if gate is None else gate
 
     def process(song: Sound) -> Sound:
         seconds = song.stats.samples / song.rate
@@ -66,6 +69,6 @@ def cover_job(separate_vocal: Callable[[Sound], Sound], convert: Callable[[Sound
         if gate:
             vocal = gated(vocal, gate)
         converted = spooled(with_progress_bar(convert(vocal), seconds, "Converting"))
-        return remix(song, vocal, converted, args.keep_parts)
+        return remix(song, vocal, converted, keep_parts)
 
-    return Job(process, stems=PARTS if args.keep_parts else ())
+    return Job(process, stems=PARTS if keep_parts else ())

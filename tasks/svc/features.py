@@ -17,7 +17,7 @@ from common.launch import has_bf16
 from models import features
 from models.singer import SingerConfig
 from models.voices import VoiceConfig
-from tasks.arrays import device_of
+from tasks.inference import device_of
 
 if TYPE_CHECKING:
     from tasks.svc.inference import VoiceConverter

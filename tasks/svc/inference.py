@@ -2,20 +2,24 @@
 
 import itertools
 import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from common.audio import Blocks, Sound
 from common.errors import require
 from models.analysis import analyse
 from models.singer import SingerConfig
 from models.voices import Frames, VoiceConfig, Voices
-from tasks.arrays import device_of
-from tasks.base import AudioModel
 from tasks.chunks import overlap_add
+from tasks.contract import AudioModel
+from tasks.inference import Job, VoiceOptions, device_of, speaker_index
+from tasks.svc.cover import cover_job, load_vocal_separator
 from tasks.svc.features import (
     FeatureExtractors,
     extract_content,
@@ -26,7 +30,9 @@ from tasks.svc.features import (
     normalising_gain,
     with_gain,
 )
+from tasks.svc.gate import gated
 
+MAX_SEMITONES = 36  # largest --transpose, up or down
 OVERLAP_FRAMES = 128  # frames by which consecutive chunks overlap, which gives each chunk context
 FADE_FRAMES = 16  # length of the cross-fade in the middle of that overlap
 # A model's `chunk_seconds` is counted at this sample rate, whatever its own. A chunk is thus a fixed number of frames,
@@ -62,6 +68,33 @@ class PredictsPitch(Protocol):
 
     def own_f0(self, frames: Frames) -> Tensor:
         """The F0 in Hz, (B, N), at which the singer would say this content."""
+
+
+CONTRACT = VoiceConverter
+
+
+@dataclass(kw_only=True)
+class Options(VoiceOptions):
+    """Singing voice conversion."""
+
+    # pitch shift in semitones; or whole octaves into the singer's range, which auto chooses for each input and
+    # auto_all once for all inputs
+    transpose: str = "0"
+    # weight of kNN-VC matching, from 0 to 1; higher sounds more like the singer and is less intelligible
+    # (default: the model's own setting)
+    blend: float | None = None
+    auto_f0: bool = False  # paper preset: let the model predict F0; meant for speech, as it detunes a song
+    noise_scale: float | None = None  # paper preset: sampling temperature of the prior (default: 0.4)
+    content_model: str | None = None  # Hub id or folder of the model's content encoder, if it has moved
+    # silence the vocal wherever it is this many dB below the singing, so that bleed in the rests is not sung;
+    # 0 turns the gate off (default: 30 with --separator, and otherwise off)
+    gate: float | None = None
+    # checkpoint of a music separator, with which each input is a song whose vocal is replaced; separation's flags apply
+    separator: str | None = None
+    keep_parts: bool = False  # with --separator: write a folder with the cover, both vocals and the accompaniment
+
+    def helper_tasks(self) -> list[str]:
+        return ["separate"] if self.separator else []
 
 
 class AnalysedVocal:
@@ -186,7 +219,7 @@ class _OutputPitch:
 
 
 def _predict_f0(model: VoiceConverter, frames: Frames) -> np.ndarray:
-    """The F0 (N,) in Hz that a model predicts for a batch of one. `svc_job` refuses --auto_f0 for one that cannot."""
+    """The F0 (N,) in Hz that a model predicts for a batch of one. `make_job` refuses --auto_f0 for one that cannot."""
     return cast(PredictsPitch, model).own_f0(frames)[0].cpu().numpy()
 
 
@@ -220,3 +253,111 @@ def match_loudness(audio: np.ndarray, target_rms: np.ndarray, hop: int) -> np.nd
     frame_gains = np.sqrt(np.minimum(power_ratio, 100))
     sample_gains = np.interp(np.arange(audio.shape[1]) / hop, np.arange(len(frame_gains)), frame_gains)
     return audio * sample_gains.astype(np.float32)
+
+
+def parse_conversion_flags(text: str, blend: float | None) -> float | None:
+    """Checks --transpose (`text`) and --blend, and returns the transposition in semitones, or None for `auto`."""
+    require(blend is None or 0 <= blend <= 1, "--blend must be between 0 and 1")
+    if text == "auto":
+        return None
+    try:
+        semitones = float(text)
+    except ValueError:
+        semitones = math.nan  # which fails the check below
+    limits = f"a number of semitones from -{MAX_SEMITONES} to {MAX_SEMITONES}"
+    require(
+        abs(semitones) <= MAX_SEMITONES, f"--transpose takes auto or {limits} (infer.py also auto_all), not {text!r}"
+    )
+    return semitones
+
+
+@lru_cache(maxsize=1)
+def cached_extractors(model: VoiceConverter, content_model: str | None) -> FeatureExtractors:
+    """Loads a model's feature extractors only once, for programs that make a job for each singer or transposition."""
+    return FeatureExtractors.of(model, content_model)
+
+
+def require_singers(model: VoiceConverter) -> None:
+    """Refuses a base model, which cannot sing."""
+    require(model.config.singers, "a base model holds no voice: train_svc.py --dataset SINGERS teaches it one")
+
+
+class _OctaveChooser:
+    """Chooses the whole octaves that bring a median F0 nearest to the singer's.
+
+    The median is that of all the vocals that it has surveyed, or without any, that of each vocal by itself.
+    """
+
+    def __init__(self, singer_f0: float, quiet: bool) -> None:
+        self.singer_f0 = singer_f0
+        self.quiet = quiet
+        self.surveyed_f0: list[np.ndarray] = []  # the F0 of each vocal's voiced frames
+
+    def survey(self, vocal: AnalysedVocal) -> None:
+        voiced_f0 = vocal.tracks["f0"][vocal.tracks["voicing"] >= 0.5]
+        if len(voiced_f0):
+            self.surveyed_f0.append(voiced_f0)
+
+    def semitones_for(self, vocal: AnalysedVocal) -> int:
+        return self._shared_semitones if self.surveyed_f0 else self._choose(median_f0(vocal.tracks))
+
+    @cached_property
+    def _shared_semitones(self) -> int:
+        return self._choose(float(np.median(np.concatenate(self.surveyed_f0))))
+
+    def _choose(self, source_f0: float) -> int:
+        shift = 12 * round(math.log2(self.singer_f0 / source_f0))
+        if not self.quiet:
+            pitches = f"Median pitch {source_f0:.0f} Hz, and {self.singer_f0:.0f} Hz in the singer"
+            tqdm.write(f"{pitches}: transposing by {shift:+}.")
+        return shift
+
+
+def _check_cover_flags(semitones: float | None, args: Options) -> None:
+    """Refuses what would put the new vocal out of tune with the accompaniment, which is left as it is."""
+    problem = f"--transpose {args.transpose} would take the vocal out of the song's key"
+    require(semitones is None or semitones % 12 == 0, f"{problem}: with --separator, give auto or a multiple of 12")
+    require(not args.auto_f0, "--auto_f0 would take the vocal out of the song's key: drop it, or --separator")
+    require(args.transpose != "auto_all", "with --separator, use --transpose auto, which decides once for each song")
+
+
+def make_job(model: VoiceConverter, args: Options) -> Job:
+    """Checks the singing flags, and builds the job that converts each input to the voice of --speaker."""
+    decides_once = args.transpose == "auto_all"
+    semitones = parse_conversion_flags("auto" if decides_once else args.transpose, args.blend)  # None for auto
+    require_singers(model)
+    singer = speaker_index(model.config.singers, args.speaker)
+    if args.auto_f0 or args.noise_scale is not None:
+        require(isinstance(model, PredictsPitch), "--auto_f0 and --noise_scale need a paper model")
+    options = {}
+    if args.noise_scale is not None:
+        require(0 <= args.noise_scale <= 2, "--noise_scale must be between 0 and 2")
+        options["noise_scale"] = args.noise_scale
+    if args.auto_f0:
+        require(semitones is not None, "--auto_f0 already moves into the singer's range: drop auto")
+    if args.gate is not None:
+        require(0 <= args.gate <= 120, f"--gate is in dB below the singing, from 0 to 120, not {args.gate:g}")
+    require(args.separator or not args.keep_parts, "--keep_parts keeps the parts of a cover: add --separator")
+
+    separate_vocal = None
+    if args.separator:
+        _check_cover_flags(semitones, args)
+        separate_vocal = load_vocal_separator(args.separator, str(device_of(model)), args)
+    extractors = cached_extractors(model, args.content_model)  # type: ignore[arg-type]  # any nn.Module is hashable
+    octaves = _OctaveChooser(model.voices.median_f0[singer].item(), args.quiet)
+
+    def convert(sound: Sound) -> Sound:
+        vocal = AnalysedVocal(model, extractors, sound)
+        shift = octaves.semitones_for(vocal) if semitones is None else semitones
+        return vocal.convert(singer, shift, args.blend, args.auto_f0, parts=False, **options)
+
+    if separate_vocal:
+        return cover_job(separate_vocal, convert, args.gate, args.keep_parts)
+
+    def gate(sound: Sound) -> Sound:
+        return gated(sound, args.gate) if args.gate else sound
+
+    def survey(sound: Sound) -> None:
+        octaves.survey(AnalysedVocal(model, extractors, gate(sound)))
+
+    return Job(lambda sound: convert(gate(sound)), survey=survey if decides_once else None)

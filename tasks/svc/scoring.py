@@ -16,11 +16,17 @@ from common.errors import listing, require, warn
 from common.metrics import Scores, mean_scores
 from common.run.figures import new_axes
 from models import features
-from tasks.base import ScoreOptions, Test
-from tasks.scoring.conversion import load_similarity, open_conversion, read_for_scoring, shared_voices
+from tasks.scoring.conversion import (
+    ConversionOptions,
+    load_similarity,
+    match_spellings,
+    open_conversion,
+    read_for_scoring,
+    shared_voices,
+)
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.streams import spooled, stacked
-from tasks.scoring.systems import OutputFolder, Scorer, Sounds, match_spellings, networks_among, scoring_device
+from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test, networks_among, scoring_device
 from tasks.scoring.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
 from tasks.scoring.waveform import worst_if_silent
 from tasks.svc.buzz import buzz
@@ -33,8 +39,7 @@ from tasks.svc.features import (
     track_f0_and_loudness,
     with_gain,
 )
-from tasks.svc.inference import AnalysedVocal, VoiceConverter
-from tasks.svc.job import parse_conversion_flags, require_singers
+from tasks.svc.inference import AnalysedVocal, VoiceConverter, parse_conversion_flags, require_singers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,6 +49,15 @@ _MEL_BANDS = 80
 _FOLDER_RATE = 44100  # a folder's pitch is tracked at the rate and hop that both presets use
 _FOLDER_HOP = 512
 _CLASSIFIED_SECONDS = 3  # the speaker classifier votes on pieces of about this length
+
+
+@dataclass(kw_only=True)
+class Options(ConversionOptions):
+    """Singing voice conversion."""
+
+    transpose: str = "0"  # pitch shift in semitones, or auto for whole octaves into the singer's range
+    blend: float | None = None  # weight of kNN-VC matching, from 0 to 1 (default: the model's own setting)
+    content_model: str | None = None  # Hub id or folder of the model's content encoder, if it has moved
 
 
 def pitch_scores(source: Tracks, converted: Tracks, semitones: float = 0) -> Scores:
@@ -132,7 +146,7 @@ class _Conversion:
 class _SingingScorer:
     """Makes or opens the conversions of each file, and scores them. All systems share one of these."""
 
-    def __init__(self, items: list[Item], singers: list[str], args: ScoreOptions) -> None:
+    def __init__(self, items: list[Item], singers: list[str], args: Options) -> None:
         self.args = args
         self.singers = singers
         self.targets = [args.speaker] if args.speaker else singers
@@ -229,7 +243,7 @@ class _SingingScorer:
         return mean_scores(rows) | {"buzz": buzz(unconverted, unconverted)} | self.quality(unconverted)
 
 
-def svc_test(systems: Sequence[VoiceConverter | OutputFolder], args: ScoreOptions) -> Test:
+def make_test(systems: Sequence[VoiceConverter | OutputFolder], args: Options) -> Test:
     """Converts each file to every singer, or to --speaker. The conversion to its own singer is a reconstruction."""
     items = find(args.dataset, "speech", args, "test")
     networks = networks_among(systems)

@@ -16,7 +16,7 @@ from common.metrics import Scores
 from common.run import MAX_SAMPLE_VOICES
 from models.singer import Singer, SingerConfig, log_level
 from models.voices import VoiceConfig
-from tasks.arrays import device_of
+from tasks.inference import device_of
 from tasks.svc.data import MIN_GAP_SECONDS, CachedFeatures, feature_key, read_normalised, sample_content_frames
 from tasks.svc.features import FeatureExtractors, Tracks, frame_phases, median_f0
 from tasks.svc.inference import AnalysedVocal, VoiceConverter, match_loudness, noise_at

@@ -4,7 +4,7 @@ import copy
 import math
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -17,10 +17,9 @@ from torch import Tensor
 from common.audio import BLOCK, SILENCE_RMS, Blocks, Sound, pad_or_trim, windows
 from common.errors import UserError, require
 from models.vqvae import VQVAE
-from tasks.arrays import device_of
-from tasks.base import AudioModel, Config, InferOptions, speaker_index
 from tasks.chunks import overlap_add
-from tasks.job import Job
+from tasks.contract import AudioModel, Config
+from tasks.inference import Job, VoiceOptions, device_of, speaker_index
 
 DEFAULT_LOUDNESS = -23.0  # loudness in LUFS of speech decoded from a file of units, which has no source to match
 CONTEXT_UNITS = 60  # units by which consecutive chunks overlap, which gives each chunk context
@@ -77,6 +76,19 @@ class IgnoresSilence(Protocol):
     """
 
     ignores_silence: bool
+
+
+CONTRACT = UnitModel
+
+
+@dataclass(kw_only=True)
+class Options(VoiceOptions):
+    """Speech units."""
+
+    units: bool = False  # write unit ids as text instead of audio; give such a file as an input to decode it
+    # paper preset: 10 ms frames in each fold that is sampled in parallel; 0 samples in one pass, slowly but without
+    # jumps in pitch (default: the model's own setting)
+    fold_frames: int | None = None
 
 
 def convert(model: UnitModel, sound: Sound, speaker: int) -> Sound:
@@ -289,7 +301,7 @@ def with_fold_frames(model: UnitModel, fold_frames: int | None) -> UnitModel:
     return refolded
 
 
-def vqvae_job(model: UnitModel, args: InferOptions) -> Job:
+def make_job(model: UnitModel, args: Options) -> Job:
     """Builds the job that writes unit ids with --units, and otherwise speech in the voice of --speaker."""
     model = with_fold_frames(model, args.fold_frames)
     if args.units:

@@ -1,6 +1,7 @@
 """Scores of speech that is converted through units. unit_scoring.py scores the units themselves."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -10,14 +11,30 @@ from common.audio import Sound
 from common.data import Item, find
 from common.errors import listing, require, warn
 from common.metrics import Scores
-from tasks.base import ScoreOptions, Test
-from tasks.scoring.conversion import load_similarity, open_conversion, read_for_scoring, shared_voices
+from tasks.scoring.conversion import (
+    ConversionOptions,
+    load_similarity,
+    match_spellings,
+    open_conversion,
+    read_for_scoring,
+    shared_voices,
+)
 from tasks.scoring.neural import QualityEstimators
-from tasks.scoring.systems import OutputFolder, Scorer, Sounds, match_spellings, networks_among, scoring_device
+from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test, networks_among, scoring_device
 from tasks.scoring.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
 from tasks.scoring.waveform import worst_if_silent
 from tasks.vqvae.inference import UnitModel, convert, encode, with_fold_frames
 from tasks.vqvae.unit_scoring import abx_test, unit_statistics
+
+
+@dataclass(kw_only=True)
+class Options(ConversionOptions):
+    """Speech units."""
+
+    abx: str | None = None  # score the units by their ABX error on this ZeroSpeech item file, and convert nothing
+    # paper preset: 10 ms frames in each fold that is sampled in parallel; 0 samples in one pass, slowly but without
+    # jumps in pitch (default: the model's own setting)
+    fold_frames: int | None = None
 
 
 class UnitSpeakerClassifier:
@@ -36,7 +53,7 @@ class UnitSpeakerClassifier:
 class _ConversionScorer:
     """Chooses each file's target speaker, and scores its conversion. All systems share one of these."""
 
-    def __init__(self, items: list[Item], speakers: list[str], args: ScoreOptions) -> None:
+    def __init__(self, items: list[Item], speakers: list[str], args: Options) -> None:
         self.args = args
         self.speakers = speakers
         device = scoring_device(args.device)
@@ -114,7 +131,7 @@ def _network_scorer(model: UnitModel, conversion: _ConversionScorer, cer: Charac
     return Scorer(partial(conversion.output, model), score, pooled)
 
 
-def vqvae_test(systems: Sequence[UnitModel | OutputFolder], args: ScoreOptions) -> Test:
+def make_test(systems: Sequence[UnitModel | OutputFolder], args: Options) -> Test:
     """Converts each file to another speaker. With --abx, it scores the units in place of that."""
     if args.abx:
         return abx_test(systems, Path(args.abx).expanduser(), args)

@@ -16,9 +16,8 @@ from common.errors import UserError, listing, require
 from common.metrics import Scores
 from models.fsq import FsqAutoencoder
 from models.vqvae import VQVAE
-from tasks.base import ScoreOptions, Test
-from tasks.scoring.conversion import read_for_scoring
-from tasks.scoring.systems import OutputFolder, Scorer, Sounds
+from tasks.scoring.conversion import ConversionOptions, read_for_scoring
+from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test
 from tasks.scoring.voice import SCORING_RATE
 from tasks.vqvae.abx import Triphone, abx_error, frames_of, has_triplet, read_item_file
 from tasks.vqvae.inference import UnitModel, encode
@@ -147,7 +146,7 @@ def _match_files(triphones: Sequence[Triphone], items: Sequence[Item]) -> dict[s
     return dict(by_item)
 
 
-def abx_test(systems: Sequence[UnitModel | OutputFolder], item_file: Path, args: ScoreOptions) -> Test:
+def abx_test(systems: Sequence[UnitModel | OutputFolder], item_file: Path, args: ConversionOptions) -> Test:
     """Encodes the files that the item file names, and converts nothing."""
     require(not args.metrics and not args.speaker, "--abx makes no audio, so it takes no --metrics or --speaker")
     all_triphones = read_item_file(item_file)

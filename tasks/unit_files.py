@@ -1,4 +1,4 @@
-"""Writing the unit ids of many recordings as one table, a row at a time."""
+"""Writing unit ids: a text file for each recording, or one table for all."""
 
 import itertools
 import json
@@ -10,10 +10,20 @@ from typing import Any
 import numpy as np
 
 from common.errors import require
-from common.files import MARK, atomic_write
+from common.files import MARK, atomic_write, write_text
 
 UNIT_TABLE_FORMATS = ("parquet", "jsonl")  # values of --format, and the files' extensions
 _ROWS_PER_GROUP = 1000  # rows that are held in memory before they are written to a parquet file
+
+
+def write_units(path: Path, units: np.ndarray) -> None:
+    """Writes unit ids as one line of text, separated by spaces."""
+    write_text(path, " ".join(map(str, units)) + "\n")
+
+
+def is_unit_file(path: Path) -> bool:
+    """Whether a file holds just what `write_units` writes. That format has no room for a mark."""
+    return re.fullmatch(rb"\d+( \d+)*\r?\n", path.read_bytes()) is not None
 
 
 def write_unit_table(path: Path, named_units: Iterable[tuple[str, np.ndarray]]) -> None:
