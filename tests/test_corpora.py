@@ -12,11 +12,11 @@ import pytest
 from support import ROOT, arguments, hiss, load, reset_accelerate, save, score, train
 from test_damaged_files import packets, pitch, sweep, tone
 
-import train_separate
 from common import data
 from common.errors import UserError
 from common.flags import DataArgs
-from tasks.separate.data import require_stems
+from tasks.separate import load_songs
+from tasks.separate.data import choose_sources
 
 STEMS = ["bass", "drums", "other", "vocals"]
 # For each corpus in docs/data.md: some of its files, and what its command must find in them.
@@ -266,7 +266,7 @@ def test_a_stem_file_gives_its_five_tracks(tmp_path):
 )
 def test_a_sum_of_stems_is_not_a_source(tmp_path, files, wanted, parts):
     songs = find(touch(tmp_path, *(f"song/{name}.wav" for name in files)), "songs")
-    assert set(require_stems(songs, wanted)) == set(parts) - {"mixture"}
+    assert set(choose_sources(songs, wanted)) == set(parts) - {"mixture"}
     assert set(songs[0].parts) == set(parts)
 
 
@@ -285,7 +285,7 @@ def write_song(folder, mixture=None, vocal_samples=16000):
 def load_song(folder, flags=""):
     reset_accelerate()
     args = arguments("separate", folder / "run", f"--dataset {folder / 'set'} --sample_rate 16000 {flags}")
-    return train_separate.load_data(args)[0].train[0]
+    return load_songs(args)[0].train[0]
 
 
 def score_song(folder):

@@ -14,7 +14,7 @@ import train_enhance
 from models import discriminators, mdctgan, recurrent, sovits_parts, vqvae
 from models.voices import VoiceConfig, Voices
 from tasks.degrade import NOISE_OFFSETS, apply_lowpass, apply_to_one, normalise_rms, white_noise_spectrum
-from tasks.separate.svd import top_singular_value
+from tasks.separate.solver import top_singular_value
 
 
 def results(function, module, x):

@@ -31,8 +31,8 @@ from common.run import state
 from models import htdemucs_parts
 from models.hdemucs import HybridDemucs, HybridDemucsConfig
 from models.htdemucs import HTDemucs, HTDemucsConfig
-from tasks.separate import inference
-from tasks.separate.merging import transfer_sources
+from tasks.separate import inference, load_songs
+from tasks.separate.data import transfer_sources
 
 TINY = {"width": 4, "transformer_width": 8, "depth": 2, "chunk_samples": 8192}
 
@@ -178,7 +178,7 @@ def test_one_source_is_learned_against_all_the_others(songs, tmp_path, sources):
     folder = tmp_path / "songs"
     flags = f"--dataset {folder} --valid_dataset {folder} --test_dataset {folder} --sources {sources}"
     args = arguments("separate", "run", flags)
-    found, test_songs = train_separate.load_data(args)
+    found, test_songs = load_songs(args)
     assert args.model.sources == ("vocals", "no_vocals")
     for item in found.train + found.valid + test_songs:
         assert set(item.parts) == {"vocals", "no_vocals", "mixture"}
@@ -212,7 +212,7 @@ def test_a_model_of_merged_sources_is_scored_on_the_plain_stems(songs, tmp_path)
 )
 def test_sources_that_cannot_be_merged_are_refused(songs, tmp_path, sources, message):
     with pytest.raises(UserError, match=message):
-        train_separate.load_data(arguments("separate", "run", f"--dataset {tmp_path / 'songs'} --sources {sources}"))
+        load_songs(arguments("separate", "run", f"--dataset {tmp_path / 'songs'} --sources {sources}"))
 
 
 def test_a_sum_pads_short_stems_leaves_out_other_sums_and_follows_each_of_its_files(songs, tmp_path):
@@ -221,7 +221,7 @@ def test_a_sum_pads_short_stems_leaves_out_other_sums_and_follows_each_of_its_fi
     for samples in (9000, 2000):
         save(tmp_path / "songs/one/drums.wav", stems["drums"][:, :samples], 44100)
         flags = f"--dataset {tmp_path}/songs --valid_dataset {tmp_path}/songs --sources vocals"
-        found, _ = train_separate.load_data(arguments("separate", "run", flags))
+        found, _ = load_songs(arguments("separate", "run", flags))
         (song,) = [item for item in found.train if item.name == "one"]
         expected = stems["bass"] + stems["drums"] * (np.arange(9000) < samples)
         assert snr(expected, song.parts["no_vocals"].read()) > 70

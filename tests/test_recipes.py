@@ -12,7 +12,7 @@ from common.flags import parse
 from models.dbaiat import DBAIAT, DBAIATConfig
 from models.hdemucs import HybridDemucs, HybridDemucsConfig
 from models.sovits_parts import Decoder
-from tasks.separate.svd import svd_penalty
+from tasks.separate.solver import svd_penalty
 
 
 def dbaiat_flags(folder):

@@ -179,13 +179,15 @@ def two_sets(tmp_path):
     return f"--dataset demo {tmp_path / 'few'} --max_steps 1 --report false"
 
 
-def test_separation_scores_and_samples_each_data_set(two_sets, tmp_path):
+def test_separation_scores_and_samples_each_data_set_without_naming_its_folder(two_sets, tmp_path, capsys):
     run = train("separate", tmp_path / "run", f"{two_sets} --valid_each_dataset true")
     row = rows(run, "valid/nsdr")[0]
-    (few,) = (value for name, value in row.items() if re.fullmatch("valid/nsdr_on_.*few", name))
-    assert row["valid/nsdr"] == pytest.approx((row["valid/nsdr_on_demo"] + 2 * few) / 3)
+    assert f"dataset2 is {tmp_path / 'few'}." in capsys.readouterr().out
+    assert not [path for path in (run / "best").iterdir() if b"few" in path.read_bytes()]
+    few = row["valid/nsdr_on_dataset2"]
+    assert row["valid/nsdr"] == pytest.approx((row["valid/nsdr_on_dataset1"] + 2 * few) / 3)
     assert few == pytest.approx(10 * np.log10(4 / 3), abs=0.1)  # an untrained model shares four equal noises equally
-    assert "valid/nsdr_vocals_on_demo" in row
+    assert "valid/nsdr_vocals_on_dataset1" in row
     assert len([name for name in sample_files(run) if name.endswith("true vocals")]) == 2
 
 
@@ -202,4 +204,4 @@ def test_a_run_from_before_each_data_set_was_validated_keeps_its_split(two_sets,
     (run / "run.json").write_text(json.dumps(about))
     for steps in (2, 3):
         train("separate", run, f"{two_sets} --max_steps {steps}")
-    assert rows(run, "valid/nsdr")[-1]["step"] == 3 and not rows(run, "valid/nsdr_on_demo")
+    assert rows(run, "valid/nsdr")[-1]["step"] == 3 and not rows(run, "valid/nsdr_on_dataset1")

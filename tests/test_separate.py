@@ -1,6 +1,7 @@
 import json
 import math
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -31,10 +32,11 @@ import train_separate
 from common import checkpoint, demo
 from common.audio import Sound
 from common.errors import UserError
-from common.flags import parse
 from common.run import state
 from models.bandsplit import BandSplit, BandSplitConfig
 from models.hdemucs import HybridDemucs, HybridDemucsConfig
+from tasks import parse
+from tasks.separate import load_songs, svd_loss
 from tasks.separate.data import MUSDB_VALIDATION
 from tasks.separate.inference import separate
 from tasks.separate.scoring import museval_scores, stem_scores
@@ -90,7 +92,7 @@ def test_the_best_of_raw_and_averaged_weights_is_kept_and_named(separator):
 
 def test_an_average_that_wins_is_the_one_saved(tmp_path, monkeypatch):
     values = iter([1.0, 3.0, 2.0])
-    monkeypatch.setattr(train_separate, "validate", lambda *_: ({"nsdr": 0.0, "loss": -next(values)}, {}))
+    monkeypatch.setattr(train_separate.separate, "score_songs", lambda *_: {"nsdr": 0.0, "loss": -next(values)})
     run = train("separate", tmp_path, "--ema 0.5 0.9 --best_by loss")
     assert_same(weights(run, "best"), parts(run)["ema_0.5"]["weights"])
     assert_same(weights(run), parts(run)["model"])
@@ -148,7 +150,9 @@ def test_two_processes_run_the_whole_solver(held_out, tmp_path):
 @pytest.mark.parametrize(("kind", "expected"), [("l1", [1, 2]), ("mse", [1, 4]), ("rmse", [1, 2])])
 def test_losses(kind, expected):
     estimate = torch.tensor([1.0, -2.0]).view(1, 2, 1, 1).expand(3, 2, 2, 9)
-    assert train_separate.source_errors(estimate, 0 * estimate, kind).tolist() == pytest.approx(expected, abs=1e-4)
+    args = train_separate.Args(model=BandSplitConfig(sources=("a", "b")), loss=kind)
+    losses = train_separate.waveform_loss(lambda mixture: estimate, {"stems": 0 * estimate}, args)
+    assert [loss.item() for loss in losses.values()] == pytest.approx([np.mean(expected), *expected], abs=1e-4)
 
 
 def test_source_weights_and_clipping(tmp_path):
@@ -167,9 +171,9 @@ def test_the_penalty_shrinks_singular_values(tmp_path):
 
 
 def test_an_occasional_penalty_keeps_its_mean():
-    layer, args = torch.nn.Linear(4, 4), arguments("separate", "run", "--svd_min_mb 0 --svd_share 0.25")
+    layer, args = torch.nn.Linear(4, 4), train_separate.Args(svd_penalty=1, svd_min_mb=0, svd_share=0.25)
     with torch.no_grad():
-        paid = np.array([float(train_separate.sampled_svd_penalty(layer, args, step)) for step in range(800)])
+        paid = np.array([float(svd_loss(Mock(model=layer, args=args, step=step))) for step in range(800)])
     assert (paid > 0).mean() == pytest.approx(0.25, abs=0.04)
     assert paid.max() == pytest.approx(4 * torch.linalg.matrix_norm(layer.weight, 2).item() ** 2, rel=1e-4)
 
@@ -216,7 +220,7 @@ def test_silent_stems_are_redrawn_from_other_songs(tmp_path):
     save(songs(tmp_path, ["one", "two"], ["a", "b"]) / "one" / "a.wav", np.zeros(9000), 44100)
     for tries in (0, 30):
         args = arguments("separate", "run", f"--dataset {tmp_path} --redraw_silence {tries}")
-        found = train_separate.load_data(args)[0].train
+        found = load_songs(args)[0].train
         stems = train_separate.song_example(found[0], np.random.default_rng(0), found, args)["stems"]
         assert stems.any((1, 2)).tolist() == [tries > 0, True]
 
@@ -266,7 +270,7 @@ def test_musdb_uses_its_usual_validation_tracks(tmp_path, final):
         songs(tmp_path / "train", [title], ["a", "b", "mixture"], 501 + index)
     songs(tmp_path / "test", ["Unseen"], ["a", "b", "mixture"], 500)
     flags = f"--dataset {tmp_path} --test_dataset {tmp_path} --max_eval_files 99 --train_on_valid {final}"
-    found, tests = train_separate.load_data(arguments("separate", "run", flags))
+    found, tests = load_songs(arguments("separate", "run", flags))
     assert len(found.valid) == 14
     assert {item.name for item in found.train} == {"A - Song", *(MUSDB_VALIDATION if final else [])}
     assert [item.name for item in tests] == ["Unseen"]
@@ -299,7 +303,7 @@ def test_a_torchaudio_bundle_can_be_fine_tuned(tmp_path):
     folder.mkdir(parents=True)
     torch.save(released.state_dict(), folder / "hdemucs_high_musdbhq_only.pt")
     flags = f"--dataset demo --output_dir {tmp_path} --init_from HDEMUCS_HIGH_MUSDB".split()
-    args = parse("separate", train_separate.PRESETS, None, flags, train_separate.import_bundle)
+    args = parse("separate", train_separate.PRESETS, None, flags)
     assert (args.preset, args.model) == ("paper", HybridDemucsConfig())
     model = HybridDemucs(args.model)
     checkpoint.transfer(model, args.init_from, "sources", model.source_axes())

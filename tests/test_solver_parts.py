@@ -7,9 +7,9 @@ from support import arguments, assert_same
 
 from common.checkpoint import unpack
 from common.optim import EMA, using_weights
-from tasks.separate.augment import augment, repitch
+from tasks.separate.augment import augment_stems, repitch
 from tasks.separate.quantise import Quantiser
-from tasks.separate.svd import svd_penalty
+from tasks.separate.solver import svd_penalty
 
 NOTHING = "--repitch_share 0 --shift_seconds 0 --stem_speed 0 --stem_eq_db 0 --widen_share 0"
 NOTHING += " --even_stems 0 --flip false --gain 1 1 --remix_group 1"
@@ -18,7 +18,7 @@ NOTHING += " --even_stems 0 --flip false --gain 1 1 --remix_group 1"
 def augmented(flags, make, batch=8):
     args = arguments("separate", "run", f"{NOTHING} {flags}")
     stems = make(args.loaded_samples).expand(batch, 4, 2, -1)
-    result = augment(stems, args)
+    result = augment_stems(stems, args)
     assert result.shape == (batch, 4, 2, args.segment_samples)
     return result
 

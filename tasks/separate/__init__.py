@@ -1,11 +1,33 @@
-"""Music source separation: splitting a song into stems.
+"""Music source separation: splitting a song into stems. `__all__` is what train_separate.py uses.
 
-inference.py   the `Separator` contract, and separating a recording of any length
-dataset.py     checks that every song has its stems, and MUSDB18's validation split
-merging.py     sources that are sums of stems, such as drums+bass and no_vocals
+data.py        finding songs, choosing and summing their stems, and checking their mixtures
 augment.py     augmentation of stems: pitch and tempo, shifts, EQ, stereo width, gains and remixing
-svd.py         the SVD penalty of Hybrid Demucs
-quantise.py    quantisation-aware training: DiffQ, or a fixed bit width
-validation.py  scores for each training data set, and the report's audio
+solver.py      the rest of Demucs' solver, with its flags: the SVD penalty, quantisation and the test set
+quantise.py    DiffQ or a fixed bit width, and packing the quantised weights
+validation.py  scores for each data set, and the report's audio
+inference.py   the `Separator` contract, and separating a recording of any length
 scoring.py     nSDR and museval's SDR, and the test that score.py runs
 """
+
+from tasks.separate.augment import augment_stems
+from tasks.separate.data import load_songs, song_level, transfer_sources
+from tasks.separate.quantise import Quantiser
+from tasks.separate.solver import SolverArgs, make_quantiser, quantised, score_test_songs, size_loss, svd_loss
+from tasks.separate.validation import baseline_scores, report_samples, score_songs
+
+__all__ = [
+    "Quantiser",
+    "SolverArgs",
+    "augment_stems",
+    "baseline_scores",
+    "load_songs",
+    "make_quantiser",
+    "quantised",
+    "report_samples",
+    "score_songs",
+    "score_test_songs",
+    "size_loss",
+    "song_level",
+    "svd_loss",
+    "transfer_sources",
+]

@@ -22,9 +22,9 @@ _EQ_LOWEST_HZ = 31.25  # frequency of the first control point
 _HOPS_PER_FRAME = 4  # n_fft / hop in the phase vocoder
 
 
-@dataclass
+@dataclass(kw_only=True)
 class AugmentArgs(TrainArgs):
-    """The flags of `augment`, in the order in which they apply."""
+    """The flags of `augment_stems`, in the order in which they apply."""
 
     repitch_share: float = 0.2  # probability of changing an example's pitch and tempo, alike in all its stems
     max_semitones: int = 2  # largest pitch shift of a repitched example, in semitones up or down
@@ -66,7 +66,7 @@ class AugmentArgs(TrainArgs):
         return self.repitched_samples
 
 
-def augment(stems: Tensor, args: AugmentArgs) -> Tensor:
+def augment_stems(stems: Tensor, args: AugmentArgs) -> Tensor:
     """Augments (B, S, C, loaded_samples) to (B, S, C, segment_samples). The new mixture is the sum of the stems."""
     batch, sources, _, _ = stems.shape
     eq_gains = None

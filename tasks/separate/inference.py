@@ -1,6 +1,7 @@
 """Separating a recording of any length, sample rate and channel count."""
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -145,17 +146,15 @@ def _sum_shifted_passes(model: Separator, mixture: np.ndarray, shifts: int) -> n
     return total
 
 
-def two_stems(stems: Sound, sources: int, chosen: int) -> Sound:
-    """Reduces the `sources` stems that `separate` gives to two: the one at index `chosen`, and the sum of the rest."""
+def sum_stems(stems: Sound, count: int, groups: Sequence[Sequence[int]]) -> Sound:
+    """From a sound that holds `count` stems, one that holds the sum of each group of their indices."""
 
     def blocks() -> Blocks:
         for block in stems.blocks():
-            by_source = np.stack(np.split(block, sources))  # (S, C, T)
-            rest = np.delete(by_source, chosen, 0).sum(0)
-            yield np.concatenate([by_source[chosen], rest])
+            by_stem = block.reshape(count, -1, block.shape[1])  # (S, C, T)
+            yield np.concatenate([by_stem[list(group)].sum(0) for group in groups])
 
-    channels_per_stem = stems.channels // sources
-    return Sound(stems.rate, 2 * channels_per_stem, blocks)
+    return Sound(stems.rate, stems.channels // count * len(groups), blocks)
 
 
 def make_job(model: Separator, args: Options) -> Job:
@@ -175,8 +174,6 @@ def make_job(model: Separator, args: Options) -> Job:
     if chosen is None:
         return Job(separate_all, stems=sources)
     require(chosen in sources, f"--two_stems must be one of {', '.join(sources)}, not {chosen!r}")
-
-    def separate_two(sound: Sound) -> Sound:
-        return two_stems(separate_all(sound), len(sources), sources.index(chosen))
-
-    return Job(separate_two, stems=[chosen, f"no_{chosen}"])
+    others = [index for index, name in enumerate(sources) if name != chosen]
+    groups = [[sources.index(chosen)], others]
+    return Job(lambda sound: sum_stems(separate_all(sound), len(sources), groups), stems=[chosen, f"no_{chosen}"])

@@ -1,15 +1,15 @@
-"""Quantisation-aware training: DiffQ, or a fixed bit width. packing.py defines how the result is stored."""
+"""Quantisation-aware training: DiffQ, or a fixed bit width. `common.checkpoint.unpack` reads what it packs."""
 
 import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.checkpoint import GROUP, MAX_BITS
-from tasks.separate.packing import dequantise, from_groups, pack, quantise, to_groups
-from tasks.separate.svd import MEGABYTE
 
+MEGABYTE = 2**20  # in bytes
 MIN_BITS = 2  # smallest bit width that DiffQ can learn
 INITIAL_BITS = 8  # bit width at which DiffQ starts every group of weights
 
@@ -27,16 +27,14 @@ class Quantiser(nn.Module):
         self.network = network
         self.fixed_bits = bits
         # The weights to quantise, by name.
-        self.large = {
-            name: weight for name, weight in network.named_parameters() if _fp32_bytes(weight) > min_mb * MEGABYTE
-        }
+        self.large = {name: weight for name, weight in network.named_parameters() if weight.nbytes > min_mb * MEGABYTE}
 
         # DiffQ's parameters: for each of those weights, a logit per group, which sets the group's bit width.
         self.logits = nn.ParameterList()
         if not bits:
             initial_logit = math.log((INITIAL_BITS - MIN_BITS) / (MAX_BITS - INITIAL_BITS))
             for weight in self.large.values():
-                self.logits.append(torch.full((_count_groups(weight),), initial_logit))
+                self.logits.append(torch.full((len(_to_groups(weight)),), initial_logit))
 
     def forward(self, *inputs: Any) -> Any:
         """Calls the network with the weights of `disturbed` in place of its own."""
@@ -46,7 +44,7 @@ class Quantiser(nn.Module):
         """The bit widths (groups,) of each quantised weight. DiffQ's are fractional and differentiable."""
         if self.fixed_bits:
             return {
-                name: weight.new_full((_count_groups(weight),), self.fixed_bits) for name, weight in self.large.items()
+                name: torch.full_like(_to_groups(weight)[:, 0], self.fixed_bits) for name, weight in self.large.items()
             }
         return {
             name: MIN_BITS + (MAX_BITS - MIN_BITS) * logits.sigmoid()
@@ -56,7 +54,7 @@ class Quantiser(nn.Module):
     def megabytes(self) -> Tensor:
         """The size of the network once packed, differentiable in the bit widths: DiffQ's model size penalty."""
         unquantised_bytes = sum(
-            _fp32_bytes(weight) for name, weight in self.network.named_parameters() if name not in self.large
+            weight.nbytes for name, weight in self.network.named_parameters() if name not in self.large
         )
         # A group of eight weights at b bits takes b bytes, and half a byte to store b.
         quantised_bytes = torch.stack([(bits + 0.5).sum() for bits in self.bits().values()]).sum()
@@ -76,8 +74,8 @@ class Quantiser(nn.Module):
             value_range = (weight.max() - weight.min()).detach()
             steps = 2 ** bits[:, None] - 1  # (groups, 1)
             noise_std = value_range / (2 * steps)  # half of a quantisation step
-            noise = noise_std * torch.randn_like(to_groups(weight))  # (groups, GROUP)
-            weights[name] = weight + from_groups(noise, weight.shape)
+            noise = noise_std * torch.randn_like(_to_groups(weight))  # (groups, GROUP)
+            weights[name] = weight + _from_groups(noise, weight.shape)
         return weights
 
     @torch.no_grad()
@@ -86,9 +84,9 @@ class Quantiser(nn.Module):
         weights = {}
         for name, bits in self.bits().items():
             weight = self.large[name]
-            whole_bits = bits.round()
-            codes, value_range = quantise(weight, whole_bits)
-            weights[name] = dequantise(codes, value_range, whole_bits, weight.shape)
+            codes, (low, high) = _quantise(weight, bits.round())
+            max_code = 2.0 ** bits.round()[:, None] - 1
+            weights[name] = _from_groups(torch.lerp(low, high, codes / max_code), weight.shape)
         return weights
 
     @torch.no_grad()
@@ -97,13 +95,46 @@ class Quantiser(nn.Module):
         tensors = self.network.state_dict()
         for name, bits in self.bits().items():
             weight = tensors.pop(name)
-            tensors |= pack(name, weight, bits.round().cpu())
+            tensors |= _pack(name, weight, bits.round().cpu())
         return tensors
 
 
-def _fp32_bytes(weight: Tensor) -> int:
-    return 4 * weight.numel()
+def _to_groups(weight: Tensor) -> Tensor:
+    """Flattens a tensor into (G, GROUP), zero-padding the last group."""
+    padding = -weight.numel() % GROUP
+    return F.pad(weight.flatten(), (0, padding)).view(-1, GROUP)
 
 
-def _count_groups(weight: Tensor) -> int:
-    return math.ceil(weight.numel() / GROUP)
+def _from_groups(groups: Tensor, shape: torch.Size) -> Tensor:
+    """Reshapes (G, GROUP) back to `shape`, dropping the padding."""
+    return groups.flatten()[: shape.numel()].view(shape)
+
+
+def _quantise(weight: Tensor, bits: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds each group to 2**bits evenly spaced levels between the tensor's minimum and maximum. `bits` is (G,).
+
+    Returns the codes as whole-numbered floats, (G, GROUP), and the minimum and maximum, (2,).
+    """
+    low, high = weight.aminmax()
+    normalised = (_to_groups(weight) - low) / (high - low).clamp(min=1e-30)
+    max_code = 2.0 ** bits[:, None] - 1
+    codes = (normalised.clamp(0, 1) * max_code).round()
+    return codes, torch.stack([low, high])
+
+
+def _pack(name: str, weight: Tensor, bits: Tensor) -> dict[str, Tensor]:
+    """Quantises a tensor at the bit widths (G,), and returns the four tensors that stand for it in a weights file."""
+    codes, span = _quantise(weight.cpu(), bits)
+    codes = codes.to(torch.int16)
+    positions = torch.arange(GROUP, dtype=torch.int16)
+    planes = []
+    for bit in range(MAX_BITS):
+        code_bits = (codes >> bit) & 1  # (G, GROUP)
+        planes.append((code_bits << positions).sum(1).byte())  # (G,)
+    widths = F.pad(bits.byte(), (0, len(bits) % 2))  # to an even count
+    return {
+        f"{name}:codes": torch.stack(planes, 1)[torch.arange(MAX_BITS) < bits[:, None]],
+        f"{name}:bits": widths[0::2] | (widths[1::2] << 4),
+        f"{name}:range": span,
+        f"{name}:shape": torch.tensor(weight.shape),
+    }

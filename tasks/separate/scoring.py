@@ -2,22 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from common.audio import Blocks, Sound
+from common.audio import Sound
 from common.data import SLACK_SECONDS, Item, find
 from common.errors import require, warn
 from common.metrics import Scores, energy, mean, ratio_db
 from tasks.alignment import describe_unequal_lengths
+from tasks.inference import scaled
 from tasks.scoring.streams import pieces, stacked
 from tasks.scoring.systems import OutputFolder, ScoreOptions, Scorer, Sounds, Test, networks_among
-from tasks.separate.data import CHECKED_SECONDS, describe_shift, describe_wrong_sum, require_stems
-from tasks.separate.inference import Separator, check_separation, separate
-from tasks.separate.merging import merge_stems
+from tasks.separate.data import CHECKED_SECONDS, choose_sources, describe_shift, describe_wrong_sum
+from tasks.separate.inference import Separator, check_separation, separate, sum_stems
 
 
 @dataclass(kw_only=True)
@@ -29,88 +29,63 @@ class Options(ScoreOptions):
     museval: bool = False  # also report museval's SDR
 
 
-def _median(values: Sequence[float]) -> float:
-    return float(np.median(values)) if values else math.nan
+def _median(values: Iterable[float]) -> float:
+    finite = [value for value in values if math.isfinite(value)]
+    return float(np.median(finite)) if finite else math.nan
 
 
-class _NsdrMeter:
-    """The MDX challenge's SDR over whole tracks, gathered piece by piece."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.stem_energy = dict.fromkeys(names, 0.0)
-        self.error_energy = dict.fromkeys(names, 0.0)
-
-    def add(self, stems: np.ndarray, estimates: np.ndarray) -> None:
-        for name, stem, estimate in zip(self.stem_energy, stems, estimates, strict=True):
-            self.stem_energy[name] += energy(stem)
-            self.error_energy[name] += energy(stem - estimate)
-
-    def scores(self) -> Scores:
-        scores = {}
-        for name, stem_energy in self.stem_energy.items():
-            ratio = (stem_energy + 1e-7) / (self.error_energy[name] + 1e-7)
-            # A silent stem is not scored: its ratio would measure only the constant 1e-7.
-            scores[f"nsdr_{name}"] = 10 * math.log10(ratio) if stem_energy else math.nan
-        return {"nsdr": mean(scores.values())} | scores
+def _energies(stems: np.ndarray, estimates: np.ndarray) -> np.ndarray:
+    """The energy of each stem and of its error, (sources, 2)."""
+    return np.array([[energy(stem), energy(stem - estimate)] for stem, estimate in zip(stems, estimates, strict=True)])
 
 
-class _MusevalMeter:
-    """museval's SDR. Its distortion filters cancel out of the SDR of images, which leaves a ratio per window."""
+def _nsdr(names: Sequence[str], energies: np.ndarray) -> Scores:
+    """The MDX challenge's SDR of each stem, and their mean. A silent stem's ratio would measure only the 1e-7."""
+    scores = {}
+    for name, (stem, error) in zip(names, energies, strict=True):
+        scores[f"nsdr_{name}"] = 10 * math.log10((stem + 1e-7) / (error + 1e-7)) if stem else math.nan
+    return {"nsdr": mean(scores.values())} | scores
 
-    def __init__(self, names: Sequence[str], rate: int) -> None:
-        self.ratios: dict[str, list[float]] = {name: [] for name in names}
-        self.rate = rate
-        self.is_first_window = True
 
-    def add(self, stems: np.ndarray, estimates: np.ndarray) -> None:
-        """Takes the next second. Like museval, it skips a partial last window, and any with a silent stem.
+def _window_sdr(stems: np.ndarray, estimates: np.ndarray) -> list[float]:
+    """museval's SDR of each stem in one window. Its distortion filters cancel out of the SDR of images.
 
-        Unlike museval, it counts a window with a silent estimate, which would otherwise flatter a system.
-        """
-        is_partial = stems.shape[-1] < self.rate and not self.is_first_window
-        self.is_first_window = False
-        has_silence = not all(source.sum(0).any() for source in stems)
-        if is_partial or has_silence:
-            return
-        for name, stem, estimate in zip(self.ratios, stems, estimates, strict=True):
-            self.ratios[name].append(ratio_db(stem, stem - estimate))
+    Like museval, it skips a window with a silent stem. It counts one with a silent estimate, which museval skips too,
+    since that would flatter a system.
+    """
+    if not all(stem.sum(0).any() for stem in stems):
+        return [math.nan] * len(stems)
+    return [ratio_db(stem, stem - estimate) for stem, estimate in zip(stems, estimates, strict=True)]
 
-    def scores(self) -> Scores:
-        return {f"museval_sdr_{name}": _median(ratios) for name, ratios in self.ratios.items()}
+
+def _museval(names: Sequence[str], windows: list[list[float]], whole_seconds: int) -> Scores:
+    """The median over the windows of one second. A partial one counts only if it is the only one."""
+    by_source = zip(*windows[: whole_seconds or 1], strict=True)
+    return {f"museval_sdr_{name}": _median(values) for name, values in zip(names, by_source, strict=True)}
 
 
 def stem_scores(names: Sequence[str], stems: np.ndarray, estimates: np.ndarray) -> Scores:
-    """The nSDR of each stem, and their mean."""
-    meter = _NsdrMeter(names)
-    meter.add(stems, np.broadcast_to(estimates, stems.shape))
-    return meter.scores()
+    return _nsdr(names, _energies(stems, np.broadcast_to(estimates, stems.shape)))
 
 
 def museval_scores(names: Sequence[str], stems: np.ndarray, estimates: np.ndarray, rate: int) -> Scores:
-    """museval's SDR of each stem: the median over windows of one second."""
-    meter = _MusevalMeter(names, rate)
-    for start in range(0, stems.shape[-1], rate):
-        meter.add(stems[..., start : start + rate], estimates[..., start : start + rate])
-    return meter.scores()
+    seconds = [slice(start, start + rate) for start in range(0, stems.shape[-1], rate)]
+    windows = [_window_sdr(stems[..., second], estimates[..., second]) for second in seconds]
+    return _museval(names, windows, stems.shape[-1] // rate)
 
 
 def museval_medians(rows: Sequence[Scores]) -> Scores:
     """The median over tracks for each source, and their mean."""
-    medians = {}
-    for key in rows[0]:
-        if key.startswith("museval_sdr_"):
-            values = [row[key] for row in rows if math.isfinite(row[key])]
-            medians[key.replace("sdr_", "sdr_median_", 1)] = _median(values)
-    if not medians:
-        return {}
-    return {"museval_sdr_median": mean(medians.values())} | medians
+    keys = [key for key in rows[0] if key.startswith("museval_sdr_")]
+    medians = {key.replace("sdr_", "sdr_median_", 1): _median(row[key] for row in rows) for key in keys}
+    return {"museval_sdr_median": mean(medians.values())} | medians if medians else {}
 
 
-def _middle_excerpts(sounds: Sounds, samples: int) -> tuple[np.ndarray, np.ndarray]:
+def _middle_excerpts(mixture: Sound, stems: Sound) -> tuple[np.ndarray, np.ndarray]:
     """An excerpt (channels, samples) from the middle of the mixture, and the same of the sum of the stems."""
-    mixture = sounds["mixture"]
+    samples = mixture.stats.samples
     size = CHECKED_SECONDS * mixture.rate
-    all_pieces = pieces(stacked([mixture, sounds["stems"]], samples), samples, size)
+    all_pieces = pieces(stacked([mixture, stems], samples), samples, size)
     middle = next(itertools.islice(all_pieces, samples // size // 2, None))
     by_part = middle.reshape(-1, mixture.channels, middle.shape[1])
     return by_part[0], by_part[1:].sum(0)
@@ -125,56 +100,36 @@ def _prepare(names: Sequence[str], sounds: Sounds) -> Sounds:
     full_length = max(lengths.values()) - SLACK_SECONDS * rate  # codecs add padding
     samples = min(length for length in lengths.values() if length >= full_length)
     stems = stacked([parts[name] for name in names], samples)
-    if "mixture" in parts:
-        seconds = {role: length / rate for role, length in lengths.items()}
-        require(lengths["mixture"] >= full_length, str(describe_unequal_lengths(seconds)))
-        prepared = {"stems": stems, "mixture": stacked([parts["mixture"]], samples)}
-        shift = describe_shift(*_middle_excerpts(prepared, samples), rate)
-        require(not shift, str(shift))
-        return prepared
+    if "mixture" not in parts:
+        return {"stems": stems, "mixture": sum_stems(stems, len(names), [range(len(names))])}
 
-    def summed() -> Blocks:
-        for block in stems.blocks():
-            yield block.reshape(len(names), channels, -1).sum(0)
-
-    return {"stems": stems, "mixture": Sound(rate, channels, summed)}
+    seconds = {role: length / rate for role, length in lengths.items()}
+    require(lengths["mixture"] >= full_length, str(describe_unequal_lengths(seconds)))
+    mixture = stacked([parts["mixture"]], samples)
+    shift = describe_shift(*_middle_excerpts(mixture, stems), rate)
+    require(not shift, str(shift))
+    return {"stems": stems, "mixture": mixture}
 
 
-def _open_stems(folder: OutputFolder, names: Sequence[str], item: Item, sounds: Sounds) -> Sound:
+def _estimates(system: Separator | OutputFolder, names: list[str], args: Options, item: Item, sounds: Sounds) -> Sound:
+    """A system's stems in the order of `names`, which may not be a model's own."""
     mixture = sounds["mixture"]
-    stems = [folder.open(item, mixture, [f"{{name}}/{name}"]) for name in names]
-    samples = mixture.stats.samples
-    estimates = stacked([stem.to(mixture.rate, mixture.channels) for stem in stems], samples)
-    shift = describe_shift(*_middle_excerpts({"mixture": mixture, "stems": estimates}, samples), mixture.rate)
-    require(not shift, f"in {folder.path}, {shift}")
+    if not isinstance(system, OutputFolder):
+        order = [[system.config.sources.index(name)] for name in names]
+        return sum_stems(separate(system, mixture, args.shifts, args.overlap), len(names), order)
+    stems = [system.open(item, mixture, [f"{{name}}/{name}"]) for name in names]
+    estimates = stacked([stem.to(mixture.rate, mixture.channels) for stem in stems], mixture.stats.samples)
+    shift = describe_shift(*_middle_excerpts(mixture, estimates), mixture.rate)
+    require(not shift, f"in {system.path}, {shift}")
     return estimates
 
 
-def _separated(model: Separator, names: Sequence[str], args: Options, item: Item, sounds: Sounds) -> Sound:
-    """The model's stems in the order of `names`, which may not be its own."""
-    stems = separate(model, sounds["mixture"], args.shifts, args.overlap)
-    order = [model.config.sources.index(name) for name in names]
-
-    def blocks() -> Blocks:
-        for block in stems.blocks():
-            by_source = np.split(block, len(names))
-            yield np.concatenate([by_source[index] for index in order])
-
-    return Sound(stems.rate, stems.channels, blocks)
-
-
-def _equal_shares(item: Item, sounds: Sounds) -> Sound:
+def _equal_shares(sources: int, item: Item, sounds: Sounds) -> Sound:
     """The baseline's stems. It runs once for each song, so it also names a mixture that is not the stems' sum."""
     mixture = sounds["mixture"]
-    if "mixture" in item.parts and (problem := describe_wrong_sum(*_middle_excerpts(sounds, mixture.stats.samples))):
+    if "mixture" in item.parts and (problem := describe_wrong_sum(*_middle_excerpts(mixture, sounds["stems"]))):
         warn(f"{item.name}: {problem}")
-    sources = sounds["stems"].channels // mixture.channels
-
-    def blocks() -> Blocks:
-        for block in mixture.blocks():
-            yield np.tile(block / sources, (sources, 1))
-
-    return Sound(mixture.rate, sources * mixture.channels, blocks)
+    return sum_stems(scaled(mixture, 1 / sources), 1, [[0]] * sources)
 
 
 def make_test(systems: Sequence[Separator | OutputFolder], args: Options) -> Test:
@@ -183,9 +138,7 @@ def make_test(systems: Sequence[Separator | OutputFolder], args: Options) -> Tes
     require(not args.metrics, "--metrics does not apply to separate: its estimates are for speech")
     networks = networks_among(systems)
     items = find(args.dataset, "songs", args, "test")
-    wanted = networks[0].config.sources if networks else ()
-    merge_stems(items, wanted)
-    names = require_stems(items, wanted)
+    names = choose_sources(items, networks[0].config.sources if networks else ())
     for network in networks:
         sources = network.config.sources
         described = f"one has {', '.join(names)}, and another {', '.join(sources)}"
@@ -194,20 +147,15 @@ def make_test(systems: Sequence[Separator | OutputFolder], args: Options) -> Tes
     def score(item: Item, sounds: Sounds, estimates: Sound) -> Scores:
         mixture = sounds["mixture"]
         samples = mixture.stats.samples
-        meters: list[_NsdrMeter | _MusevalMeter] = [_NsdrMeter(names)]
-        if args.museval:
-            meters.append(_MusevalMeter(names, mixture.rate))
+        energies = np.zeros((len(names), 2))
+        windows = []
         for second in pieces(stacked([sounds["stems"], estimates], samples), samples, mixture.rate):
             true_stems, estimated_stems = second.reshape(2, len(names), mixture.channels, -1)
-            for meter in meters:
-                meter.add(true_stems, estimated_stems)
-        return {name: value for meter in meters for name, value in meter.scores().items()}
+            energies += _energies(true_stems, estimated_stems)
+            if args.museval:
+                windows.append(_window_sdr(true_stems, estimated_stems))
+        return _nsdr(names, energies) | (_museval(names, windows, samples // mixture.rate) if args.museval else {})
 
-    scorers = []
-    for system in systems:
-        if isinstance(system, OutputFolder):
-            scorers.append(Scorer(partial(_open_stems, system, names), score))
-        else:
-            scorers.append(Scorer(partial(_separated, system, names, args), score))
-    baselines = {"equal shares of the mixture": Scorer(_equal_shares, score)}
+    scorers = [Scorer(partial(_estimates, system, names, args), score) for system in systems]
+    baselines = {"equal shares of the mixture": Scorer(partial(_equal_shares, len(names)), score)}
     return Test(items, scorers, baselines, partial(_prepare, names), museval_medians)
