@@ -215,9 +215,9 @@ def main(args: Args) -> None:
         validate(run, valid_songs, emas, quantiser, args)
 
     for batch in run.batches(examples, repeat=args.one_batch):  # resumes in place, and ends at the budget or on Ctrl-C
-        batch["stems"] = separate.augment_stems(batch["stems"], args)  # on the device; it also remixes the songs
+        stems = separate.augment_stems(batch["stems"], args)  # on the device; it also remixes the songs
         with accelerator.accumulate(model):
-            losses = args.objective(model, batch, args)
+            losses = args.objective(model, batch | {"stems": stems}, args)
             run.log(**losses)  # their means go to metrics.jsonl and TensorBoard
             loss = losses["loss"]
             loss = loss + separate.svd_loss(run)  # zero without --svd_penalty
