@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .extender import HOP, Extender, ExtenderConfig
+from .extender import HOP, Extender, ExtenderConfig, log10_power, log_spectrogram
 from .layers import fp32, stft
 
 BASS_BINS = 20  # number of lowest bins in which bass can be restored: up to 470 Hz at 48 kHz
@@ -25,11 +25,11 @@ class CallExtender(Extender):
         self.read_bass = nn.Linear(2 * READ_BINS, config.width)
         self.bass_head = nn.Sequential(nn.LayerNorm(config.width), nn.Linear(config.width, BASS_BINS))
 
-    def forward(self, narrow: Tensor, keep: Tensor) -> Tensor:
+    def levels(self, narrow: Tensor, keep: Tensor) -> Tensor:
         """Maps (B, samples) to log10 power (B, T, F), with treble above the cut-off and any missing bass."""
+        log_power = log_spectrogram(narrow)
         with fp32(narrow):
-            log_power = self.log_power(stft(narrow, self.window, HOP))
-            rectified = self.log_power(stft(narrow.abs(), self.window, HOP)[..., :READ_BINS])
+            rectified = log10_power(stft(narrow.abs(), self.window, HOP)[..., :READ_BINS])
         # Single bins resolve the harmonics, and so show which of them the input lacks.
         low_bins = torch.cat([log_power[..., :READ_BINS], rectified], -1) - rectified.mean(-1, keepdim=True)
         level, embeddings = self.predict(log_power, keep, self.read_bass(low_bins / 2))
@@ -43,5 +43,5 @@ class CallExtender(Extender):
     def new_bins(self, narrow: Tensor, spectrum: Tensor, keep: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
         high_band, phases = super().new_bins(narrow, spectrum, keep, level)
         is_bass = torch.arange(len(self.hertz), device=narrow.device) < BASS_BINS
-        lacks_bass = is_bass & (10 * (level - self.log_power(spectrum)) > MIN_GAIN_DB)
+        lacks_bass = is_bass & (10 * (level - log10_power(spectrum)) > MIN_GAIN_DB)
         return high_band | lacks_bass, torch.where(lacks_bass, stft(narrow.abs(), self.window, HOP), phases)

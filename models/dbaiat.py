@@ -47,6 +47,21 @@ def compress(spectrum: Tensor, kind: str, inverse: bool = False) -> Tensor:
     return spectrum * (new_magnitude / magnitude)
 
 
+def analyse(wave: Tensor, compression: str) -> Tensor:
+    """Returns the compressed STFT (B, T, F, 2) of waveforms (B, samples), as real and imaginary parts."""
+    samples = wave.shape[-1]
+    padding = max(FFT - samples, -samples % HOP)  # to at least one window, and a whole number of hops
+    wave = F.pad(wave.float(), (0, padding))
+    spectrum = torch.stft(wave, FFT, HOP, window=torch.hann_window(FFT, device=wave.device), return_complex=True)
+    return torch.view_as_real(compress(spectrum.mT, compression))
+
+
+def valid_frames(samples: Tensor, frames: int) -> Tensor:
+    """Returns the padding mask (B, frames) for examples whose real lengths are `samples` (B,)."""
+    last_frame = samples[:, None] // HOP
+    return torch.arange(frames, device=samples.device) <= last_frame
+
+
 def norm_act(width: int, bins: int) -> nn.Sequential:
     """Builds a LayerNorm over frequency followed by a per-channel PReLU, for (B, C, T, F)."""
     return nn.Sequential(nn.LayerNorm(bins), nn.PReLU(width))
@@ -236,19 +251,6 @@ class DBAIAT(nn.Module):
         # One (scale, bias) pair for each of the three affine maps in the mask's gated activation.
         self.gates = nn.Parameter(torch.tensor([[1.0, 0.0]] * 3))
 
-    def spectrum(self, wave: Tensor) -> Tensor:
-        """Returns the compressed complex STFT (B, T, F) of waveforms (B, samples)."""
-        samples = wave.shape[-1]
-        padding = max(FFT - samples, -samples % HOP)  # to at least one window, and a whole number of hops
-        wave = F.pad(wave.float(), (0, padding))
-        spectrum = torch.stft(wave, FFT, HOP, window=self.window, return_complex=True)
-        return compress(spectrum.mT, self.config.compression)
-
-    def valid_frames(self, samples: Tensor, frames: int) -> Tensor:
-        """Returns the padding mask (B, frames) for examples whose real lengths are `samples` (B,)."""
-        last_frame = samples[:, None] // HOP
-        return torch.arange(frames, device=samples.device) <= last_frame
-
     def forward(self, noisy: Tensor, valid: Tensor) -> Tensor:
         """Estimates the clean compressed spectrum from the noisy one. Both are (B, T, F, 2): real and imaginary."""
         real_imag = noisy.permute(0, 3, 1, 2)  # (B, 2, T, F)
@@ -279,7 +281,7 @@ class DBAIAT(nn.Module):
 
     def infer(self, wave: Tensor) -> Tensor:
         """Enhances speech at about unit RMS, (B, 1, samples), and returns it as one source, (B, 1, 1, samples)."""
-        noisy = torch.view_as_real(self.spectrum(wave[:, 0]))
+        noisy = analyse(wave[:, 0], self.config.compression)
         valid = noisy.new_ones(noisy.shape[:2], dtype=torch.bool)
         estimate = torch.view_as_complex(self(noisy, valid).contiguous())
         spectrum = compress(estimate, self.config.compression, inverse=True)

@@ -3,7 +3,8 @@
 Each one is an ensemble of sub-discriminators. For each of them it returns a list of feature maps, with the logits last.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 from .layers import downsample_image, fp32, init_gan_weights, instance_norm, power, stft
+from .mdctgan import with_magnitude
 
 DiscriminatorOutputs = list[list[Tensor]]  # indexed by sub-discriminator and then by layer, with the logits last
+NamedOutputs = dict[str, DiscriminatorOutputs]  # those of several discriminators, by name
 
 
 class Stack(nn.Module):
@@ -166,8 +169,35 @@ class MultiResolutionDiscriminator(nn.Module):
         return [member(x) for member, x in zip(self.members, spectrograms, strict=True)]
 
 
-class DiscriminatorDict(nn.ModuleDict):
-    """Several named discriminators as one module. Each reads the input of its name, and answers under that name."""
+class WaveAndMdct(NamedTuple):
+    """Audio in both forms. mdctGAN is judged on the MDCT that it predicts, which differs from that of its waveform."""
 
-    def forward(self, inputs: dict[str, Tensor]) -> dict[str, DiscriminatorOutputs]:
-        return {name: discriminator(inputs[name]) for name, discriminator in self.items()}
+    wave: Tensor  # (B, samples)
+    mdct: Tensor  # (B, frames, bins), compressed
+
+    def detach(self) -> "WaveAndMdct":
+        return WaveAndMdct(self.wave.detach(), self.mdct.detach())
+
+
+class BandwidthDiscriminator(nn.ModuleDict):
+    """Any of the three discriminators as one module: "mdct" (multi-scale patch), "wave" (multi-period) and "stft"."""
+
+    def __init__(self, names: Collection[str], width: int = 64) -> None:
+        classes = {
+            "mdct": MultiScalePatchDiscriminator,
+            "wave": MultiPeriodDiscriminator,
+            "stft": MultiResolutionDiscriminator,
+        }
+        super().__init__({name: classes[name](width) for name in names})
+
+    def forward(self, narrow_mdct: Tensor, *batches: WaveAndMdct) -> list[NamedOutputs]:
+        """The outputs for each batch, from one pass. mdctGAN's discriminator is conditioned on the input's MDCT."""
+        wave = torch.cat([batch.wave for batch in batches])
+        mdct = torch.cat([batch.mdct for batch in batches])
+        image = torch.cat([narrow_mdct.repeat(len(batches), 1, 1)[:, None], with_magnitude(mdct)], 1)
+        outputs: list[NamedOutputs] = [{} for _ in batches]
+        for name, discriminator in self.items():
+            joined = discriminator(image if name == "mdct" else wave)
+            for index, output in enumerate(outputs):
+                output[name] = [[x.chunk(len(batches))[index] for x in feature_maps] for feature_maps in joined]
+        return outputs

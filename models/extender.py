@@ -40,8 +40,19 @@ def triangles(places: Tensor, points: int) -> Tensor:
     return triangular_weights(places / places[-1] * (points - 1), points)
 
 
+def log10_power(spectrum: Tensor) -> Tensor:
+    """Returns log10 of a complex spectrum's power, floored at `FLOOR`."""
+    return power(spectrum).clamp(min=FLOOR).log10()
+
+
+def log_spectrogram(wave: Tensor) -> Tensor:
+    """Maps (B, samples) to log10 power (B, T, F), as the log-spectral distance defines it."""
+    with fp32(wave):
+        return log10_power(stft(wave, torch.hann_window(FFT, device=wave.device), HOP))
+
+
 class Extender(nn.Module):
-    """Extends the bandwidth of mono audio. `forward` predicts a log power spectrogram, and `render` its waveform."""
+    """Extends the bandwidth of mono audio. `levels` predicts a log power spectrogram, and `render` its waveform."""
 
     audio_channels = 1
     chunk_seconds = 8.0  # length of the chunks that inference feeds the model
@@ -70,22 +81,22 @@ class Extender(nn.Module):
         self.blocks = nn.Sequential(*blocks)
         self.head = nn.Sequential(nn.LayerNorm(config.width), nn.Linear(config.width, POINTS))
 
-    def log_power(self, spectrum: Tensor) -> Tensor:
-        """Returns log10 of a complex spectrum's power, floored at `FLOOR`."""
-        return power(spectrum).clamp(min=FLOOR).log10()
+    def forward(self, narrow: Tensor, keep: Tensor, synthesise: bool = False) -> tuple[Tensor, Tensor | None]:
+        """Maps (B, samples) to the extended log10 power (B, T, F) and, with `synthesise`, to its waveform."""
+        level = self.levels(narrow, keep)
+        with fp32(narrow):
+            return level, self.render(narrow, keep, level) if synthesise else None
 
-    def forward(self, narrow: Tensor, keep: Tensor) -> Tensor:
+    def levels(self, narrow: Tensor, keep: Tensor) -> Tensor:
         """Maps (B, samples) to log10 power (B, T, F), which is the input's below the cut-off and predicted above it.
 
         No bin above the cut-off is read, so the roll-off of the filter that band-limited the input does not matter.
         """
-        with fp32(narrow):
-            log_power = self.log_power(stft(narrow, self.window, HOP))
-        level, _ = self.predict(log_power, keep)
+        level, _ = self.predict(log_spectrogram(narrow), keep)
         return level
 
     def predict(self, log_power: Tensor, keep: Tensor, extra_input: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """`forward` from the input's log10 power. It also returns the last block's output, (B, T, width).
+        """`levels` from the input's log10 power. It also returns the last block's output, (B, T, width).
 
         `extra_input`, of that shape too, is added to the first block's input.
         """
@@ -123,7 +134,7 @@ class Extender(nn.Module):
         return high_band, copied * torch.exp(-2j * torch.pi * CHIRP * (bins / FFT - 0.3) ** 2)
 
     def render(self, narrow: Tensor, keep: Tensor, level: Tensor, iterations: int = 0) -> Tensor:
-        """Synthesises the waveform (B, samples) for the log10 power `level` (B, T, F) that `forward` returned.
+        """Synthesises the waveform (B, samples) for the log10 power `level` (B, T, F) that `levels` returned.
 
         The new band takes its phase, and so its timing, from the bins below the cut-off. Then `iterations` of
         Griffin-Lim refine it.
@@ -144,5 +155,5 @@ class Extender(nn.Module):
         """Fills in the frequencies above `keep` Hz. The input and the output are (B, 1, samples)."""
         narrow = wave[:, 0]
         cutoffs = wave.new_full((len(wave),), keep)
-        log_power = self(narrow, cutoffs)
+        log_power, _ = self(narrow, cutoffs)
         return self.render(narrow, cutoffs, log_power, self.config.phase_iterations)[:, None]

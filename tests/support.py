@@ -22,12 +22,9 @@ from safetensors.torch import load_file
 
 import infer as infer_script
 import score as score_script
-import train_bwe
-import train_enhance
 from common import data
 from common.run import Run, state
-from tasks import parse
-from tasks.enhance.mixing import mix_batch
+from tasks import bwe, enhance, parse
 
 ROOT = Path(__file__).parents[1]
 ENCODER = ROOT / "tests/fixtures/encoder"  # a tiny wav2vec 2.0 with random weights
@@ -94,10 +91,10 @@ def train_preset(task, preset, folder, flags=""):
 def drawn_examples(tmp_path):
     """For enhancement and for extension: what the loader gives, and the function that finishes a batch of it."""
     noisy, narrow = arguments("enhance", tmp_path, "--noise_dataset demo"), arguments("bwe", tmp_path)
-    (speech, mix), wide = train_enhance.load_data(noisy), data.load(narrow, "speech", 48000)
+    (speech, chain), wide = enhance.load_data(noisy), data.load(narrow, "speech", 48000)
     ways = [
-        (speech, lambda *x: mix(*x, 8000, finish=False), lambda drawn: mix_batch(drawn, 8000, 16000)),
-        (wide, lambda *x: train_bwe.sample_example(*x, narrow), lambda drawn: train_bwe.make_pairs(drawn, narrow)),
+        (speech, partial(chain.draw, samples=8000), chain.apply),
+        (wide, partial(bwe.draw_example, args=narrow), partial(bwe.make_pairs, args=narrow)),
     ]
     for audio, draw, finish in ways:
         yield [draw(audio.train[index], np.random.default_rng(index)) for index in range(12)], finish

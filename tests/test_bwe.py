@@ -33,17 +33,18 @@ from common import checkpoint, data, demo, gan
 from common.audio import Sound, open_sound, resample, write
 from models.discriminators import MultiPeriodDiscriminator, MultiScalePatchDiscriminator
 from models.mdctgan import Attention, Mdct, MdctGAN, MdctGANConfig
+from tasks import bwe
 from tasks.bwe.inference import extend
 from tasks.bwe.scoring import bandwidth_scores
-from tasks.degrade import apply_to_one
 from tasks.degrade.bandwidth import find_bandwidth
+from tasks.degrade.spectra import apply_to_one
 
 PAPER = "--preset paper --width 2 --fine_depth 1 --attention_blocks 1 --head_width 4 --critic_width 4"
 EXTRAS = "--wave_critic 1 --stft_critic 1 --mdct_l1_weight 1"
 
 
 def finished_pair(item, rng, args):
-    return apply_to_one(lambda params: train_bwe.make_pairs(params, args), train_bwe.sample_example(item, rng, args))
+    return apply_to_one(lambda params: bwe.make_pairs(params, args), bwe.draw_example(item, rng, args))
 
 
 @pytest.fixture(scope="module")
@@ -231,7 +232,7 @@ def test_training_inputs_vary_in_band_and_filter_but_keep_their_low_band(tmp_pat
     save(tmp_path / "wide.wav", hiss(96_000), 48000)
     save(tmp_path / "dull.wav", resample(hiss(32_000), 16000, 48000), 48000, "PCM_16")
     args = arguments("bwe", "run", f"--dataset {tmp_path} --speed 0 --eq_db 0")
-    (item,) = data.load(args, "speech", 48000, check=train_bwe.reject_narrow_band).train
+    (item,) = data.load(args, "speech", 48000, check=bwe.reject_narrow_band).train
     assert "dull.wav: it has no treble to learn from: it ends at 8.0 kHz" in capsys.readouterr().out
     examples = [finished_pair(item, np.random.default_rng(seed), args) for seed in range(40)]
     keeps = [example["keep"] for example in examples]

@@ -31,14 +31,15 @@ from common.run.logger import source_copy
 SOURCE = ROOT / "tests/fixtures/input.wav"
 SET_RATE = "run.set_rate(optimizer, plateau.rate_factor)"
 SCHEDULER = {
-    "    plateau = Plateau()\n": "    plateau = Plateau()\n"
-    "    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3], gamma=0.1)\n",
+    "    plateau = enhance": "    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3], gamma=0.1)\n"
+    "    plateau = enhance",
     SET_RATE: "pass",
     "        optimizer.zero_grad()\n": "        optimizer.zero_grad()\n        scheduler.step()\n",
 }
 OWN_NETWORK = {
-    "PRESETS = {": "class Inverter(BandSplit):\n    def infer(self, wave):\n        return -self(wave)\nPRESETS = {",
-    "network=BandSplit": "network=Inverter",
+    "PRESETS = {": "class Inverter(bandsplit.BandSplit):\n"
+    "    def infer(self, wave):\n        return -self(wave)\nPRESETS = {",
+    "network=bandsplit.BandSplit": "network=Inverter",
 }
 
 
@@ -68,7 +69,7 @@ def train_copy(monkeypatch):
 
 @pytest.mark.slow
 def test_a_loss_that_bypasses_the_prepared_model_stops_two_processes_at_the_first_step(tmp_path):
-    script = changed_copy(tmp_path, {'estimate = model(batch["noisy"]': 'estimate = raw_model(batch["noisy"]'})
+    script = changed_copy(tmp_path, {"args.objective(model,": "args.objective(raw_model,"})
     command = launch_command(script, words("enhance", tmp_path / "run", ""), processes=2)
     result = subprocess.run(command, env=launch_environment(), capture_output=True, text=True, timeout=400)
     assert result.returncode and "Finished" not in result.stdout
@@ -78,7 +79,7 @@ def test_a_loss_that_bypasses_the_prepared_model_stops_two_processes_at_the_firs
 
 def test_a_loop_may_log_numbers_and_whole_tensors(tmp_path, train_copy):
     logged = "run.log(loss=loss, x=1.0, count=run.step, y=np.float32(2), z=torch.tensor([1, 4]))"
-    run = train_copy(changed_copy(tmp_path, {"run.log(loss=loss)": logged}), tmp_path / "run")
+    run = train_copy(changed_copy(tmp_path, {"run.log(loss=loss, **losses)": logged}), tmp_path / "run")
     last = rows(run, "x")[-1]
     assert [last[name] for name in ("x", "count", "y", "z")] == [1, 2, 2, 2.5]  # the mean count of steps 1, 2 and 3
 
@@ -126,7 +127,7 @@ def test_a_gan_whose_checkpoints_are_all_damaged_is_rescued_by_init_from(tmp_pat
     flags = "--wave_critic 1 --critic_width 4 --max_steps 1"
     damaged = train("bwe", tmp_path / "damaged", flags)
     state.checkpoint_path(damaged, 1).write_bytes(b"")
-    assert rows(train("bwe", tmp_path / "rescued", f"{flags} --init_from {damaged}"), "loss_critic")
+    assert rows(train("bwe", tmp_path / "rescued", f"{flags} --init_from {damaged}"), "loss_discriminator")
     assert "so a new one is trained" in capsys.readouterr().out
 
 
@@ -144,6 +145,7 @@ def test_a_network_from_the_users_file_loads_only_when_that_file_is_named(tmp_pa
 
 def test_a_changed_network_under_a_built_in_name_is_never_replaced_by_that_one(tmp_path, train_copy):
     edits = {"PRESETS = {": OWN_NETWORK["PRESETS = {"].replace("Inverter", "BandSplit")}
+    edits["network=bandsplit.BandSplit"] = "network=BandSplit"
     run = train_copy(changed_copy(tmp_path, edits), tmp_path / "run")
     with pytest.raises(UserError, match="a BandSplit of its own"):
         infer(run, SOURCE, "--output_dir", tmp_path / "built_in")

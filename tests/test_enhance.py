@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -6,10 +7,11 @@ import torch
 from support import arguments, band, count, hiss, infer, load, rows, save, score, snr, train
 
 import train_enhance
-from common import demo
+from common import checkpoint, demo
 from common.audio import Sound, resample
 from common.errors import UserError
 from models.dbaiat import DBAIAT, DBAIATConfig, compress
+from tasks.enhance import compressed_spectrum
 from tasks.enhance.data import describe_misalignment
 from tasks.enhance.inference import enhance
 from tasks.enhance.scoring import speech_scores
@@ -52,14 +54,42 @@ def test_the_result_scales_with_the_input():
     assert snr(loud, quiet * 1e4) > 60
 
 
-def test_mixtures_have_the_asked_snr(tmp_path):
-    save(tmp_path / "speech" / "a.wav", hiss(64_000))
-    save(tmp_path / "noise" / "a.wav", hiss(900, seed=1))
-    flags = f"--dataset {tmp_path}/speech --noise_dataset {tmp_path}/noise --snr 7 7 --clean_share 0 --speed 0"
-    audio, make = train_enhance.load_data(arguments("enhance", "run", flags))
-    for seed in range(10):
-        example = make(audio.train[0], np.random.default_rng(seed), 16000)
-        assert snr(example["clean"], example["noisy"]) == pytest.approx(7, abs=0.3)
+@pytest.mark.parametrize("preset", ["small", "live"])
+@pytest.mark.parametrize("gain", [0.5, 2])
+def test_the_compressed_loss_against_its_formula(preset, gain):
+    """An estimate of `gain` times the speech has `gain ** 0.3` times its compressed spectrum."""
+    weights = {"residual_noise_weight": 0.5, "lost_speech_weight": 0.7}
+    args = replace(train_enhance.PRESETS[preset], **weights)
+    clean = torch.randn(2, 9000)
+    magnitude, _, treble = compressed_spectrum(clean, args.model.sample_rate, pool_treble=preset == "live")
+    magnitude_error, treble_error = ((gain**0.3 - 1) ** 2 * part.square().mean().item() for part in (magnitude, treble))
+    expected = {
+        "loss_magnitude": 0.8 * magnitude_error,
+        "loss_complex": 0.4 * magnitude_error / 2,
+        "loss_residual_noise": 0.5 * magnitude_error * (gain > 1),
+        "loss_lost_speech": 0.7 * (magnitude_error + 0.3 * treble_error) * (gain < 1),
+        "loss_waveform": 0.01 * np.log10(1000 * (gain - 1) ** 2 + 1),
+    }
+    if preset == "live":
+        expected["loss_treble"] = 0.3 * treble_error
+    losses = args.objective(lambda noisy: gain * noisy[:, None], {"noisy": clean, "clean": clean}, args)
+    assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(expected, rel=0.01)
+
+
+def test_a_run_records_its_loss_weights_and_does_not_compare_losses_across_a_change(short_sets, tmp_path):
+    flags = f"--dataset {short_sets / 'pairs'} --best_by loss --log_every 1 --learning_rate 1e-9"
+    train("enhance", tmp_path, f"{flags} --max_steps 1 --lost_speech_weight 1")
+    train("enhance", tmp_path, f"{flags} --max_steps 2")
+    train("enhance", tmp_path, f"{flags} --max_steps 3 --lost_speech_weight 9")
+    assert [row["step"] for row in rows(tmp_path, "loss_lost_speech")] == [1, 2, 3]
+    *_, before, after = (row["valid/loss"] for row in rows(tmp_path, "valid/loss"))
+    assert after > before
+    assert checkpoint.read_record(tmp_path / "best")["step"] == 3
+
+
+def test_paper_refuses_the_weights_of_the_other_loss():
+    with pytest.raises(UserError, match="--lost_speech_weight"):
+        arguments("enhance", "run", "--preset paper --lost_speech_weight 1")
 
 
 def test_noisy_speech_is_not_taken_for_clean(tmp_path):
@@ -75,11 +105,15 @@ def test_a_set_that_pesq_cannot_score_still_trains(tmp_path, capsys):
     assert rows(run, "valid/loss")[0]["valid/pesq"] is None
 
 
+def paper_loss(model, batch):
+    return sum(train_enhance.dbaiat_losses(model, batch, train_enhance.PRESETS["paper"]).values())
+
+
 def test_paper_has_the_published_size_and_uses_every_parameter():
     assert count(DBAIAT(DBAIATConfig())) == 2_810_859 - 4  # less each pooler's unused parameter and idle bias
     model = DBAIAT(DBAIATConfig(width=8, depth=2))
     batch = {"noisy": torch.randn(1, 800), "clean": torch.zeros(1, 800), "samples": torch.tensor([800])}
-    train_enhance.complex_and_magnitude_loss(model, model, batch).backward()
+    paper_loss(model, batch).backward()
     assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.abs().sum() > 0] == []
 
 
@@ -101,16 +135,22 @@ def test_padding_reaches_no_real_frame():
 
 
 def test_the_paper_loss_against_its_formula():
-    model, clean = DBAIAT(DBAIATConfig(width=4, depth=1)), torch.randn(1, 3200)
+    clean = torch.randn(1, 3200)
     batch = {"noisy": clean, "clean": clean, "samples": torch.tensor([1600])}
     energy = torch.stft(clean, 320, 160, window=torch.hann_window(320), return_complex=True)[..., :11].abs().mean()
-    loss = train_enhance.complex_and_magnitude_loss(lambda noisy, valid: 3 * noisy, model, batch)
+    loss = paper_loss(lambda noisy, valid: 3 * noisy, batch)
     assert loss.item() == pytest.approx(4 * (0.5 / 2 + 0.5) * energy.item(), rel=1e-4)
 
 
 def test_an_oscillating_run_halves_its_rate_and_stops(tmp_path, monkeypatch):
     scores = iter([2.0, 1.0, 1.9, 1.0, 1.9, 1.0, 3.0])
-    monkeypatch.setattr(train_enhance, "validate", lambda *_: ({"pesq": next(scores)}, {}))
+
+    def validate(run, *_):
+        found = {"pesq": next(scores)}
+        run.keep_best(found, {}, by="pesq", lowest=False)
+        return found
+
+    monkeypatch.setattr(train_enhance, "validate", validate)
     flags = (
         "--max_steps 20 --eval_every 1 --log_every 1 --halve_after 3 --stop_after 5 --warmup_steps 0 --decay_share 0"
     )

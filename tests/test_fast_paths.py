@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 import train_enhance
 from models import discriminators, mdctgan, recurrent, sovits_parts, vqvae
 from models.voices import VoiceConfig, Voices
-from tasks.degrade import NOISE_OFFSETS, apply_lowpass, apply_to_one, normalise_rms, white_noise_spectrum
+from tasks.degrade.spectra import NOISE_OFFSETS, apply_lowpass, apply_to_one, normalise_rms, white_noise_spectrum
 from tasks.separate.solver import top_singular_value
 
 

@@ -24,7 +24,7 @@ import train_bwe
 import train_enhance
 from common.run import state
 from models import convert
-from models.discriminators import DiscriminatorDict, MultiScalePatchDiscriminator
+from models.discriminators import BandwidthDiscriminator, WaveAndMdct
 from models.vqvae import VQVAE
 from tasks.loading import load_checkpoint, resolve_checkpoint
 
@@ -96,7 +96,8 @@ def test_dbaiat(files, vectors, tmp_path):
     model, io = opened("dbaiat", files, vectors)
     assert_agrees(io["spectrum_out"], model(io["spectrum_in"], torch.ones(1, 42, dtype=torch.bool)))
     batch = {"noisy": io["noisy"][:, :6400], "clean": io["clean"][:, :6400], "samples": torch.tensor([6400])}
-    assert_agrees(io["loss_first_6400"], train_enhance.complex_and_magnitude_loss(model, model, batch))
+    losses = train_enhance.dbaiat_losses(model, batch, train_enhance.PRESETS["paper"])
+    assert_agrees(io["loss_first_6400"], sum(losses.values()))
     assert model.chunk_seconds == 10
 
     infer(files["dbaiat"], save(tmp_path / "a.wav", io["noisy"]), "--output_dir", tmp_path / "out")
@@ -144,17 +145,14 @@ def test_mdctgan_and_its_discriminators(files, vectors):
     image = model(io["narrow"], torch.zeros(1))
     assert_agrees(io["image_unshielded"], image)
 
-    discriminator = DiscriminatorDict({"mdct": MultiScalePatchDiscriminator(8)})
+    discriminator = BandwidthDiscriminator(["mdct"], 8)
     assert "also starts" in state.warm_start_part(resolve_checkpoint(str(files["mdctgan"])), "critic", discriminator)
-    args = train_bwe.PRESETS["paper"]
-    narrow_image = model.mdct(io["narrow"])
-    real = train_bwe.discriminator_inputs({"image": model.mdct(io["wide"])}, narrow_image, args)
-    fake = train_bwe.discriminator_inputs({"image": image}, narrow_image, args)
+    real, fake = WaveAndMdct(io["wide"], model.mdct(io["wide"])), WaveAndMdct(io["wide"], image)
     with torch.no_grad():
-        critic_losses, real_outputs = train_bwe.discriminator_loss(discriminator, real, fake)
-        losses = train_bwe.adversarial_losses(discriminator, real_outputs, fake, args)
-    assert_agrees(io["loss_critic"], critic_losses.sum())
-    assert_agrees(io["loss_fool"], losses["loss_mdct_fool"])
+        on_real, on_fake = discriminator(model.mdct(io["narrow"]), real, fake)
+    losses = train_bwe.adversarial_losses(on_real, on_fake, train_bwe.PRESETS["paper"])
+    assert_agrees(io["loss_critic"], train_bwe.discriminator_losses(on_real, on_fake).sum())
+    assert_agrees(io["loss_fool"], losses["loss_mdct_adversarial"])
     assert_agrees(io["loss_features"], losses["loss_mdct_features"])
 
 

@@ -23,6 +23,7 @@ from models.htdemucs import HTDemucs, HTDemucsConfig
 from models.mdctgan import MdctGAN, MdctGANConfig
 from models.vqvae import HOP, SILENCE, VQVAE, WARM_UP, VQVAEConfig, mu_law
 from package.api import Model
+from tasks import bwe
 from tasks.bwe import sinc
 from tasks.bwe.inference import extend
 from tasks.loading import load_checkpoint, resolve_checkpoint
@@ -289,8 +290,8 @@ def test_fine_tuning_mdctgan_makes_its_inputs_as_the_authors_do(generator):
     words = f"--dataset demo --output_dir run --init_from {generator} --segment_seconds 0.1".split()
     args = parse("bwe", train_bwe.PRESETS, None, words, resolve_checkpoint)
     item = data.load(arguments("bwe", "run"), "speech", 48000).train[0]
-    example = train_bwe.sample_example(item, np.random.default_rng(0), args)
-    batch = train_bwe.make_pairs(torch.utils.data.default_collate([example]), args)
+    example = bwe.draw_example(item, np.random.default_rng(0), args)
+    batch = bwe.make_pairs(torch.utils.data.default_collate([example]), args)
     resample = torchaudio.functional.resample
     torch.testing.assert_close(batch["narrow"], resample(resample(batch["wide"], 48000, 16000), 16000, 48000))
     assert batch["keep"].tolist() == [8000]

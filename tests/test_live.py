@@ -25,13 +25,13 @@ from support import (
 )
 
 import export
-import train_enhance
 from benchmarks.check_denoisers import denoise, exported
 from common import checkpoint, demo
 from common.audio import Sound, resample
 from common.errors import UserError
 from models.live import LiveEnhancer, LiveEnhancerConfig
 from models.live_parts import Fourier, running_sum
+from tasks.enhance import load_data
 from tasks.enhance.export import MatrixFourier, is_exported
 from tasks.enhance.inference import enhance
 from tasks.enhance.streaming import Stream
@@ -237,10 +237,10 @@ def test_it_trains_with_rooms_and_music_and_resumes_exactly(short_sets, tmp_path
     flags += f" --room_dataset {tmp_path}/rooms --music_dataset {short_sets}/songs --best_by loss"
     run = assert_resumes_exactly("enhance", tmp_path, flags, steps=4)
     assert checkpoint.read_config(str(run))["model"] == "LiveEnhancer"
-    _, chain = train_enhance.load_data_to_degrade(arguments("enhance", tmp_path / "whole", flags))
-    on_spectra = chain.effects.on_spectra
-    noises = [clip for _, source in on_spectra["noise"].sources for clip in getattr(source, "clips", [])]
-    assert [Path(clip.label).name for clip in on_spectra["room"].responses] == ["hall.wav"]
+    _, chain = load_data(arguments("enhance", tmp_path / "whole", flags))
+    reverb, noise, *_ = chain.on_spectra.effects.values()
+    noises = [clip for _, source in noise.sources for clip in getattr(source, "clips", [])]
+    assert [Path(clip.label).name for clip in reverb.responses] == ["hall.wav"]
     assert {"drums.wav", "hiss.wav"} <= {Path(clip.label).name for clip in noises}
     assert_infers_and_scores("enhance", run, short_sets, tmp_path)
 

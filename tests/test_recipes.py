@@ -57,13 +57,15 @@ def test_the_real_and_fake_losses_against_their_formula():
     assert gan.real_and_fake_losses(on_real, on_fake).tolist() == [3 * 0.25**2, 3 * 0.5**2]
 
 
-@pytest.mark.parametrize("task", ["bwe", pytest.param("svc", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("task", ["bwe"])
 def test_gan_scripts_log_both_discriminator_losses_and_let_cudnn_benchmark(task, short_sets, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     run = train_preset(task, "paper", tmp_path, f"--dataset {short_sets / LAYOUT_OF[task]} --max_steps 1")
-    (row,) = rows(run, "loss_critic")
-    assert row["loss_critic_real"] + row["loss_critic_fake"] == pytest.approx(row["loss_critic"])
-    assert row["loss_critic_real"] > row["loss_critic_fake"] > 0  # new discriminators answer about 0 to everything
+    (row,) = rows(run, "loss_discriminator")
+    assert row["loss_discriminator_real"] + row["loss_discriminator_fake"] == pytest.approx(row["loss_discriminator"])
+    assert (
+        row["loss_discriminator_real"] > row["loss_discriminator_fake"] > 0
+    )  # new discriminators answer about 0 to everything
     assert torch.backends.cudnn.benchmark
 
 

@@ -34,7 +34,6 @@ from support import (
 )
 
 import models
-import train_enhance
 from common import checkpoint
 from common.errors import UserError
 from common.optim import Muon
@@ -157,7 +156,10 @@ def test_a_second_run_on_one_folder_is_refused(tmp_path):
 def test_a_non_finite_loss_is_skipped_and_ends_the_run_if_it_persists(tmp_path, capsys):
     factors = iter([1, torch.nan, 1, 1, 1, 1])
     args = arguments("enhance", tmp_path / "once")
-    run_main("enhance", replace(args, objective=lambda *inputs: train_enhance.band_split_loss(*inputs) * next(factors)))
+    run_main(
+        "enhance",
+        replace(args, objective=lambda *inputs: {"loss_all": sum(args.objective(*inputs).values()) * next(factors)}),
+    )
     assert "step 2 is skipped" in capsys.readouterr().err
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "once").values())
     with pytest.raises(UserError, match="not finite for 30 steps"):

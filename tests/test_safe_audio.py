@@ -205,7 +205,7 @@ def test_calls_are_damaged_with_torchaudios_resampler_too(tmp_path, monkeypatch)
     save(tmp_path / "set/a.wav", buzz(220) + hiss(28800), 48000)
     flags = f"--dataset {tmp_path / 'set'} --resampler torchaudio --call_share 1 --max_steps 2"
     damaged = weights(train_preset("bwe", "paper", tmp_path / "damaged", flags))
-    monkeypatch.setattr("tasks.bwe.calls.degrade_calls", lambda wide, *rest: wide)
+    monkeypatch.setattr("tasks.bwe.data.degrade_calls", lambda wide, *rest: wide)
     intact = weights(train_preset("bwe", "paper", tmp_path / "intact", flags))
     assert any(not damaged[name].equal(intact[name]) for name in damaged)
 

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ENCODER, arguments, infer, load, rows, train, voice_flags
+from support import ENCODER, assert_same, infer, load, rows, train, voice_flags, weights
 
 import models
-import train_enhance
 from common import checkpoint
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -42,11 +41,5 @@ def test_a_stored_run_resumes(tmp_path):
     run = shutil.copytree(FIXTURES / "run", tmp_path / "run")
     train("enhance", run, f"--dataset {FIXTURES / 'input.wav'} --noise_dataset {FIXTURES / 'input.wav'} --points 4")
     assert [row["step"] for row in rows(run, "loss")] == [1, 2, 4]
-
-
-def test_a_stored_run_is_validated_on_the_mixtures_that_it_began_with(tmp_path):
-    """Its best score would mean nothing on other ones."""
-    flags = f"--dataset {FIXTURES / 'input.wav'} --noise_dataset {FIXTURES / 'input.wav'}"
-    audio, mix = train_enhance.load_data(arguments("enhance", tmp_path, flags))
-    found = [mix(audio.valid[0], np.random.default_rng(seed), 4000)["noisy"][2000] for seed in range(8)]
-    assert found == pytest.approx([-2.3412, 0.9789, 0.1875, 0.2015, -0.8322, -0.1753, 0.5025, 0.3911], abs=1e-3)
+    (earlier_best,) = run.glob("set_aside_*best")  # its scores are of other mixtures
+    assert_same(weights(run, earlier_best.name), weights(FIXTURES / "run", "best"))

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import ENCODER, assert_same, infer, load, rows, run_main, snr, voice_flags
+from support import ENCODER, assert_same, infer, load, rows, run_main, snr, voice_flags, weights
 
 from common import checkpoint
 from common.flags import parse
@@ -95,8 +95,13 @@ def distance(first, second):
     return torch.dist(torch.cat(tensors_of(first)), torch.cat(tensors_of(second))).item()
 
 
-@pytest.mark.parametrize("name", PARTS)
-def test_a_stored_run_carries_on_as_it_did_in_its_release(name, task, run, monkeypatch):
+def current_name(loss):
+    """Releases 0.1.0 and 0.2.0 logged the GAN losses under other names."""
+    return loss.replace("critic", "discriminator").replace("fool", "adversarial")
+
+
+def assert_resumes_whole(name, task, run, monkeypatch):
+    """Trains from step 2 to 4. Returns the parts at both."""
     stored = parts_at(run, 2)
     assert stored.keys() == PARTS[name]
     restored = resume(task, run, monkeypatch)
@@ -105,18 +110,36 @@ def test_a_stored_run_carries_on_as_it_did_in_its_release(name, task, run, monke
     for group, stored_group in groups:
         assert {key: group[key] for key in stored_group} == stored_group
 
-    # The tolerances allow for another CPU's rounding.
-    expected = json.loads(Path("carried_on.json").read_text())
-    steps = rows(run, "loss")
-    assert [row["step"] for row in steps] == [1, 2, 3, 4]
-    for row, expected_row in zip(steps[2:], expected["rows"], strict=True):
-        assert {key: row[key] for key in expected_row} == pytest.approx(expected_row, rel=0.01)
+    assert [row["step"] for row in rows(run, "loss")] == [1, 2, 3, 4]
     final = parts_at(run, 4)
-    distances = {part: distance(stored[part], final[part]) for part in PARTS[name] - {"optimizer", "plateau"}}
-    assert distances == pytest.approx(expected["distances"], rel=0.01)
     assert {moments["step"].item() for moments in final["optimizer"]["state"].values()} == {4}
     assert checkpoint.read_config(str(run / "best"), task) == checkpoint.read_config(str(FIXTURES / name / "run"))
     assert_best_model_runs(task, run)
+    return stored, final
+
+
+@pytest.mark.parametrize("name", ["run_0.2_enhance"])
+def test_a_stored_run_whose_mixtures_have_changed_sets_its_best_model_aside(name, task, run, monkeypatch):
+    """It mixed without --degrade, so neither its validation scores nor its carried_on.json hold for these mixtures."""
+    assert_resumes_whole(name, task, run, monkeypatch)
+    (earlier_best,) = run.glob("set_aside_*best")
+    assert_same(weights(run, earlier_best.name), weights(FIXTURES / name / "run", "best"))
+    assert checkpoint.read_record(run / "best")["step"] == 4
+
+
+@pytest.mark.parametrize("name", [name for name in PARTS if name != "run_0.2_enhance"])
+def test_a_stored_run_carries_on_as_it_did_in_its_release(name, task, run, monkeypatch):
+    stored, final = assert_resumes_whole(name, task, run, monkeypatch)
+    if task == "enhance":
+        assert not list(run.glob("set_aside_*best"))
+
+    # The tolerances allow for another CPU's rounding.
+    expected = json.loads(Path("carried_on.json").read_text())
+    for row, expected_row in zip(rows(run, "loss")[2:], expected["rows"], strict=True):
+        found = {key: row[key] if key in row else row[current_name(key)] for key in expected_row}
+        assert found == pytest.approx(expected_row, rel=0.01)
+    distances = {part: distance(stored[part], final[part]) for part in PARTS[name] - {"optimizer", "plateau"}}
+    assert distances == pytest.approx(expected["distances"], rel=0.01)
 
 
 @pytest.mark.parametrize("name", PARTS)

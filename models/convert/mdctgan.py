@@ -66,7 +66,7 @@ def named_factor(generator_file: Path) -> int | None:
 
 
 def _convert_discriminators(file: Path) -> Weights:
-    """The weights of a `DiscriminatorDict` that holds the multi-scale patch discriminator as "mdct"."""
+    """The weights of a `BandwidthDiscriminator` that holds the multi-scale patch discriminator as "mdct"."""
     names = {}
     for scale in range(3):
         for layer in range(5):

@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from common.audio import Blocks, Sound
 from common.errors import require
-from tasks.bwe import sinc
 from tasks.bwe.mixed import lower_bandwidths, where_missing
+from tasks.bwe.sinc import upsample, uses_sinc
 from tasks.chunks import overlap_add
 from tasks.contract import AudioModel, Config
 from tasks.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, find_bandwidth
@@ -78,8 +78,8 @@ def extend(model: BandwidthExtender, sound: Sound, bandwidth: float, only_where_
         return resampled
 
     keep = PASSBAND_SHARE * bandwidth
-    if sinc.is_used_by(model.config):
-        upsampled = sinc.upsample(sound.to(model.config.input_rate, sound.channels), rate)
+    if uses_sinc(model.config):
+        upsampled = upsample(sound.to(model.config.input_rate, sound.channels), rate)
         resampled = stacked([upsampled], round(sound.stats.samples * rate / sound.rate))  # at the input's duration
         keep = model.config.input_rate / 2
 
@@ -146,3 +146,8 @@ def make_job(model: BandwidthExtender, args: Options) -> Job:
         return extend_from_each(model, sound, bandwidths)
 
     return Job(process)
+
+
+def extend_detected(model: BandwidthExtender, sound: Sound) -> Sound:
+    """Extends a recording from the bandwidths that it is found to have, as infer.py does by default."""
+    return make_job(model, Options(quiet=True)).process(sound)

@@ -103,6 +103,11 @@ def bandwidth_scores(wide: np.ndarray, estimate: np.ndarray, rate: int, input_ra
     return _pair_scores(Sound.of(pair, rate), input_rate, full)
 
 
+def validation_scores(narrow: Sound, wide: Sound, extended: Sound) -> Scores:
+    """LSD and SNR of `extended` against `wide`. With `narrow` as `extended`, they are those of plain resampling."""
+    return bandwidth_scores(wide.read()[0], extended.to(wide.rate, 1).read()[0], wide.rate, narrow.rate, full=False)
+
+
 def _extended(system: BandwidthExtender | OutputFolder, item: Item, sounds: Sounds) -> Sound:
     narrow = sounds["narrow"]
     if isinstance(system, OutputFolder):

@@ -16,7 +16,7 @@ from common.audio import Blocks, Sound
 _FILTER_REACH = 8  # input samples on each side that an upsampled one depends on
 
 
-def is_used_by(config: object) -> bool:
+def uses_sinc(config: object) -> bool:
     """Whether a network's config asks for this resampler. Most have no such setting."""
     return getattr(config, "resampler", None) == "torchaudio"
 

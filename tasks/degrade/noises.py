@@ -1,22 +1,14 @@
 """Kinds of noise, for the `Noise` effect. Each makes a waveform (samples,) at about unit RMS, in the data loader."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from common.data import Clip
 from tasks.degrade.spectra import NOISE_OFFSETS, white_noise_table
 
-
-class NoiseSource(Protocol):
-    def __call__(self, samples: int, rate: int, rng: np.random.Generator) -> np.ndarray: ...
-
-
-def looped_crop(clip: Clip, samples: int, rng: np.random.Generator) -> np.ndarray:
-    """A random crop (T,), at the scale that gives the whole clip unit RMS. A clip that is too short is looped."""
-    audio = clip.crop(min(samples, clip.samples), rng)[0] / clip.std
-    return audio if len(audio) == samples else np.resize(audio, samples)
+NoiseSource = Callable[[int, int, np.random.Generator], np.ndarray]  # takes samples, the sample rate and a generator
 
 
 def white_noise(samples: int, rng: np.random.Generator) -> np.ndarray:
@@ -42,7 +34,8 @@ class Recordings:
         total = np.zeros(samples, np.float32)
         for gain in gains / np.linalg.norm(gains):
             clip = self.clips[rng.integers(len(self.clips))]
-            total += gain * looped_crop(clip, samples, rng)
+            crop = clip.crop(min(samples, clip.samples), rng)[0] / clip.std
+            total += gain * np.resize(crop, samples)  # loops a clip that is too short
         return total
 
 

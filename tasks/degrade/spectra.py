@@ -5,7 +5,6 @@ Axes: B batch, F frequency bins. A spectrum is the rfft of a whole example with 
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import scipy
@@ -15,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from common.audio import pad_or_trim
-from common.data import Clip
+from common.data import Batch, Clip, Example
 
 EQ_POINTS = 12  # control points of the random equaliser, an octave apart from 31.25 Hz up
 NOISE_OFFSETS = 2**21  # number of positions in the white-noise table at which an example's noise can start
@@ -70,23 +69,17 @@ def sample_eq(rng: np.random.Generator, ripple: float, tilt: tuple[float, float]
 
 
 @lru_cache(maxsize=8)
-def eq_weights(samples: int, rate: int) -> np.ndarray:
+def _eq_weights(samples: int, rate: int, device: torch.device) -> Tensor:
     """Triangular weights, (EQ_POINTS, F), that interpolate between the control points in log frequency."""
     frequencies = scipy.fft.rfftfreq(samples, 1 / rate)
     octaves = np.log2(np.maximum(frequencies / 31.25, 1))
     distance = np.abs(octaves - np.arange(EQ_POINTS)[:, None])
-    return np.maximum(1 - distance, 0).astype(np.float32)
-
-
-@lru_cache(maxsize=8)
-def eq_weights_on(samples: int, rate: int, device: torch.device) -> Tensor:
-    """`eq_weights` as a tensor, copied to the device only once."""
-    return torch.from_numpy(eq_weights(samples, rate)).to(device)
+    return torch.from_numpy(np.maximum(1 - distance, 0).astype(np.float32)).to(device)
 
 
 def eq_response(levels: Tensor, samples: int, rate: int) -> Tensor:
     """Interpolates log gains from `sample_eq`, (B, EQ_POINTS), into a linear gain for each bin, (B, F)."""
-    return (levels @ eq_weights_on(samples, rate, levels.device)).exp()
+    return (levels @ _eq_weights(samples, rate, levels.device)).exp()
 
 
 # White noise
@@ -103,12 +96,7 @@ def white_noise_table(count: int, device: torch.device | str = "cpu") -> Tensor:
 
 
 def white_noise_spectrum(rows: Tensor, samples: int) -> Tensor:
-    """Looks up white-noise spectra, (B, F), for random integers (B,) below `NOISE_OFFSETS`.
-
-    Complex `rows` are taken to be spectra already, and are returned unchanged.
-    """
-    if rows.is_complex():
-        return rows
+    """Looks up white-noise spectra, (B, F), for random integers (B,) below `NOISE_OFFSETS`."""
     bins = samples // 2 + 1
     values = white_noise_table(2 * bins, rows.device)[rows]  # (B, 2F)
     return torch.view_as_complex(values.unflatten(1, (-1, 2)))
@@ -185,7 +173,7 @@ def to_waveform(spectra: Tensor, samples: int) -> Tensor:
     return torch.fft.irfft(torch.view_as_complex(parts), samples, norm="forward")
 
 
-def apply_to_one(finish: Callable[[dict[str, Tensor]], dict[str, Tensor]], drawn: dict[str, Any]) -> dict[str, Any]:
-    """Applies a batch transform, `finish`, to the single example `drawn`. Returns arrays without a batch axis."""
-    batch = finish(default_collate([drawn]))
+def apply_to_one(transform: Callable[[Batch], Batch], example: Example) -> Example:
+    """Applies a function of batches to a single example. Returns arrays without a batch axis."""
+    batch = transform(default_collate([example]))
     return {name: value.numpy()[0] for name, value in batch.items()}

@@ -1,11 +1,25 @@
-"""Speech enhancement: removing noise from speech.
+"""Speech enhancement: removing noise from speech. The names below are what train_enhance.py uses.
 
+data.py        loading recorded pairs, or speech and noise; mixing.py has the flags and effects that mix those
+training.py    the spectrum that the loss compares, and halving the learning rate on a plateau
 inference.py   the `Enhancer` contract, and denoising a recording of any length
-streaming.py   the `CausalEnhancer` contract, and denoising audio as it arrives
-export.py      one step of a causal enhancer as an ONNX graph
-dataset.py     checks that pairs of clean and noisy speech are complete and aligned
-mixing.py      noisy speech mixed on the fly, for training on clean speech and noise
-degradations.py   the same with rooms, music, clipping, codecs and more, for --degrade
-scoring.py     PESQ, STOI and SI-SDR, and the test that score.py runs
-composite.py   the composite measures CSIG, CBAK and COVL
+streaming.py   the `CausalEnhancer` contract, and denoising audio as it arrives; export.py writes that as ONNX
+scoring.py     PESQ, STOI and SI-SDR, and the test that score.py runs; composite.py has CSIG, CBAK and COVL
 """
+
+from tasks.enhance.data import load_data, validation_pairs
+from tasks.enhance.inference import Enhancer, enhance
+from tasks.enhance.mixing import MixingArgs
+from tasks.enhance.scoring import speech_scores
+from tasks.enhance.training import Plateau, compressed_spectrum
+
+__all__ = [
+    "Enhancer",
+    "MixingArgs",
+    "Plateau",
+    "compressed_spectrum",
+    "enhance",
+    "load_data",
+    "speech_scores",
+    "validation_pairs",
+]

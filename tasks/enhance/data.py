@@ -1,12 +1,42 @@
-"""Checks that speech enhancement data is complete and aligned. Training and scoring apply the same rules."""
+"""Loading recorded pairs, or speech and noise to mix. Training and scoring check pairs by the same rules."""
+
+from collections.abc import Callable
 
 import numpy as np
 
-from common.data import ROLE, Item, length
+from common import data
+from common.data import ROLE, Example, Item, length
 from common.errors import require
 from tasks.alignment import describe_delay, reject_unequal_lengths, require_roles
+from tasks.degrade.chain import Chain
+from tasks.degrade.spectra import apply_to_one
+from tasks.enhance.mixing import MixingArgs, full_chain, noise_chain
 
 _ALIGNMENT_SECONDS = 10  # length of the start of a pair on which its alignment is checked
+
+
+def load_data(args: MixingArgs) -> tuple[data.Data, Chain | None]:
+    """Recorded pairs and None or, with --noise_dataset, clean speech and the effects that make it noisy."""
+    rate = args.model.sample_rate
+    if not args.noise_dataset:
+        return data.load(args, "pairs", rate, prepare=require_pairs, check=reject_bad_pair), None
+
+    sources = {"Noise": args.noise_dataset, "Music": args.music_dataset, "Rooms": args.room_dataset}
+    found = {title: data.find(names, "noise", args, "train") for title, names in sources.items()}  # before decoding
+    speech = data.load(args, "speech", rate, prepare=require_clean_only)
+    cached = [data.cache_items(items, title, rate) if items else [] for title, items in found.items()]
+    noise, music, rooms = (data.clips(speech.add_extra(items)) for items in cached)
+    talkers = data.clips(speech.train)
+    return speech, full_chain(args, talkers, noise, music, rooms) if args.degrade else noise_chain(args, talkers, noise)
+
+
+def validation_pairs(
+    items: list[Item], make_example: Callable[..., Example], chain: Chain | None, args: MixingArgs
+) -> list[Example]:
+    """Noisy and clean speech from the start of each item. Each has a fixed seed, so that it is always mixed alike."""
+    starts = data.first_seconds(items, args.valid_seconds)
+    examples = [make_example(item, np.random.default_rng(index), length(item)) for index, item in enumerate(starts)]
+    return [apply_to_one(chain.apply, example) for example in examples] if chain else examples
 
 
 def require_pairs(items: list[Item]) -> None:

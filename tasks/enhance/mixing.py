@@ -1,176 +1,95 @@
-"""Noisy speech mixed on the fly from recorded noise, babble or coloured noise, with speed perturbation and random EQ.
+"""Noisy speech that is mixed on the fly from clean speech, for --noise_dataset: its flags, and its lists of effects."""
 
-Mixing has two stages. In the loader, `Mixer.draw` crops the audio and draws an example's random parameters. On the
-training device, `mix_batch` applies them to a whole batch, in the frequency domain. Parameters whose keys begin with
-`host_` stay on the CPU.
+from dataclasses import dataclass, field
 
-Axes: B batch, T samples, F frequency bins (T // 2 + 1).
-"""
-
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import default_collate
-
-from common.audio import pad_or_trim
 from common.data import Clip
-from tasks.degrade import (
-    NOISE_OFFSETS,
-    apply_to_one,
-    crop_for_speed,
-    eq_response,
-    fast_fft_size,
-    normalise_rms,
-    sample_eq,
-    spectrum_rms,
-    speed_perturb,
-    to_waveform,
-    white_noise_spectrum,
-    white_noise_table,
-)
-from tasks.degrade.noises import looped_crop
-
-_MIN_NOISE_SPEED = 0.6  # slowest playback of recorded noise
-_MAX_NOISE_SPEED = 1.3  # fastest playback of recorded noise
-_NEARLY_CLEAN_DB = 30  # added to the SNR of an example that is left nearly clean
+from common.errors import require
+from common.flags import TrainArgs, require_positive, warn_if_set
+from tasks.degrade import effects
+from tasks.degrade.chain import Chain, Compose
+from tasks.degrade.noises import Clicks, Hiss, Hum, NoiseSource, Notes, Recordings
 
 
-@dataclass
-class Mixer:
-    """Draws the audio crops and the random parameters from which `mix_batch` makes pairs of noisy and clean speech."""
+@dataclass(kw_only=True)
+class MixingArgs(TrainArgs):
+    """Training, with the flags that shape the pairs."""
 
-    noises: list[Clip]  # recorded noise
-    talkers: list[Clip]  # speech that is summed into babble
-    snr: tuple[float, float]  # range of the signal-to-noise ratio in dB
-    speed: float  # largest relative change of speed in the speech's speed perturbation
-    babble_share: float  # probability that the noise is babble
-    coloured_share: float  # probability that the noise is synthetic coloured noise
-    clean_share: float  # probability of leaving an example nearly clean, so that the model learns to do no harm
+    # noise to mix with --dataset on the fly; --dataset is then clean speech instead of clean and noisy pairs
+    noise_dataset: list[str] = field(default_factory=list)
+    # lowest and highest signal-to-noise ratio of a mixture, in dB
+    snr: tuple[float, float] = field(default=(-3.0, 20.0), metadata={"signed": True})
+    speed: float = 0.12  # largest relative speed perturbation of the speech in a mixture
+    babble_share: float = 0.3  # probability that a mixture's noise is babble, summed from the training speech
+    coloured_share: float = 0.3  # probability that a mixture's noise is synthetic coloured noise
+    clean_share: float = 0.06  # probability that a mixture has 30 dB less noise; --degrade leaves it wholly clean
+    # with --noise_dataset, also add rooms, music, hum, clicks, clipping, band limits, codecs, level changes and gaps
+    degrade: bool = False
+    room_dataset: list[str] = field(default_factory=list)  # measured room impulse responses, for --degrade
+    room_share: float = 0.3  # with --degrade, probability that the speech is put in a measured or synthetic room
+    music_dataset: list[str] = field(default_factory=list)  # recorded music to use as noise, for --degrade
+    music_share: float = 0.23  # with --degrade, probability that a noise other than babble or coloured noise is music
+    valid_seconds: float = 15  # validate on this many seconds from the start of each file
 
-    def draw(self, clip: Clip, samples: int, rng: np.random.Generator) -> dict[str, Any]:
-        """Draws all that `mix_batch` needs for one example of `samples` samples, with speech from `clip`."""
-        return self.draw_speech(clip, samples, rng) | self.draw_noise(samples, rng)
-
-    def draw_speech(self, clip: Clip, samples: int, rng: np.random.Generator) -> dict[str, Any]:
-        """Draws a crop of speech, its speed and EQ, and the noise's level relative to it."""
-        speech, speech_samples = crop_for_speed(clip, samples, self.speed, rng)
-        speech_eq = sample_eq(rng, 3, (-1, 1))
-        snr_db = rng.uniform(*self.snr)
-        if rng.random() < self.clean_share:
-            snr_db += _NEARLY_CLEAN_DB
-        return {
-            "speech": speech / clip.std,
-            "host_speech_samples": speech_samples,
-            "speech_eq": speech_eq,
-            "samples": samples,
-            "noise_level": np.float32(10 ** (-snr_db / 20)),
-        }
-
-    def draw_noise(self, samples: int, rng: np.random.Generator, fresh: bool = False) -> dict[str, Any]:
-        """Draws a noise waveform and its EQ, and the low-frequency rumble that `noise_spectra` adds to it.
-
-        White noise normally comes from a precomputed table. With `fresh`, it is drawn from `rng`: see `mix`.
-        """
-        choice = rng.random()
-        if choice < self.babble_share:
-            noise = _babble(self.talkers, samples, rng)
-        elif choice < self.babble_share + self.coloured_share:
-            noise = _modulated_white_noise(samples, rng, fresh)  # its EQ gives it a colour
-        else:
-            noise = _recorded_noise(self.noises, samples, rng)
-        noise_eq = sample_eq(rng, 4, (-5, 0))
-
-        rumble = _fresh_white_spectrum(samples, rng) if fresh else rng.integers(NOISE_OFFSETS)
-        rumble_eq = sample_eq(rng, 4, (-13, -4))
-        rumble_level = np.float32(10 ** rng.uniform(-0.8, 1))  # from -16 to +20 dB, relative to the noise
-        return {
-            "noise": pad_or_trim(noise, fast_fft_size(samples * _MAX_NOISE_SPEED)),  # one length, for collating
-            "host_noise_samples": len(noise),
-            "noise_eq": noise_eq,
-            "rumble": rumble,
-            "rumble_eq": rumble_eq,
-            "rumble_level": rumble_level,
-        }
-
-    # The two methods below make one finished example at a time. Only validation needs them.
-
-    def mix(self, clip: Clip, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Mixes one pair on the CPU, for validation, and returns the noisy and the clean speech, each (T,).
-
-        It differs from `draw` followed by `mix_batch` in drawing its white noise from `rng` rather than from the table.
-        That must not change: a resumed run makes its validation audio again from the seed, and compares its new scores
-        with the stored best one.
-        """
-        speech_params = self.draw_speech(clip, samples, rng)
-        noise = torch.tensor(self.noise(samples, clip.rate, rng))
-        pair = apply_to_one(partial(mix_batch, samples=samples, rate=clip.rate, noise=noise), speech_params)
-        return pair["noisy"], pair["clean"]
-
-    def noise(self, samples: int, rate: int, rng: np.random.Generator) -> np.ndarray:
-        """Makes the noise for `mix`: one spectrum (F,) of unit RMS."""
-        batch_of_one = default_collate([self.draw_noise(samples, rng, fresh=True)])
-        return noise_spectra(batch_of_one, samples, rate).numpy()[0]
+    def check(self) -> None:
+        super().check()
+        require_positive(self, "valid_seconds")
+        require(self.snr[0] <= self.snr[1], "--snr takes the lowest value first")
+        require(self.speed < 0.5, "--speed must be under 0.5")
+        require(self.babble_share + self.coloured_share <= 1, "--babble_share and --coloured_share add up to over 1")
+        require(max(self.room_share, self.music_share) <= 1, "--room_share and --music_share must be at most 1")
+        if not (self.noise_dataset and self.degrade):
+            needs = "--room_dataset and --music_dataset need --noise_dataset, and --degrade true or --preset live"
+            require(not self.room_dataset and not self.music_dataset, needs)
+            warn_if_set(self, "without --noise_dataset and --degrade true", "room_share", "music_share")
+        is_mono = getattr(self.model, "audio_channels", 1) == 1
+        require(is_mono, "--audio_channels must be 1: an enhancer learns from mono speech, and runs on each channel")
 
 
-def mix_batch(params: dict[str, Tensor], samples: int, rate: int, noise: Tensor | None = None) -> dict[str, Tensor]:
-    """Makes noisy and clean speech, each (B, T), from a collated batch of `Mixer.draw`.
-
-    Both are scaled so that the whole noisy utterance, rather than this crop, would have about unit RMS.
-    `noise` is a ready spectrum of unit RMS, which replaces the noise that `params` would describe.
-    """
-    noise_level = params["noise_level"][:, None]
-    mixture_gain = (1 + noise_level.square()).rsqrt()  # the powers of speech and noise add
-
-    speech = speed_perturb(samples, params["speech"], params["host_speech_samples"])  # (B, F)
-    speech[:, 0] = 0  # removes any DC offset
-    equalised = speech * eq_response(params["speech_eq"], samples, rate)
-    clean = normalise_rms(equalised, spectrum_rms(speech) * mixture_gain)  # the EQ does not change the level
-
-    if noise is None:
-        noise = noise_spectra(params, samples, rate)
-    noisy = clean + noise * (noise_level * mixture_gain)
-    return {"noisy": to_waveform(noisy, samples), "clean": to_waveform(clean, samples), "samples": params["samples"]}
+def noise_chain(args: MixingArgs, speech: list[Clip], noise: list[Clip]) -> Chain:
+    """Speech in one noise: babble, coloured noise or a recording, over a rumble."""
+    sources: list[tuple[float, NoiseSource]] = [
+        (args.babble_share, Recordings(speech, count=(4, 10))),
+        (args.coloured_share, Hiss()),
+        (max(1 - args.babble_share - args.coloured_share, 0), Recordings(noise)),
+    ]
+    add_noise = effects.Noise(
+        sources, args.snr, tilt=(-5, 0), rumble_db=(-16, 20), faint_p=args.clean_share, keep_level=True
+    )
+    return Chain(rate=args.model.sample_rate, on_spectra=Compose(add_noise), speed=args.speed)
 
 
-def noise_spectra(params: dict[str, Tensor], samples: int, rate: int) -> Tensor:
-    """Makes noise spectra (B, F) of unit RMS from a collated batch of `Mixer.draw_noise`."""
-    noise = speed_perturb(samples, params["noise"], params["host_noise_samples"])
-    noise = noise * eq_response(params["noise_eq"], samples, rate)
-    # Rooms and vehicles add low-frequency rumble to any other noise, but noise corpora mostly filter it out.
-    rumble = white_noise_spectrum(params["rumble"], samples) * eq_response(params["rumble_eq"], samples, rate)
-    return normalise_rms(normalise_rms(noise) + normalise_rms(rumble, params["rumble_level"][:, None]))
-
-
-def _recorded_noise(noises: list[Clip], samples: int, rng: np.random.Generator) -> np.ndarray:
-    """A crop of a random noise recording. Its length sets its speed, since it is later resampled to `samples`."""
-    speed = rng.uniform(_MIN_NOISE_SPEED, _MAX_NOISE_SPEED)
-    clip = noises[rng.integers(len(noises))]
-    return looped_crop(clip, fast_fft_size(samples * speed), rng)
-
-
-def _babble(talkers: list[Clip], samples: int, rng: np.random.Generator) -> np.ndarray:
-    """The sum (T,) of crops of 4 to 10 random utterances, each with a random gain."""
-    count = rng.integers(4, 11)
-    crops = []
-    for index in rng.integers(len(talkers), size=count):
-        crop = looped_crop(talkers[index], samples, rng)
-        crops.append(crop * rng.uniform(0.4, 1))
-    return np.sum(crops, axis=0)
-
-
-def _modulated_white_noise(samples: int, rng: np.random.Generator, fresh: bool) -> np.ndarray:
-    """White noise (T,) whose log amplitude drifts linearly between six random values."""
-    depth = rng.uniform(0, 0.4)
-    log_envelope = np.interp(np.linspace(0, 5, samples), range(6), rng.normal(0, depth, 6))
-    white = rng.standard_normal(samples) if fresh else white_noise_table(samples)[rng.integers(NOISE_OFFSETS)].numpy()
-    return np.multiply(white, np.exp(log_envelope), dtype=np.float32)
-
-
-def _fresh_white_spectrum(samples: int, rng: np.random.Generator) -> np.ndarray:
-    """A complex white noise spectrum (F,), drawn value by value."""
-    bins = samples // 2 + 1
-    return rng.standard_normal(2 * bins, np.float32).view(np.complex64)
+def full_chain(args: MixingArgs, speech: list[Clip], noise: list[Clip], music: list[Clip], rooms: list[Clip]) -> Chain:
+    """All that --degrade does, in order."""
+    remaining_share = max(1 - args.babble_share - args.coloured_share, 0)
+    music_share = remaining_share * args.music_share
+    other_share = remaining_share - music_share
+    sources: list[tuple[float, NoiseSource]] = [
+        (args.babble_share, Recordings(speech, count=(4, 9))),
+        (args.coloured_share, Hiss()),
+        (0.75 * music_share, Recordings(music, count=(1, 2)) if music else Notes()),
+        (0.25 * music_share, Notes()),
+        (0.78 * other_share, Recordings(noise)),
+        (0.13 * other_share, Clicks()),
+        (0.09 * other_share, Hum()),
+    ]
+    lowest_snr, highest_snr = args.snr
+    return Chain(
+        rate=args.model.sample_rate,
+        on_spectra=Compose(
+            effects.Reverb(rooms, p=args.room_share),
+            effects.Noise(sources, args.snr, p=0.97),
+            effects.Noise(sources, (lowest_snr + 8, highest_snr + 10), p=0.4),
+            effects.Noise([(1, Hiss())], (lowest_snr, 15), tilt=effects.RUMBLE_TILT, speed=(1, 1), p=0.25),
+            # Even a studio has a faint rumble. The target keeps it, so that clean speech keeps its pauses.
+            effects.Noise([(1, Hiss())], (18, 40), tilt=(-18, -8), speed=(1, 1), undo=False, p=0.5),
+            # The target loses the same bands. Restoring them is bandwidth extension's job.
+            effects.LowPass(bandwidths=(3400, 16000), p=0.12),
+            effects.HighPass(p=0.12),
+        ),
+        on_waves=Compose(effects.Clipping(p=0.04), effects.TransformCodec(p=0.08), effects.Silence(p=0.1)),
+        on_level=Compose(effects.LevelChange(max_db=40, p=0.2)),
+        speed=args.speed,
+        overhang=0.3,
+        clean_p=args.clean_share,
+        match_bandwidth=True,
+    )
