@@ -1,22 +1,21 @@
 """`load` gives an audio model as a function, and the `fivefold` command runs the scripts that train and score one."""
 
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from common.errors import UserError
 
 if TYPE_CHECKING:
-    from os import PathLike
-
     from .api import Model
 
 __all__ = ["UserError", "load"]
 
 
 def load(
-    checkpoint: "str | PathLike[str]",
+    checkpoint: str | PathLike[str],
     device: str | None = None,
     *,
-    network_file: "str | PathLike[str] | None" = None,
+    network_file: str | PathLike[str] | None = None,
     **options: Any,
 ) -> "Model":
     """Loads a run folder, a model folder, a Hub id, or "pretrained/enhance" or "pretrained/bwe".
@@ -29,4 +28,4 @@ def load(
     """
     from .api import Model  # imports torch, which `fivefold --help` need not wait for
 
-    return Model(checkpoint, device, network_file=network_file, **options)
+    return Model(checkpoint, device, network_file, options)

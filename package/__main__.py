@@ -77,9 +77,7 @@ def _copy(words: list[str]) -> None:
             file.write(script.read_text("utf-8").replace(f"launch {script.name}", f"launch {copy.name}"))
     except OSError as error:
         raise SystemExit(f"error: {copy} was not written ({error.strerror}): choose another name") from None
-    print(
-        f"Wrote {copy}. Try it with: accelerate launch {shlex.quote(str(copy))} --dataset demo --output_dir runs/mine"
-    )
+    print(f"Wrote {copy}. Try: accelerate launch {shlex.quote(str(copy))} --dataset demo --output_dir runs/mine")
 
 
 def main() -> None:
@@ -94,9 +92,7 @@ def main() -> None:
     elif command == "copy":
         _copy(words)
     else:
-        raise SystemExit(
-            f"error: the commands are copy, export, train, infer and score, not {command!r} (--help explains them)"
-        )
+        raise SystemExit(f"error: the commands are copy, export, train, infer and score, not {command!r} (see --help)")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import numpy as np
 from common.errors import require
 from common.files import MARK, atomic_write, write_text
 
-UNIT_TABLE_FORMATS = ("parquet", "jsonl")  # values of --format, and the files' extensions
+TABLE_FORMATS = ("parquet", "jsonl")  # values of --format, and the files' extensions
 _ROWS_PER_GROUP = 1000  # rows that are held in memory before they are written to a parquet file
 
 

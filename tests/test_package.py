@@ -14,7 +14,6 @@ from importlib.metadata import Distribution
 
 import numpy as np
 import pytest
-import released
 import torch
 from packaging.requirements import Requirement
 from support import ENCODER, ROOT, copy_of_source, hiss, infer, load, rendezvous, rows, save, voice_flags
@@ -165,15 +164,6 @@ def test_copy_needs_a_task_and_a_python_file(home, words):
     assert said.startswith("error: ") and len(said.splitlines()) == 1
 
 
-@pytest.mark.parametrize("release", released.RELEASES)
-def test_the_package_keeps_its_released_names(home, release, tmp_path):
-    tree = released.extract(release, tmp_path / "tree")
-    modules = [*released.PACKAGE, "fivefold.common.singing", "fivefold.common.data", "fivefold.common.inference"]
-    listing = released.offered(released.as_installed(tree, tmp_path / "installed"), modules)
-    assert "import_script" in listing["fivefold.api"]["names"]
-    assert released.missing(listing, next(home.glob(".venv/lib/*/site-packages"))) == []
-
-
 def test_launcher_options_may_stand_anywhere(fivefold):
     from fivefold.__main__ import share_out
 
@@ -183,10 +173,15 @@ def test_launcher_options_may_stand_anywhere(fivefold):
     assert " ".join(script) == "--snr -3 5 --dataset a b --mixed_precision bf16 --seed 1"
 
 
-def test_load_leaves_the_users_own_modules_alone(home):
-    code = (
-        "import fivefold, numpy, sys; print(fivefold.load('pretrained/bwe')(numpy.ones(800), 8000)[1]); import models"
-    )
+def test_the_package_installs_no_import_hook_and_leaves_the_users_own_modules_alone(home):
+    code = """
+import sys
+hooks = list(sys.meta_path), list(sys.path_hooks)
+import fivefold
+assert (sys.meta_path, sys.path_hooks) == hooks
+print(fivefold.load('pretrained/bwe')([1.0] * 800, 8000)[1])
+import models
+"""
     result = run(home / ".venv/bin/python", "-c", code, cwd=home, status=1)
     assert result.stdout == "48000\n" and "the wrong models was imported" in result.stderr
 

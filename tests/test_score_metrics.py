@@ -19,8 +19,8 @@ from tasks.bwe.envelope import HeldOutEnvelopes, extend_with_envelope
 from tasks.bwe.scoring import bandwidth_scores, power_spectrum
 from tasks.enhance import composite
 from tasks.scoring import streams
-from tasks.scoring.comparison import excludes_zero, group_means, group_of, paired_differences
 from tasks.scoring.neural import QualityEstimators, SpeakerSimilarity
+from tasks.scoring.tables import excludes_zero, group_means, group_of, paired_differences
 from tasks.scoring.voice import Recogniser, without_loops
 from tasks.scoring.waveform import segmental_snr, windowed_frames
 from tasks.svc.buzz import buzz, unvoiced_periodicity

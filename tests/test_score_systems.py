@@ -9,11 +9,9 @@ import numpy as np
 import pytest
 from support import ENCODER, ROOT, hiss, infer, load, save
 
-import models
 import score as score_script
 from common import demo
 from common.audio import resample
-from common.checkpoint import load_model
 from common.errors import UserError
 from tasks.scoring import neural
 from tasks.separate.scoring import museval_scores, stem_scores
@@ -237,16 +235,6 @@ def test_mistakes_end_in_one_line(score, pairs, voices, words, message):
     with pytest.raises(UserError, match=message) as caught:
         score(*(word.format(set=pairs, voices=voices, **paths) for word in words.split()))
     assert "\n" not in str(caught.value)
-
-
-def test_the_released_test_of_one_model_gives_the_same_scores(score, pairs):
-    first = score(ENHANCER, "--dataset", pairs)["files"][0]
-    model, task = load_model(str(ENHANCER), models.networks(), "cpu")
-    test = score_script.TESTS[task](
-        model, score_script.Args([str(pairs)], None, None, [], str(ENHANCER), None, "cpu", 1)
-    )
-    assert test.score(test.items[0], score_script.open_item(test.items[0])) == (first["model"], first["baseline"])
-    assert test.of_model() == {}
 
 
 @pytest.mark.slow

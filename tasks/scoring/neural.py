@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from common.audio import SILENCE_RMS, Sound
-from common.errors import UserError, first_line
+from common.errors import UserError, first_line, require
 from common.metrics import Scores, mean_scores
 from tasks.scoring.streams import equal_pieces
 from tasks.scoring.voice import SCORING_RATE
@@ -72,6 +72,8 @@ class QualityEstimators:
     """The scores that --metrics names, which need no reference. With no names it loads and returns nothing."""
 
     def __init__(self, names: Sequence[str], device: torch.device) -> None:
+        unknown = set(names) - {"dnsmos", "mos"}
+        require(not unknown, f"--metrics takes dnsmos and mos, not {', '.join(sorted(unknown))}")
         self.estimators: list[_Dnsmos | _DistillMos] = []
         if "dnsmos" in names:
             self.estimators.append(_Dnsmos())

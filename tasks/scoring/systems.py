@@ -14,7 +14,7 @@ from common.data import EXTENSIONS, SLACK_SECONDS, Item, audio_files, normalise_
 from common.errors import UserError, as_user_error, listing, require
 from common.flags import DataArgs
 from common.metrics import Scores
-from tasks.alignment import describe_delay
+from tasks.alignment import describe_delay, describe_unequal_lengths
 from tasks.scoring.streams import pieces
 
 Sounds = dict[str, Sound]  # one item's audio by role, such as clean and noisy
@@ -50,14 +50,34 @@ class Test:
     systems: list[Scorer]  # in the order of the command line
     baselines: dict[str, Scorer]  # by column name; the first is the JSON's `baseline`
     # Checks an item's sounds, and derives from them the inputs and references that all scorers are given.
-    prepare: Callable[[dict[str, Sound]], dict[str, Sound]] = lambda sounds: sounds
+    prepare: Callable[[Sounds], Sounds] = lambda sounds: sounds
     overall: Callable[[list[Scores]], Scores] = lambda rows: {}  # statistics of one column other than its means
+
+
+def open_item(item: Item) -> Sounds:
+    """An item's sounds by role. Raises `UserError` if one is damaged, or if a pair differs in length."""
+    sounds = {}
+    seconds = {}
+    for role, recording in item.parts.items():
+        try:
+            sounds[role] = recording.open()
+            seconds[role] = sounds[role].stats.samples / sounds[role].rate
+        except UserError as error:
+            raise UserError(f"{recording.label}: {error}") from None
+    problem = None if item.is_song else describe_unequal_lengths(seconds)  # a stem may end early
+    require(not problem, str(problem))
+    return sounds
+
+
+def without_extension(name: str) -> str:
+    """An item's name without the extension of an audio file, if it has one. infer.py names its output so."""
+    path = PurePosixPath(name)
+    return str(path.with_suffix("")) if path.suffix.lower() in EXTENSIONS else name
 
 
 def _output_names(item: Item) -> list[str]:
     """The paths, without an extension, that an item's output may have within a folder."""
-    name = PurePosixPath(item.name)
-    names = [str(name.with_suffix("")) if name.suffix.lower() in EXTENSIONS else item.name]
+    names = [without_extension(item.name)]
     # Given the whole test set, infer.py keeps the input's own path, such as noisy/a or test/song/mixture.
     source = Path(item.source).expanduser()
     for role in _INPUT_ROLES:
