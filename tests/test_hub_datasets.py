@@ -89,6 +89,7 @@ AUDIO_REPOSITORY = {
     "train/ann/take [1]/mic_test_1.wav": wav(3),
     "test/cy/c.wav": wav(4),
     ".gitattributes": b"*.wav filter=lfs",
+    "statistics.parquet": parquet(seconds=[0.05]),
 }
 
 
@@ -118,12 +119,23 @@ def test_a_dry_run_fetches_no_audio_file(publish, hub, tmp_path, capsys):
     assert not hub.fetched
 
 
-def test_a_new_commit_costs_only_its_new_file(publish, hub, capsys):
+def test_a_new_commit_costs_only_its_new_file(publish, hub):
     name = publish(dict(AUDIO_REPOSITORY))
-    seeds(find(name))
+    cache_keys = [item.parts["audio"].version for item in find(name)]
+    hub.fetched.clear()
     hub.datasets[name]["train/bob/new.wav"] = wav(5)
-    assert seeds(find(name)) == [2, 3, 1, 5]
-    assert "(1 not yet cached)" in capsys.readouterr().out
+    found = find(name)
+    assert seeds(found) == [2, 3, 1, 5]
+    assert [item.parts["audio"].version for item in found[:3]] == cache_keys
+    assert hub.fetched == ["train/bob/new.wav"]
+
+
+def test_only_the_chosen_files_are_fetched_whatever_they_are_called(publish, hub):
+    name = publish(
+        {"a [1].wav": wav(1), "a 1.wav": wav(2), "[x]/b.wav": wav(3), "x/b.wav": wav(4), "x/y/c.wav": wav(5)}
+    )
+    assert seeds(find(name, speaker_pattern=r"\[.\]|x/b")) == [1, 3, 4]
+    assert sorted(hub.fetched) == ["[x]/b.wav", "a [1].wav", "x/b.wav"]
 
 
 @pytest.fixture

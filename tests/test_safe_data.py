@@ -194,6 +194,25 @@ def test_sources_keep_their_speakers_apart(touch, found):
     assert found("--dataset cy di --speaker_pattern '^([^/]+)/'") == "cy (1); di (1)"
 
 
+@pytest.mark.parametrize("sources", ["a b", "a/metadata.csv b/metadata.csv"])
+def test_numbered_speakers_of_two_tables_are_not_merged(touch, found, sources):
+    def label(*speakers):
+        for folder, speaker in zip("ab", speakers, strict=True):
+            (touch("x.wav", folder) / "metadata.csv").write_text(f"file_name,speaker\nx.wav,{speaker}\n")
+
+    label(0, 0)
+    with pytest.raises(UserError, match="each have a speaker 0"):
+        found(f"--dataset {sources}")
+    for first, second in ((0, 1), ("ann", "ann")):
+        label(first, second)
+        assert found(f"--dataset {sources}") == f"{first} (1); {second} (1)"
+
+
+def test_the_splits_of_one_table_share_their_numbered_speakers(touch, found):
+    (touch("x.wav y.wav") / "list.csv").write_text("path,speaker,split\nx.wav,0,train_a\ny.wav,0,train_b\n")
+    assert found("--dataset set/list.csv::train_a set/list.csv::train_b") == "0 (1); 0 (1)"
+
+
 @pytest.mark.parametrize(
     ("held_out", "flags"),
     [("set/more", "--valid_dataset set/more"), ("other", "--valid_dataset other"), ("set/valid", ""), ("set/test", "")],

@@ -1,16 +1,21 @@
 """Decoding with FFmpeg. The result keeps the file's timeline, at the sample rate and channel count of its start.
 
+FFmpeg and libsndfile both hide a cut, and trust a stated size that is too small, so a file's size is checked first.
 Plain PCM WAV is read with soundfile, to the same samples: FFmpeg is slow to open each file of a corpus of short clips.
 """
 
 import io
 import re
+import signal
+import struct
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
+from typing import Any, BinaryIO, Literal
 
 import av
 import numpy as np
@@ -19,8 +24,6 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from ..errors import UserError, require, warn
-from .interrupts import defer_ctrl_c, open_soundfile
-from .sizes import check_size
 from .sound import BLOCK, Blocks, Sound
 
 MIN_RATE, MAX_RATE = 1000, 768_000  # sample rates that a file may have, in Hz
@@ -32,6 +35,107 @@ _RAW_FORMATS = ("mp3", "aac", "ac3", "eac3")  # frames one after another, with n
 _TIMED_FORMATS = ("wav", "aiff", "au", "nistsphere", "flac", "mov", "wv", "tta", "ape")  # they state their duration
 _TAG = re.compile(b"TAG|APETAGEX|LYRICSBEGIN|ID3")  # how a tag begins, at a file's end or between two joined files
 _ID3V2_HEADER = re.compile(b"ID3[\x02-\x04]\x00.([\x00-\x7f]{4})", re.DOTALL)  # ends with the tag's size
+_OGG_TAIL_BYTES = 2**17  # twice the largest page
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"  # the element that holds all but the first few bytes of a file
+_ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")  # the object that states a WMA or WMV file's size
+_SLACK_BYTES = 64  # some writers count the header in, or a padding byte that they leave out
+_MAX_PADDING_BYTES = 4096  # some writers fill up their last block after the samples
+# The sync words of DTS and S/PDIF streams, which are stored in files that claim to hold PCM.
+_SYNC_WORDS = (b"\xff\x1f\x00\xe8", b"\xfe\x7f\x01\x80", b"\x72\xf8\x1f\x4e")
+
+
+def _is_metadata(start: bytes, bytes_left: int) -> bool:
+    """Whether these bytes begin a RIFF chunk or an appended tag, and not more samples."""
+    if start.startswith((b"ID3", b"TAG", b"APETAGEX")):
+        return True
+    has_chunk_name = re.fullmatch(b"[ -~]{4}", start[:4]) is not None
+    return has_chunk_name and int.from_bytes(start[4:8], "little") <= bytes_left
+
+
+def _require_bytes(start: int, stated_bytes: int, file_bytes: int) -> None:
+    """Refuses a file that ends within the chunk whose content begins at `start`."""
+    # A file that was written to a pipe states about 2 or 4 GB, or the most that 64 bits hold.
+    is_placeholder = stated_bytes >> 24 in (0x7E, 0x7F, 0x80, 0xFF) or stated_bytes >= 2**62
+    is_whole = is_placeholder or start + stated_bytes <= file_bytes + _SLACK_BYTES
+    require(is_whole, f"it is truncated, to {file_bytes} of {start + stated_bytes} bytes")
+
+
+def _require_last_page(stream: BinaryIO, file_bytes: int) -> None:
+    """Refuses an Ogg file that ends within a page. A live recording ends with a whole one, but may not flag it."""
+    stream.seek(max(file_bytes - _OGG_TAIL_BYTES, 0))
+    tail = stream.read()
+    page = tail[tail.rfind(b"OggS\0") :]
+    header = page[:27].ljust(27, b"\0")
+    segment_sizes = page[27:][: header[26]]
+    extra_bytes = len(page) - (27 + header[26] + sum(segment_sizes))
+    ends_stream = header[5] & 4
+    require(extra_bytes >= 0 if ends_stream else extra_bytes == 0, "it is truncated, within an Ogg page")
+
+
+def _require_whole_container(stream: BinaryIO, file_bytes: int) -> None:
+    """Refuses a cut file of a kind whose stated duration FFmpeg ignores, or takes from the picture."""
+    stream.seek(0)
+    head = stream.read(4096)
+    if head.startswith(b"OggS"):
+        _require_last_page(stream, file_bytes)
+    elif head.startswith(b"RIFF"):  # AVI
+        _require_bytes(8, int.from_bytes(head[4:8], "little"), file_bytes)
+    elif head.startswith(b"riff"):  # Wave64
+        _require_bytes(0, int.from_bytes(head[16:24], "little"), file_bytes)
+    elif head.startswith(b"\x30\x26\xb2\x75"):  # ASF
+        properties = head.partition(_ASF_PROPERTIES)[2]
+        _require_bytes(0, int.from_bytes(properties[24:32], "little"), file_bytes)
+    elif head.startswith(b"caff"):
+        stream.seek(8)
+        while len(chunk_header := stream.read(12)) == 12:
+            size = int.from_bytes(chunk_header[4:])
+            _require_bytes(stream.tell(), size, file_bytes)
+            if chunk_header.startswith(b"data"):
+                break
+            stream.seek(min(size, file_bytes), io.SEEK_CUR)
+    elif head.startswith(b"\x1a\x45\xdf\xa3") and (segment := head.partition(_MATROSKA_SEGMENT)[2]):
+        width = 9 - segment[0].bit_length()  # the first set bit tells how many bytes the size takes
+        unknown = 2 ** (7 * width) - 1  # what a browser's recorder states
+        size = int.from_bytes(segment[:width]) & unknown
+        if size != unknown:
+            _require_bytes(len(head) - len(segment) + width, size, file_bytes)
+
+
+def _check_size(stream: BinaryIO) -> Literal["plain", "understated", "other"]:
+    """Raises `UserError` if a file is shorter than it states. A WAV file's chunks are walked as far as its samples.
+
+    A WAV file is "plain" if its header can be trusted for the size and the encoding of the samples. Its size is
+    "understated" if they go on after the stated end, as when a recorder loses power.
+    """
+    file_bytes = stream.seek(0, io.SEEK_END)
+    stream.seek(0)
+    if not re.fullmatch(b"RIFF....WAVE", stream.read(12), re.DOTALL):
+        _require_whole_container(stream, file_bytes)
+        return "other"
+    is_packed = False
+    while not (header := stream.read(8)).startswith(b"data"):
+        if not header.strip(b"\0"):
+            return "other"
+        size = int.from_bytes(header[4:], "little")
+        next_chunk = stream.tell() + size + size % 2  # chunks are padded to an even size
+        if header.startswith(b"fmt "):  # libsndfile reads noise from 24-bit samples that take four bytes
+            channels, frame_bytes, bits = struct.unpack("<2xH8xHH", stream.read(16).ljust(16, b"\0"))
+            is_packed = 8 * frame_bytes == channels * bits
+        stream.seek(next_chunk)
+
+    start = stream.tell()
+    size = int.from_bytes(header[4:], "little")
+    _require_bytes(start, size, file_bytes)
+    first_bytes = stream.read(8192)
+    is_bitstream = any(word in first_bytes for word in _SYNC_WORDS)
+    bytes_left = file_bytes - start - size
+    if bytes_left > _MAX_PADDING_BYTES:
+        stream.seek(start + size)
+        following = stream.read(9)  # a chunk's header, perhaps after a padding byte
+        require(b"RIFF" not in following, "a second WAV file is appended to it: join them with an audio editor")
+        if not (_is_metadata(following, bytes_left) or _is_metadata(following[1:], bytes_left)):
+            return "understated"
+    return "plain" if is_packed and bytes_left >= 0 and not is_bitstream else "other"
 
 
 @contextmanager
@@ -53,7 +157,7 @@ def open_container(file: Path | bytes, ignore_length: bool = False) -> Iterator[
         yield container
 
 
-def _choose_stream(container: InputContainer, track: int | None = None) -> av.AudioStream:
+def _choose_stream(container: InputContainer, track: int | None) -> av.AudioStream:
     """The audio track with this index, or else the one that a player takes."""
     tracks = container.streams.audio
     if track is not None:
@@ -65,15 +169,11 @@ def _choose_stream(container: InputContainer, track: int | None = None) -> av.Au
     return best if isinstance(best, av.AudioStream) else tracks[0]
 
 
-def promised_seconds(container: InputContainer, track: int | None = None) -> float:
+def _stated_seconds(format_name: str, stream: av.AudioStream) -> float:
     """The duration that a file's header states, or 0 where FFmpeg could only guess one from the bit rate."""
-    stream = _choose_stream(container, track)
-    format_name = container.format.name.partition(",")[0]
     # An MP3 has a non-zero start time only if it has the header that also states its length.
-    is_mp3_with_header = format_name == "mp3" and stream.start_time
-    if format_name in _TIMED_FORMATS or is_mp3_with_header:
-        return float((stream.duration or 0) * (stream.time_base or 0))
-    return 0
+    is_stated = format_name in _TIMED_FORMATS or (format_name == "mp3" and stream.start_time)
+    return float((stream.duration or 0) * (stream.time_base or 0)) if is_stated else 0
 
 
 def _video_start(container: InputContainer) -> float | None:
@@ -107,9 +207,10 @@ class _Decoder:
         self.stream.codec_context.thread_count = 1  # a decoder's threads can hang a process that is forked later
         if self.stream.codec_context.name == "flac":  # by default, a frame with a wrong checksum is decoded to noise
             self.stream.codec_context.options = {"err_detect": "crccheck+explode"}
-        self.promised_seconds = promised_seconds(container, track)
+        self.format = container.format.name.partition(",")[0]
+        self.stated_seconds = _stated_seconds(self.format, self.stream)
         self.video_start = _video_start(container)
-        self.is_raw = container.format.name in _RAW_FORMATS
+        self.is_raw = self.format in _RAW_FORMATS
 
         self.packets = 0
         self.audio_start = 0  # position of the first packet in the file, in bytes
@@ -148,7 +249,7 @@ class _Decoder:
         """The frames of every packet that can be decoded."""
         for packet in self._audio_packets():
             if packet.size:  # FFmpeg reads PCM in packets of its own choosing, so there the last one may be short
-                self.ends_within_packet = packet.is_corrupt and self.container.format.name not in ("wav", "w64", "caf")
+                self.ends_within_packet = packet.is_corrupt and self.format not in ("wav", "w64", "caf")
             try:
                 frames = self.stream.decode(packet)
             except av.FFmpegError:
@@ -180,7 +281,7 @@ class _Decoder:
             time = None if self.is_raw else frame.time
             if time is not None and expected_time is not None:
                 jump = time - expected_time
-                is_exact = is_first or self.container.format.name == "flac"  # FLAC's frames count their samples
+                is_exact = is_first or self.format == "flac"  # FLAC's frames count their samples
                 tolerance = 0.001 if is_exact else _JITTER_SECONDS
                 if tolerance < jump < _MAX_GAP_SECONDS:
                     gap = jump
@@ -223,19 +324,19 @@ class _Decoder:
 
     def _has_all_packets(self) -> bool:
         """Whether the file is whole although it lasts less than stated, as joined MP3s and edited MP4s may."""
-        if self.container.format.name == "mp3":
-            stated_bytes = self.promised_seconds * (self.stream.bit_rate or 0) / 8
+        if self.format == "mp3":
+            stated_bytes = self.stated_seconds * (self.stream.bit_rate or 0) / 8
             return (self.container.size or 0) - self.audio_start >= 0.99 * stated_bytes > 0
-        return self.container.format.name.startswith("mov") and self.packets >= self.stream.frames
+        return self.format == "mov" and self.packets >= self.stream.frames
 
     def finish(self, on_warning: Callable[[str], None]) -> float:
         """Refuses a truncated file and warns of damage. Returns the seconds of silence that belong at the end."""
         ending = 0.0 if self.is_raw else self.skipped_seconds  # what follows a raw stream is more often a tag
-        if self.promised_seconds:
-            ending = min(ending, max(self.promised_seconds - self.seconds, 0))
+        if self.stated_seconds:
+            ending = min(ending, max(self.stated_seconds - self.seconds, 0))
         seconds = self.seconds + ending
-        is_whole = seconds > self.promised_seconds - _JITTER_SECONDS or self._has_all_packets()
-        require(is_whole, f"it is truncated, to {seconds:.1f} of {self.promised_seconds:.1f} s")
+        is_whole = seconds > self.stated_seconds - _JITTER_SECONDS or self._has_all_packets()
+        require(is_whole, f"it is truncated, to {seconds:.1f} of {self.stated_seconds:.1f} s")
         require(not self.ends_within_packet, f"it is truncated, within a packet at {seconds:.1f} s")
 
         silence = self.gap_seconds + ending
@@ -253,17 +354,33 @@ def check_format(rate: int, channels: int) -> None:
     require(channels <= MAX_CHANNELS, f"it has {channels} channels, and the limit is {MAX_CHANNELS}")
 
 
-def frame_samples(frame: av.AudioFrame) -> np.ndarray:
-    """An interleaved float32 frame as (channels, samples)."""
-    return frame.to_ndarray().reshape(-1, frame.layout.nb_channels).T
+@contextmanager
+def defer_ctrl_c() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends. Any soundfile call on a Python file object needs this.
+
+    libsndfile reaches such a file through callbacks. A `KeyboardInterrupt` in one is dropped, and so are its bytes.
+    """
+    if threading.current_thread() is not threading.main_thread():  # only the main thread handles signals
+        yield
+        return
+    received = []
+    handler = signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            signal.raise_signal(signal.SIGINT)
 
 
-def finite_blocks(blocks: Blocks) -> Blocks:
-    """Passes a file's blocks on. Raises `UserError` if one cannot be read, or is not finite."""
-    with _as_decoding_error():
-        for block in blocks:
-            require(np.isfinite(block).all(), "it holds NaN or infinite samples")
-            yield block
+@contextmanager
+def open_soundfile(source: BinaryIO | str | bytes, *values: Any, **options: Any) -> Iterator[soundfile.SoundFile]:
+    """A `soundfile.SoundFile` that is opened and closed with Ctrl-C held back."""
+    with ExitStack() as stack:
+        with defer_ctrl_c():
+            file = soundfile.SoundFile(source, *values, **options)
+            stack.callback(defer_ctrl_c()(file.close))
+        yield file
 
 
 def _open_pcm(file: Path | bytes) -> Sound | None:
@@ -304,18 +421,13 @@ def _open_with_ffmpeg(
     def blocks() -> Blocks:
         with open_container(file, ignore_length) as container:
             decoder = _Decoder(container, track)
-            yield from map(frame_samples, decoder.float_frames())
+            for frame in decoder.float_frames():
+                yield frame.to_ndarray().reshape(-1, channels).T
             silent_samples = round(decoder.finish(on_warning) * rate)
         for start in range(0, silent_samples, BLOCK):
             yield np.zeros((channels, min(BLOCK, silent_samples - start)), np.float32)
 
     return Sound(rate, channels, blocks)
-
-
-def stated_seconds(file: Path | bytes) -> float | None:
-    """FFmpeg's estimate of a file's duration, if it has one. Nothing is decoded."""
-    with open_container(file) as container:
-        return container.duration / av.time_base if container.duration else None
 
 
 def open_sound(file: Path | bytes, track: int | None = None, on_warning: Callable[[str], None] | None = None) -> Sound:
@@ -326,11 +438,18 @@ def open_sound(file: Path | bytes, track: int | None = None, on_warning: Callabl
     """
     label = "" if isinstance(file, bytes) else f"{file}: "
     warn_once = cache(on_warning or (lambda message: warn(label + message)))
-    with _as_decoding_error():
-        wav = check_size(file)
-        pcm = _open_pcm(file) if wav.is_as_stated and not track else None
-    sound = pcm or _open_with_ffmpeg(file, track, wav.understates_size, warn_once)
+    with _as_decoding_error(), io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
+        kind = _check_size(stream)
+        pcm = _open_pcm(file) if kind == "plain" and not track else None
+    sound = pcm or _open_with_ffmpeg(file, track, kind == "understated", warn_once)
     check_format(sound.rate, sound.channels)
-    if wav.understates_size:
+    if kind == "understated":
         warn_once("its header states too small a size, so it is read to the end of the file")
-    return Sound(sound.rate, sound.channels, lambda: finite_blocks(sound.blocks()))
+
+    def finite_blocks() -> Blocks:
+        with _as_decoding_error():
+            for block in sound.blocks():
+                require(np.isfinite(block).all(), "it holds NaN or infinite samples")
+                yield block
+
+    return Sound(sound.rate, sound.channels, finite_blocks)

@@ -89,10 +89,10 @@ class Sound:
             if channels == 1 and self.channels > 1:
                 remixed = self._mono_blocks()
             else:
-                remixed = (remix(block, channels) for block in self.blocks())
+                remixed = (_remix(block, channels) for block in self.blocks())
             if rate == self.rate:
                 return remixed
-            return resample_blocks(remixed, self.rate, rate, channels)
+            return _resample_blocks(remixed, self.rate, rate, channels)
 
         return Sound(rate, channels, blocks)
 
@@ -101,7 +101,7 @@ class Sound:
         before = Stats(self.channels, hashed=False)
         after = Stats(1, hashed=False)
         for block in self.blocks():
-            yield after.add(remix(before.add(block), 1))
+            yield after.add(_remix(before.add(block), 1))
         unrelated_power = before.level**2 / self.channels  # of the mean; channels that are alike give more
         problem = "the channels cancel when they are mixed to mono: invert one of them, or keep only one"
         require(after.level**2 >= 0.1 * unrelated_power, problem)
@@ -125,7 +125,7 @@ def _stereo_downmix(channels: int) -> np.ndarray:
     return mixed.to_ndarray()
 
 
-def remix(audio: np.ndarray, channels: int) -> np.ndarray:
+def _remix(audio: np.ndarray, channels: int) -> np.ndarray:
     """Changes the channel count: averages down to mono, mixes surround down to stereo, or repeats channels."""
     if len(audio) == channels:
         return audio
@@ -156,7 +156,7 @@ def resample(audio: np.ndarray, rate: float, new_rate: float) -> np.ndarray:
     return np.ascontiguousarray(resampled.T).reshape(*audio.shape[:-1], len(resampled))
 
 
-def resample_blocks(blocks: Blocks, rate: int, new_rate: int, channels: int) -> Blocks:
+def _resample_blocks(blocks: Blocks, rate: int, new_rate: int, channels: int) -> Blocks:
     """Resamples a stream. The filter keeps its state between blocks, so their borders leave no trace."""
     stream = soxr.ResampleStream(rate, new_rate, channels)
     for block in blocks:

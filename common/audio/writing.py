@@ -10,8 +10,7 @@ import soundfile
 
 from ..errors import UserError, require
 from ..files import MARK, atomic_write
-from .decoding import open_container
-from .interrupts import defer_ctrl_c, open_soundfile
+from .decoding import defer_ctrl_c, open_container, open_soundfile
 from .sound import Sound
 
 FORMATS = {  # for each value of --format: the file extension, and libsndfile's container and encoding

@@ -10,11 +10,11 @@ import os
 import shutil
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
@@ -22,7 +22,7 @@ import safetensors.numpy
 import torch
 from torch.utils.data import DataLoader
 
-from ..audio import Blocks, Sound, Stats, windows
+from ..audio import Blocks, Sound, Stats, open_sound, windows
 from ..errors import UserError, progress, require
 
 VERSION = 5  # part of every key; raise it when decoding or a check of the data changes
@@ -134,6 +134,43 @@ def cached(
 
 
 @dataclass
+class Recording:
+    """Audio that has been found, but not decoded."""
+
+    label: str  # names it in messages
+    version: str  # its cache key, which changes when the content does
+    file: Path | None  # None for audio that a table itself holds
+    track: int | None = field(default=None, kw_only=True)  # index of the audio track, in place of the default one
+
+    @classmethod
+    def of(cls, path: Path, track: int | None = None) -> "Recording":
+        """A file's audio. Its cache key is the path, the size and the timestamps."""
+        try:
+            status = path.stat()
+            stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        except OSError:  # a missing file or a dangling link is reported when it is decoded
+            stamp = "missing"
+        label = str(path) if track is None else f"{path}, track {track + 1}"
+        return cls(label, f"{path.absolute()} {track} {stamp}", path, track=track)
+
+    def __str__(self) -> str:
+        return self.label
+
+    def __hash__(self) -> int:
+        return hash(self.label)
+
+    def open(self, on_warning: Callable[[str], None] | None = None) -> Sound:
+        """Opens the audio for streaming. Raises `UserError` if it is missing or damaged."""
+        assert self.file
+        return open_sound(self.file, self.track, on_warning)
+
+
+def files_of(inputs: Iterable[Path | Recording]) -> list[Path]:
+    """The files that these inputs are read from."""
+    return list(filter(None, (given if isinstance(given, Path) else given.file for given in inputs)))
+
+
+@dataclass
 class Clip:
     """A cached recording, or an excerpt of one. It holds no samples itself, and reads them on demand."""
 
@@ -197,14 +234,7 @@ class Clip:
         return Sound(self.rate, self.channels, lambda: (self.part(start, PIECE).read() for start in starts))
 
 
-class Decodable(Protocol):
-    label: str  # names it in messages
-    version: str  # its cache key, which changes when its content does
-
-    def open(self, on_warning: Callable[[str], None]) -> Sound: ...
-
-
-def _decode(rate: int, channels: int, recording: Decodable) -> tuple[Arrays, dict[str, Any]]:
+def _decode(rate: int, channels: int, recording: Recording) -> tuple[Arrays, dict[str, Any]]:
     """A recording's samples, and fields of its `Clip`. An unusable one gets only a "problem"."""
     warnings: list[str] = []
     scales = []
@@ -245,7 +275,7 @@ def _decode(rate: int, channels: int, recording: Decodable) -> tuple[Arrays, dic
     return {"pcm": pcm}, description
 
 
-def cache_recordings(recordings: Sequence[Decodable], rate: int, channels: int) -> list[Clip | str]:
+def cache_recordings(recordings: Sequence[Recording], rate: int, channels: int) -> list[Clip | str]:
     """For each recording its clip, or the reason why it is unusable. Only new and changed ones are decoded."""
     inputs = [(recording.version, recording) for recording in recordings]
     entries = cached("Decoding", [rate, channels], inputs, partial(_decode, rate, channels))

@@ -1,15 +1,148 @@
-"""Grouping the audio files of a folder, or of a Hub repository, into items."""
+"""Listing a folder, and what each file's path says of it: its item, its speaker or song, its role and its split."""
 
+import functools
 import os
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath, PurePosixPath
+from typing import Generic, Literal, TypeVar
 
-from ..errors import UserError, listing, require, warn_in_main_process
-from .files import EXTENSIONS, all_files, report_other_files
-from .layouts import PLACES, STEM_TRACKS, VOICEBANK_FOLDER, count_wrappers, find_splits, is_stem_file, strictest_split
-from .recordings import Item, Layout, Recording, from_file, normalise_name
-from .request import Request
-from .tables import TABLE_FORMATS, WORKBOOKS, read_metadata
+from ..errors import UserError, listing, warn_in_main_process
+from .cache import Recording
+
+# How files form items: one file each (speech, noise), a clean and a noisy file (pairs), or a file per stem (songs).
+Layout = Literal["speech", "noise", "pairs", "songs"]
+Split = Literal["train", "valid", "test"]
+_Part = TypeVar("_Part")
+
+EXTENSIONS = {  # files with any other extension are not taken for audio
+    *(".wav", ".wave", ".rf64", ".w64", ".flac", ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph", ".wv", ".amr"),
+    *(".mp3", ".m4a", ".aac", ".ogg", ".oga", ".opus", ".wma", ".mp4", ".mov", ".mkv", ".mka", ".webm"),
+    *(".bwf", ".snd", ".voc", ".ape", ".tta", ".tak", ".mpc", ".dsf", ".dff", ".m4b", ".m4r", ".mp2", ".mpga", ".weba"),
+    *(".ac3", ".eac3", ".dts", ".spx", ".gsm", ".awb", ".ra", ".3ga", ".3gp", ".3gpp", ".3g2", ".m4v", ".avi", ".flv"),
+    *(".wmv", ".asf", ".ogv", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".vob", ".mxf"),
+}
+# The words for each split, from the most strictly held out to the least.
+SPLITS: dict[Split, str] = {
+    "test": r"test(ing)?|eval(uation)?|(hold|held)[-_ ]?out",
+    "valid": r"val(id(ation|ate)?)?|dev(el(opment)?)?",
+    "train": r"train(ing)?",
+}
+_WORD = "|".join(SPLITS.values())
+_QUALIFIER = r"[\W_\d]|set|split|data|wav|audio|file|clip|song|speaker|spk|s|clean|noisy|other|(un)?seen"
+# A folder whose name says nothing but its split, such as test, eval_set, dev-clean or clean_trainset_28spk_wav.
+SPLIT_FOLDER = re.compile(rf"([\W_\d]|clean|noisy|wav|audio|data)*({_WORD})({_QUALIFIER})*", re.IGNORECASE)
+# A name that is a person's as well as a split's.
+_FIRST_NAME = re.compile(r"[\W_\d]*(dev|val)([\W_\d]|wavs?|audio|songs)*", re.IGNORECASE)
+# A folder of VoiceBank-DEMAND, such as clean_trainset_28spk_wav.
+_VOICEBANK_FOLDER = re.compile(r"(?:(?:clean|noisy)_)?(?:train|val|test)set_\w+")
+# The word "clean" or "noisy" in a folder's name.
+ROLE = re.compile(r"(?<![a-z])(clean|noisy)(?![a-z])", re.IGNORECASE)
+# The tracks of a Native Instruments stem file, as MUSDB18 fills them.
+_STEM_TRACKS = ("mixture", "drums", "bass", "other", "vocals")
+
+
+@dataclass
+class Item(Generic[_Part]):
+    """Audio that belongs together: one utterance, a clean and noisy pair, or the stems of a song.
+
+    `find` returns `Item[Recording]`, and caching turns that into `Item[Clip]`.
+    """
+
+    name: str  # a relative path, which identifies the item within one split of its source
+    group: str  # the speaker or song, by which items are held out and balanced
+    parts: dict[str, _Part]  # the audio by role: "audio", or "clean" and "noisy", or the name of each stem
+    split: Split | None = None  # the split that the data set itself puts it in, if any
+    source: str = ""  # the folder, file or Hub id that it came from, as the user gave it
+    split_names: tuple[str, ...] = ()  # what its folders and its table call its split
+    row: int | None = None  # its number, if it is one row of a table
+    wrapper: str | None = None  # the top folder of its path, if that was passed over in naming its speaker
+    is_labelled: bool = False  # a table's column names its speaker
+
+    @property
+    def is_song(self) -> bool:
+        return self.parts.keys().isdisjoint(("audio", "clean", "noisy"))
+
+
+@dataclass(kw_only=True)
+class Row(Item[Recording]):
+    """What one file, one line of metadata or one row of a table holds of an item."""
+
+    key: Hashable  # the same in all the rows of an item
+    path: PurePosixPath = field(default_factory=PurePosixPath)  # a file's path, without the folders of splits
+
+
+def join_rows(rows: Iterable[Row]) -> list[Item[Recording]]:
+    """Makes one item of the rows that share a key. It takes the splits of all of them, and any one's label."""
+    items: dict[Hashable, Item[Recording]] = {}
+    for row in rows:
+        item = items.setdefault(row.key, row)
+        if item is row:
+            continue
+        for role in row.parts.keys() & item.parts.keys():
+            raise UserError(f"{row.parts[role]} and {item.parts[role]} are both {role} of {row.name}: remove one")
+        item.parts |= row.parts
+        item.split_names += row.split_names
+        if row.is_labelled:
+            item.group = row.group
+    return list(items.values())
+
+
+def normalise_name(name: str) -> str:
+    """A name from a file system as a keyboard would give it.
+
+    macOS stores accents as separate characters (NFD), and old archives have Latin-1 names, which are not valid UTF-8.
+    """
+    try:
+        name.encode()
+    except UnicodeEncodeError:
+        name = os.fsencode(name).decode("latin-1")
+    return unicodedata.normalize("NFC", name)
+
+
+def all_files(folder: Path, skip: Callable[[Path], bool] = lambda folder: False) -> list[Path]:
+    """Lists the files below a folder in a fixed order, without hidden names or the subfolders that `skip` accepts.
+
+    Symbolic links are followed, but each real folder is visited only once.
+    """
+
+    def report(error: OSError) -> None:
+        warn_in_main_process(f"the folder {error.filename} is left out, because it cannot be read ({error.strerror})")
+
+    found = []
+    visited = set()
+    for parent, subfolders, names in os.walk(folder, onerror=report, followlinks=True):
+        real_path = os.path.realpath(parent)
+        if real_path in visited:
+            subfolders.clear()  # os.walk descends only into what is left in this list
+            continue
+        visited.add(real_path)
+        here = Path(parent)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and not skip(here / name))
+        found += [here / name for name in sorted(names) if not name.startswith(".")]
+    return found
+
+
+def audio_files(folder: Path) -> list[Path]:
+    """Lists the audio files below a folder in a fixed order, without hidden files or folders."""
+    return [path for path in all_files(folder) if path.suffix.lower() in EXTENSIONS]
+
+
+def report_other_files(source: str, others: Iterable[PurePath]) -> None:
+    """Counts aloud, by extension, the files of a source that are not taken for audio."""
+    counts = Counter(path.suffix.lower() or "without an extension" for path in others)
+    if counts:
+        kinds = listing([f"{count} {extension}" for extension, count in counts.most_common()], most=10)
+        warn_in_main_process(f"{source}: {counts.total()} files are left out as not audio ({kinds})")
+
+
+def _is_written_by_run(folder: Path) -> bool:
+    """Whether this is a training run's folder, or holds the audio that such a run has written."""
+    runs = [folder, folder.parent] if folder.name in ("samples", "snapshots") else [folder]
+    return any(os.path.isfile(run / "run.json") and os.path.isdir(run / "checkpoints") for run in runs)
 
 
 @dataclass
@@ -18,153 +151,122 @@ class Folder:
 
     root: Path
     name: str  # the speaker or song of the files that lie in no folder of their own
-    paths: list[PurePosixPath]  # from the root, in a fixed order
+    paths: list[PurePosixPath]  # all the files, from the root, in a fixed order
+    audio: list[PurePosixPath]  # those that are taken for audio
+
+    @classmethod
+    def of(cls, root: Path, name: str, paths: list[PurePosixPath]) -> "Folder":
+        return cls(root, name, paths, [path for path in paths if path.suffix.lower() in EXTENSIONS])
 
     @classmethod
     def scan(cls, source: Path) -> "Folder":
-        """Lists a folder, or takes one file. What training runs have written within it is not data."""
+        """Lists a folder. A single file is tried as audio, whatever it is called."""
         if not source.is_dir():
-            return cls(source.parent, source.parent.resolve().name, [PurePosixPath(source.name)])
-
-        def is_run(folder: Path) -> bool:
-            return (folder / "run.json").is_file() and (folder / "checkpoints").is_dir()
-
-        def is_written_by_run(folder: Path) -> bool:
-            try:
-                return is_run(folder) or (folder.name in ("samples", "snapshots") and is_run(folder.parent))
-            except PermissionError:  # `all_files` reports the folder
-                return False
-
+            paths = [PurePosixPath(source.name)]
+            return cls(source.parent, source.parent.resolve().name, paths, paths)
         depth = len(source.parts)
-        paths = [PurePosixPath("/".join(file.parts[depth:])) for file in all_files(source, is_written_by_run)]
-        return cls(source, source.resolve().name, paths)
-
-    def tables(self) -> list[PurePosixPath]:
-        """The metadata files. A workbook counts only where it has not been saved in another format."""
-        found = [
-            path for path in self.paths if path.stem.lower() == "metadata" and path.suffix.lower() in TABLE_FORMATS
-        ]
-        saved = {path.parent for path in found if path.suffix.lower() not in WORKBOOKS}
-        return [path for path in found if path.suffix.lower() not in WORKBOOKS or path.parent not in saved]
+        paths = [PurePosixPath("/".join(file.parts[depth:])) for file in all_files(source, _is_written_by_run)]
+        return cls.of(source, source.resolve().name, paths)
 
 
-@dataclass
-class _File:
-    path: PurePosixPath  # from the root
-    inner_path: PurePosixPath  # the same without the folders of splits
-    split_names: tuple[str, ...]
-    speaker: str | None = None  # from a metadata file, in place of what the path says
-    is_omitted: bool = False  # a metadata file gives the speakers or splits of its neighbours, but not its own
+def _is_stem_file(path: PurePosixPath) -> bool:
+    return path.name.lower().endswith((".stem.mp4", ".stem.m4a"))
 
 
-def _apply_metadata(folder: Folder, files: list[_File], layout: Layout, request: Request) -> list[dict[str, _File]]:
-    """Gives the files the speakers and splits of their rows, in place. Returns each row's files by role."""
-    by_path = {normalise_name(os.path.abspath(folder.root / file.path)): file for file in files}
-    is_one_folder = len({file.inner_path.parent for file in files}) == 1
+@functools.cache
+def named_split(name: str) -> Split | None:
+    """The split for which a name has a whole word, if any: test_unseen is a test split, and latest is none."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    for split, word in SPLITS.items():
+        if re.search(rf"(?<![a-z])({word})(s|set|data|split)?(?![a-z])", words):
+            return split
+    return None
+
+
+def strictest_split(names: Iterable[str]) -> Split | None:
+    """The split of audio that has all these names: the one that holds it out the most."""
+    splits = set(map(named_split, names))
+    return next((split for split in SPLITS if split in splits), None)
+
+
+def _split_folders(siblings: set[str], may_be_content: set[str]) -> set[str]:
+    """Which of the folders within one parent are splits. Beside a training split all are, whatever they are called."""
+    named = {name for name in siblings if SPLIT_FOLDER.fullmatch(name) and named_split(name)}
+    first_names = set(filter(_FIRST_NAME.fullmatch, named))
+    certain = named - first_names - may_be_content
+    is_all_splits = len(named) == len(siblings) > 1 and named != first_names
+    return siblings if is_all_splits or "train" in map(named_split, certain) else certain
+
+
+def find_splits(paths: Sequence[PurePosixPath], layout: Layout) -> list[tuple[PurePosixPath, tuple[str, ...]]]:
+    """For each file, its path without the folders of splits, and the names of those folders, at any depth."""
+    subfolders = defaultdict(set)
+    may_be_content = defaultdict(set)  # a song may have any title, and a train is a kind of noise
+    for path in paths:
+        for depth, name in enumerate(path.parts[:-1]):
+            subfolders[path.parts[:depth]].add(name)
+            is_song = layout == "songs" and depth == len(path.parts) - 2 and not _is_stem_file(path)
+            if is_song or (layout == "noise" and name.lower() == "train"):
+                may_be_content[path.parts[:depth]].add(name)
+    splits = {parent: _split_folders(names, may_be_content[parent]) for parent, names in subfolders.items()}
+    # Folders such as clean_trainset and noisy_trainset stay in the path, which needs their roles.
+    with_roles = {parent for parent, names in splits.items() if any("noisy" in name.lower() for name in names)}
+
+    found = []
+    for path in paths:
+        kept = []
+        names = []
+        for depth, name in enumerate(path.parts[:-1]):
+            parent = path.parts[:depth]
+            if name in splits[parent]:
+                names.append(name)
+            if name not in splits[parent] or (parent in with_roles and ROLE.search(name)):
+                kept.append(name)
+        found.append((PurePosixPath(*kept, path.name) if names else path, tuple(names)))
+    return found
+
+
+def _count_wrappers(paths: Sequence[PurePosixPath]) -> int:
+    """The number of folders, one within the other, that hold nothing but the level at which the folders branch.
+
+    An archive unpacks into such wrappers. If the folders never branch, they are one speaker's, and the count is 0.
+    """
+    levels = zip(*(path.parts[:-1] for path in paths), strict=False)  # down to the first level that holds a file
+    return next((depth for depth, names in enumerate(levels) if len(set(names)) > 1), 0)
+
+
+def read_path(path: PurePosixPath, layout: Layout, root: str) -> tuple[str, str, str]:
+    """The item name, group and role of a file. One outside any speaker's or song's folder belongs to `root`."""
+    folders = path.parts[:-1]
+    if layout == "songs":  # SONG/STEM.wav
+        song = "/".join(folders) or root
+        return song, song, normalise_name(path.stem.lower())
+    if layout == "pairs":  # both files get one name, without the folder clean/ or noisy/ and the extension
+        roles = ROLE.findall("/".join(folders))
+        others = [folder for folder in folders if not ROLE.search(folder)]
+        # VoiceBank has no speaker folders, and names the speaker in the file, as in p232_005.wav.
+        speaker = others[-1] if others else path.stem.partition("_")[0]
+        return "/".join([*others, path.stem]), speaker, roles[-1].lower() if roles else "audio"
+    return str(path), folders[0] if folders else root, "audio"  # SPEAKER/.../FILE
+
+
+def file_rows(folder: Folder, layout: Layout) -> list[Row]:
+    """A row for each audio file, with what its path says of it."""
+    placed = find_splits(folder.audio, layout)
+    wrappers = 0 if layout == "songs" else _count_wrappers([path for path, _ in placed])
+    own_split = (folder.name,) if _VOICEBANK_FOLDER.fullmatch(folder.name) else ()
     rows = []
-    described = set()
-    for table in folder.tables():
-        title = folder.root / table
-        columns, labels = read_metadata(title, request, is_one_folder)
-        if not columns:
-            warn_in_main_process(f"{title} is taken for transcripts, so the folders name the speakers and splits")
-            continue
-        missing = []
-        found = []
-        for index, cells in enumerate(zip(*columns.values(), strict=True)):
-            names = {role: cell.replace("\\", "/") for role, cell in zip(columns, cells, strict=True) if cell}
-            paths = {role: normalise_name(os.path.abspath(title.parent / name)) for role, name in names.items()}
-            missing += [names[role] for role, path in paths.items() if path not in by_path]
-            row = {role: by_path[path] for role, path in paths.items() if path in by_path}
-            speaker = labels["speaker"][index]
-            split = labels["split"][index]
-            for file in row.values():
-                described.add(file.path)
-                file.speaker = speaker or file.speaker
-                if split:  # it settles a folder whose name is unknown
-                    file.split_names = (*(name for name in file.split_names if strictest_split([name])), split)
-            if row and len(row) == len(paths):
-                found.append({role: replace(file, speaker=speaker) for role, file in row.items()})
-        rows += found
-
-        if any(labels["split"]) or (layout == "speech" and any(labels["speaker"])):
-            require(
-                found, f"{title} names no file that exists, such as {listing(missing, 1)}: give paths from its folder"
-            )
-            for file in files:
-                file.is_omitted |= table.parent in file.path.parents
-        if missing:
-            warn_in_main_process(
-                f"{folder.root} lacks {len(missing)} files that its metadata names: {listing(missing)}"
-            )
-    has_sets = layout in ("pairs", "songs") and any(len(row) > 1 for row in rows)
-    for file in files:
-        file.is_omitted = (file.is_omitted or has_sets) and file.path not in described
-    return rows if has_sets else []
-
-
-def _item_from_row(folder: Folder, files: dict[str, _File]) -> Item[Recording]:
-    """The pair or song of a row that names several files. It is named after its input."""
-    file = files.get("noisy") or files.get("mixture") or next(iter(files.values()))
-    is_named_by_folder = file.path.stem.lower() in files and len(file.inner_path.parts) > 1  # as SONG/vocals.wav
-    name = str(file.inner_path.parent if is_named_by_folder else file.inner_path.with_suffix(""))
-    parts = {role.lower(): from_file(folder.root / files[role].path) for role in sorted(files)}
-    group = (file.speaker or folder.name) if "clean" in parts else name
-    return Item(name, group, parts, split_names=file.split_names)
-
-
-def _items_from_paths(folder: Folder, files: list[_File], layout: Layout) -> list[Item[Recording]]:
-    """The items that the layout makes of the files. Each takes the speaker and split of any of its files."""
-    wrappers = 0 if layout == "songs" else count_wrappers([file.inner_path for file in files])
-    items: dict[tuple[str, object], Item[Recording]] = {}
-    described = set()
-    for file, (path, folders) in zip(files, find_splits([file.path for file in files], layout), strict=True):
-        name, group, role = PLACES[layout](path, folder.name)
+    for file, (path, splits) in zip(folder.audio, placed, strict=True):
+        name, group, role = read_path(path, layout, folder.name)
         if wrappers:
-            _, group, _ = PLACES[layout](PurePosixPath(*path.parts[wrappers:]), folder.name)
-        tracks: dict[str, int | None] = {normalise_name(role): None}
-        if layout == "songs" and is_stem_file(path):
+            _, group, _ = read_path(PurePosixPath(*path.parts[wrappers:]), layout, folder.name)
+        if layout == "songs" and _is_stem_file(path):
             name = group = str(path.with_suffix("").with_suffix(""))
-            tracks = {stem: track for track, stem in enumerate(STEM_TRACKS)}
-
+            parts = {stem: Recording.of(folder.root / file, track) for track, stem in enumerate(_STEM_TRACKS)}
+        else:
+            parts = {role: Recording.of(folder.root / file)}
         # The two files of a pair may differ in how they store accents, and in the name of their split's folder.
-        key = (normalise_name(name), strictest_split(folders) or folders) if layout == "pairs" else (name, folders)
-        item = items.setdefault(key, Item(name, group, {}))
-        item.split_names += file.split_names
-        if not file.is_omitted:
-            described.add(key)
-        if file.speaker and layout != "songs":
-            item.group = file.speaker
-        elif layout == "speech" and wrappers:
-            item.wrapper = path.parts[0]
-        for role, track in tracks.items():
-            recording = from_file(folder.root / file.path, track)
-            if role in item.parts:
-                raise UserError(f"{recording} and {item.parts[role]} are both {role} of {name}: remove one")
-            item.parts[role] = recording
-    return [item for key, item in items.items() if key in described]
-
-
-def group_files(folder: Folder, layout: Layout, request: Request) -> list[Item[Recording]]:
-    """Groups a folder's audio files into items, with the speakers and splits that it declares."""
-    is_one_file = request.path.is_file()  # which is tried as audio, whatever it is called
-    paths = [path for path in folder.paths if is_one_file or path.suffix.lower() in EXTENSIONS]
-    if not paths:
-        return []
-    report_other_files(request.location, set(folder.paths) - {*paths, *folder.tables()})
-    own_split = (folder.name,) if VOICEBANK_FOLDER.fullmatch(folder.name) else ()
-    placed = zip(paths, find_splits(paths, layout), strict=True)
-    files = [_File(path, inner_path, own_split + names) for path, (inner_path, names) in placed]
-
-    rows = _apply_metadata(folder, files, layout, request)
-    items = [_item_from_row(folder, row) for row in rows] or _items_from_paths(folder, files, layout)
-    used = {recording.file for item in items for recording in item.parts.values()}
-    if omitted := [str(file.path) for file in files if file.is_omitted and folder.root / file.path not in used]:
-        problem = f"{len(omitted)} files are left out, as its metadata omits them"
-        warn_in_main_process(f"{folder.root}: {problem}: {listing(omitted)}")
-    return items
-
-
-def folder_items(source: Path, layout: Layout) -> list[Item[Recording]]:
-    """Groups the audio files below a folder into items, of whatever split. One file is one item."""
-    return group_files(Folder.scan(source), layout, Request(str(source)))
+        key = (normalise_name(name), strictest_split(splits) or splits) if layout == "pairs" else (name, splits)
+        wrapper = path.parts[0] if wrappers and layout == "speech" else None
+        rows.append(Row(name, group, parts, split_names=own_split + splits, wrapper=wrapper, key=key, path=path))
+    return rows

@@ -1,24 +1,29 @@
-"""From sources to cached training and validation items."""
+"""From sources to cached training and validation items, with no held-out audio among the training ones."""
 
+import bisect
 import hashlib
 import os
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
+import scipy
 from accelerate import PartialState
 
 from ..args import TrainArgs
 from ..errors import listing, require, warn_in_main_process
-from .cache import Clip, cache_recordings, cached
-from .items import Check, clips, length, pad_stems, reject_silence
-from .recordings import Item, Layout, Recording, Split, match_speakers
-from .sources import find_with_test
-from .splits import hold_out, without_held_out
+from .cache import Clip, Recording, cache_recordings, cached
+from .folders import Item, Layout
+from .sampler import clips, length, part
+from .sources import find_with_test, match_speakers
+
+Check = Callable[[Item[Clip]], str | None]  # returns the reason to skip a cached item, or None to keep it
+SLACK_SECONDS = 0.1  # how much the parts of an item may differ in length, since codecs add padding
+_MIN_COUNT = 8  # the fewest speakers, songs or files from which whole ones are held out
+_NEIGHBOURS = 3  # how many training items on each side of a held-out item, in the order of names, are compared with it
 
 
 @dataclass
@@ -33,22 +38,18 @@ class Data:
 
     def drop_held_out(self, items: list[Item[Clip]]) -> list[Item[Clip]]:
         """The items that may be trained on. The others are named, and there must be some left."""
-        kept = without_held_out(items, self.held_out)
-        kept_ids = set(map(id, kept))
-        if dropped := [clips([item])[0].label for item in items if id(item) not in kept_ids]:
-            require(kept, f"nothing is left to train on, since all is validation or test audio too: {listing(dropped)}")
-            warn_in_main_process(f"{len(dropped)} items are not trained on, as they are held out: {listing(dropped)}")
-        return kept
+        copies = _find_copies(items, self.held_out)
+        if labels := [clips([items[index]])[0].label for index in sorted(copies)]:
+            problem = "nothing is left to train on, since all is validation or test audio too"
+            require(len(copies) < len(items), f"{problem}: {listing(labels)}")
+            warn_in_main_process(f"{len(labels)} items are not trained on, as they are held out: {listing(labels)}")
+        return [item for index, item in enumerate(items) if index not in copies]
 
     def add_extra(self, items: list[Item[Clip]]) -> list[Item[Clip]]:
         """Adds noise or other audio that training mixes in, without what is held out. Returns what it added."""
         items = [item for item in items if item.split != "valid"]
-        sources = {item.source for item in self.valid}
-        if (
-            items
-            and all(_has_source_of(item, sources) for item in items)
-            and not without_held_out(items, self.held_out)
-        ):
+        is_named_for_both = items and _real_sources(items) <= _real_sources(self.valid)
+        if is_named_for_both and len(_find_copies(items, self.held_out)) == len(items):
             self.summary += " The validation audio also serves as noise in training, as its source was named for both."
         else:
             items = self.drop_held_out(items)
@@ -56,26 +57,19 @@ class Data:
         return items
 
     def identity(self) -> dict[str, str]:
-        """Fingerprints of the training and the validation audio, which a resumed run compares with its own.
-
-        They depend on the decoded audio alone, so a data set may move or change container between resumes.
-        """
-        return {
-            "training audio": _fingerprint(self.train + self.extra),
-            "validation audio": _fingerprint(self.valid),
-        }
+        """Fingerprints of the decoded audio, which a resumed run compares with its own. So files may move."""
+        return {"training audio": _fingerprint(self.train + self.extra), "validation audio": _fingerprint(self.valid)}
 
 
-def _has_source_of(item: Item[Clip], sources: set[str]) -> bool:
-    """Whether an item's source is among these, however their paths are spelled."""
-    return any(os.path.realpath(item.source) == os.path.realpath(source) for source in sources)
+def _real_sources(items: list[Item[Clip]]) -> set[str]:
+    """The items' sources, in a form that does not depend on how their paths were spelled."""
+    return set(map(os.path.realpath, {item.source for item in items}))
 
 
 def _fingerprint(items: list[Item[Clip]]) -> str:
     """The number of items, and a short hash of their audio in order."""
     content = repr([(clip.digest, clip.offset, clip.samples) for clip in clips(items)])
-    digest = hashlib.sha256(content.encode()).hexdigest()[:8]
-    return f"{len(items)} items, digest {digest}"
+    return f"{len(items)} items, digest {hashlib.sha256(content.encode()).hexdigest()[:8]}"
 
 
 def speaker_names(audio: Data, known: Sequence[str], kind: str) -> tuple[str, ...]:
@@ -90,73 +84,50 @@ def speaker_names(audio: Data, known: Sequence[str], kind: str) -> tuple[str, ..
     return names
 
 
-def describe_size(items: list[Item[Clip]], rate: int) -> str:
+def _describe_size(items: list[Item[Clip]], rate: int) -> str:
     """The number of files and the total duration, as in "12 files, 3.5 min"."""
     files = len({clip.label for clip in clips(items)})
     minutes = sum(map(length, items)) / rate / 60
-    if minutes < 120:
-        return f"{files} files, {minutes:.1f} min"
-    return f"{files} files, {minutes / 60:.1f} h"
+    return f"{files} files, " + (f"{minutes:.1f} min" if minutes < 120 else f"{minutes / 60:.1f} h")
 
 
-def cached_rejections(items: list[Item[Clip]], check: Check) -> list[str | None]:
-    """For each item, the reason to skip it (silence, or what `check` returns), or None to keep it.
-
-    A check may read all the audio, so its results are cached too, under a hash of the function and the audio.
-    """
-    from datasets.fingerprint import Hasher
-
-    if not items or check is reject_silence:
-        return [reject_silence(item) for item in items]
-
-    def run_check(item: Item[Clip]) -> tuple[dict, dict]:
-        return {}, {"reason": reject_silence(item) or check(item)}
-
-    inputs = [({role: clip.key for role, clip in item.parts.items()}, item) for item in items]
-    entries = cached("Checking", Hasher.hash(check), inputs, run_check, parallel=False)
-    return [entry.description["reason"] for entry in entries]
-
-
-def _decode_items(items: list[Item], rate: int, channels: int) -> tuple[list[Item[Clip]], list[str]]:
+def _decode_items(items: Sequence[Item], rate: int, channels: int) -> tuple[list[Item[Clip]], list[str]]:
     """Caches the items. Returns those whose parts all decoded, and a message for each other part."""
-    recordings = [recording for item in items for recording in item.parts.values()]
-    results = iter(cache_recordings(recordings, rate, channels))
+    results = iter(cache_recordings([recording for item in items for recording in item.parts.values()], rate, channels))
     decoded = []
     problems = []
     for item in items:
-        parts = {}
-        for role, recording in item.parts.items():
-            result = next(results)
-            if isinstance(result, str):
-                problems.append(f"{recording.label}: {result}")
-            else:
-                parts[role] = result
-        if len(parts) == len(item.parts):
-            with_clips: Item = replace(item, parts=parts)
-            decoded.append(pad_stems(with_clips) if item.is_song else with_clips)
+        parts: dict = {role: next(results) for role in item.parts}
+        if failures := [f"{item.parts[role]}: {clip}" for role, clip in parts.items() if isinstance(clip, str)]:
+            problems += failures
+            continue
+        if item.is_song:  # stems that end early go on with silence, but a short mixture stays as it is
+            longest = max(clip.samples for clip in parts.values())
+            for role, clip in parts.items():
+                if role != "mixture" and longest / rate - clip.seconds > SLACK_SECONDS:
+                    clip.samples = longest
+        decoded.append(replace(item, parts=parts))
     return decoded, problems
 
 
-def _by_source(items: Iterable[Item]) -> dict[str, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[item.source].append(item)
-    return groups
+def _reasons_to_skip(items: list[Item[Clip]], check: Check | None) -> list[str | None]:
+    """For each item, silence or what `check` finds. A check may read all the audio, so its results are cached too."""
+    from datasets.fingerprint import Hasher
 
+    def reason(item: Item[Clip]) -> str | None:
+        if not any(clip.std > 0 for clip in item.parts.values()):
+            return "it is digital silence"
+        return check(item) if check else None
 
-def _describe_items(items: list[Item[Clip]], rate: int, group_kind: str) -> str:
-    """The size, the number of groups and the files' sample rates, as in "12 files, 3.5 min, 4 speakers, at 8000 Hz"."""
-    facts = [describe_size(items, rate)]
-    groups = {item.group for item in items}
-    if len(groups) > 1:
-        facts.append(f"{len(groups)} {group_kind}")
-    native_rates = sorted({clip.native_rate for clip in clips(items)}) or [0]
-    facts.append(f"at {', '.join(map(str, native_rates))} Hz")
-    return ", ".join(facts)
+    if not check:
+        return list(map(reason, items))
+    inputs = [({role: clip.key for role, clip in item.parts.items()}, item) for item in items]
+    entries = cached("Checking", Hasher.hash(check), inputs, lambda item: ({}, {"reason": reason(item)}), False)
+    return [entry.description["reason"] for entry in entries]
 
 
 def cache_items(
-    items: list[Item[Recording]], title: str, rate: int, channels: int = 1, check: Check = reject_silence
+    items: list[Item[Recording]], title: str, rate: int, channels: int = 1, check: Check | None = None
 ) -> list[Item[Clip]]:
     """Decodes items into the cache at this sample rate and channel count, and returns the usable ones.
 
@@ -170,65 +141,154 @@ def cache_items(
     if padded := [clip.label for clip in clips(decoded) if clip.samples > clip.stored_samples]:
         warn_in_main_process(f"{len(padded)} stems end early, and are padded with silence: {listing(padded)}")
     usable = []
-    for item, reason in zip(decoded, cached_rejections(decoded, check), strict=True):
+    for item, reason in zip(decoded, _reasons_to_skip(decoded, check), strict=True):
         if reason:
             skipped.append(f"{clips([item])[0].label}: {reason}")
         else:
             usable.append(item)
 
-    lines = [f"{title}: {_describe_items(usable, rate, 'songs' if items[0].is_song else 'speakers')}"]
-    lines += [f"  skipped {problem}" for problem in skipped]
-    PartialState().print("\n".join(lines))
-    require(usable, f"{title}: no usable audio is left in {', '.join(_by_source(items))}")
+    summary = f"{title}: {_describe_size(usable, rate)}"
+    if (groups := len({item.group for item in usable})) > 1:
+        summary += f", {groups} {'songs' if items[0].is_song else 'speakers'}"
+    native_rates = sorted({clip.native_rate for clip in clips(usable)}) or [0]
+    summary += f", at {', '.join(map(str, native_rates))} Hz"
+    PartialState().print("\n  skipped ".join([summary, *skipped]))
+    require(usable, f"{title}: no usable audio is left in {', '.join(dict.fromkeys(item.source for item in items))}")
     return usable
 
 
-def _describe_split(train: list[Item[Clip]], valid: list[Item[Clip]], rate: int, joined: bool, is_demo: bool) -> str:
-    """A sentence on how much audio is used for training and for validation."""
-    held_out = describe_size(valid, rate) if valid else "the training audio, because nothing could be held out"
-    summary = f"Training on {describe_size(train, rate)}; validating on {held_out}"
-    if joined:
-        summary += " of it"
-    if is_demo:
-        summary += ". The demo audio is synthetic"
-    return summary + "."
+def hold_out(items: list[Item[Clip]], share: float, new_groups: bool) -> tuple[list[Item[Clip]], list[Item[Clip]]]:
+    """Splits items into training and validation items, with about `share` of the audio in the second.
+
+    It holds out whole groups (speakers or songs) if `new_groups` is set and there are enough of them. Otherwise it
+    holds out whole items, and failing that the end of each item.
+    """
+    by_group = new_groups and len({item.group for item in items}) >= _MIN_COUNT
+    held_out = _choose_held_out(items, share, by_group) if len(items) >= _MIN_COUNT else set()
+    train = []
+    valid = []
+    for index, item in enumerate(items):
+        samples = length(item)
+        tail = max(round(share * samples), clips([item])[0].rate)  # under a second could not be scored
+        if index in held_out:
+            valid.append(item)
+        elif not held_out and share and samples >= 3 * tail:
+            train.append(part(item, 0, samples - tail))
+            valid.append(part(item, samples - tail, tail))
+        else:
+            train.append(item)
+    return train, valid
 
 
-def _describe_found(items: list[Item[Recording]], source: str, most_names: int) -> str:
-    """What a source holds: its songs and their stems, or its speakers and the number of items of each."""
-    if items[0].is_song:
-        stems = sorted({role for item in items for role in item.parts} - {"mixture"})
-        return f"Found {len(items)} songs in {source}, with the sources {', '.join(stems)}."
-    counts = Counter(item.group for item in items)
-    speakers = listing([f"{name} ({count})" for name, count in sorted(counts.items())], most_names)
-    description = f"Found {len(counts)} speakers in {source}: {speakers}."
-    if wrapper := items[0].wrapper:
-        remedy = f"--speaker_pattern {shlex.quote(f'/({re.escape(wrapper)})/')}"
-        description += f" These are folders within {wrapper}. If that is one speaker, give {remedy}."
-    return description
+def _choose_held_out(items: list[Item[Clip]], share: float, by_group: bool) -> set[int]:
+    """Picks random groups or items until they make up `share` of the audio, and returns the items' indices."""
+    together = defaultdict(list)  # the indices of items that can only be held out together
+    for index, item in enumerate(items):
+        together[item.group if by_group else index].append(index)
+    candidates = list(together.values())
+    sizes = [sum(length(items[index]) for index in indices) for indices in candidates]
+    target_samples = share * sum(sizes)
+    max_samples = 2 * target_samples
+
+    # The seed is fixed, so that runs with different --seed are validated on the same audio.
+    order = np.random.default_rng(0).permutation(len(candidates)).tolist()
+    # Oversized candidates move to the end, smallest first, in case nothing else fits. The rest tie, and stay shuffled.
+    order.sort(key=lambda candidate: max(sizes[candidate], max_samples))
+
+    # A source with few speakers or songs would lose too much with one, so it is left whole if another has enough.
+    counts = Counter(items[indices[0]].source for indices in candidates)
+    eligible_sources = {source for source, count in counts.items() if count >= _MIN_COUNT} or set(counts)
+    items_left = Counter(item.group for item in items)
+    held_out: set[int] = set()
+    held_samples = 0
+    for candidate in order:
+        if held_samples >= target_samples:
+            break
+        indices = candidates[candidate]
+        first_item = items[indices[0]]
+        if by_group and first_item.source not in eligible_sources:
+            continue
+        if not by_group and items_left[first_item.group] <= 1:  # each speaker keeps a file to train on
+            continue
+        if held_out and held_samples + sizes[candidate] > max_samples:  # only the first pick may be oversized
+            continue
+        held_out.update(indices)
+        held_samples += sizes[candidate]
+        items_left[first_item.group] -= len(indices)
+    return held_out
 
 
-def _keep_to_known_speakers(found: dict[Split, list[Item[Recording]]], known: Sequence[str]) -> None:
+def _is_same_take(*items: Item[Clip]) -> bool:
+    """Whether two items have the same length, envelope and waveform, as two microphones or encodings of a take do."""
+    # An item is known by its clean speech, or else by its loudest part.
+    first, second = (item.parts.get("clean") or max(item.parts.values(), key=lambda clip: clip.std) for item in items)
+    frame = round(0.02 * first.rate)
+    frames = min(first.samples, second.samples, 10 * first.rate) // frame  # of the first ten seconds
+    is_too_short = frames < 50  # such envelopes could be alike by chance
+    if is_too_short or first.digest == second.digest or abs(first.seconds - second.seconds) > SLACK_SECONDS:
+        return False
+    waves = [clip.read(0, frames * frame)[0] for clip in (first, second)]
+    envelopes = [wave.reshape(frames, frame).std(1) for wave in waves]
+    varies = all(envelope.std() > 0.2 * envelope.mean() for envelope in envelopes)
+    if not varies or np.corrcoef(envelopes)[0, 1] < 0.95:
+        return False
+    peak = np.abs(scipy.signal.correlate(*waves)).max()  # at the best delay
+    return peak > 0.5 * np.linalg.norm(waves[0]) * np.linalg.norm(waves[1])
+
+
+def _find_copies(items: list[Item[Clip]], held_out: list[Item[Clip]]) -> set[int]:
+    """The indices of the items that share audio with the held-out ones.
+
+    Identical samples are found anywhere. Another recording of the same take is found if it has a neighbouring name.
+    """
+    excerpts = defaultdict(list)  # the start and end of what is held out of each recording
+    for clip in clips(held_out):
+        if clip.std > 0:  # any two songs may have the same silent stem
+            excerpts[clip.digest].append((clip.offset, clip.offset + clip.samples))
+    copies = set()
+    for index, item in enumerate(items):
+        for clip in item.parts.values():
+            if any(
+                max(start, clip.offset) < min(end, clip.offset + clip.samples) for start, end in excerpts[clip.digest]
+            ):
+                copies.add(index)
+
+    by_name = sorted(range(len(items)), key=lambda index: items[index].name)
+    for item in held_out:
+        position = bisect.bisect(by_name, item.name, key=lambda index: items[index].name)
+        neighbours = by_name[max(position - _NEIGHBOURS, 0) : position + _NEIGHBOURS]
+        copies |= {index for index in neighbours if _is_same_take(item, items[index])}
+    return copies
+
+
+def _print_found(items: list[Item[Recording]], every_name: bool) -> None:
+    """Says what each source holds: its songs and their stems, or its speakers and the number of items of each."""
+    for source in dict.fromkeys(item.source for item in items):
+        own = [item for item in items if item.source == source]
+        if own[0].is_song:
+            stems = sorted({role for item in own for role in item.parts} - {"mixture"})
+            line = f"Found {len(own)} songs in {source}, with the sources {', '.join(stems)}."
+        else:
+            speakers = [f"{name} ({count})" for name, count in sorted(Counter(item.group for item in own).items())]
+            line = f"Found {len(speakers)} speakers in {source}: {listing(speakers, len(own) if every_name else 20)}."
+        if wrapper := own[0].wrapper:
+            remedy = f"--speaker_pattern {shlex.quote(f'/({re.escape(wrapper)})/')}"
+            line += f" These are folders within {wrapper}. If that is one speaker, give {remedy}."
+        PartialState().print(line)
+
+
+def _keep_known_speakers(train: list[Item], valid: list[Item], known: Sequence[str]) -> list[Item]:
     """Leaves out a declared validation split of new speakers, such as LibriSpeech's. Refuses such a --valid_dataset."""
-    items = found["train"] + found["valid"]
-    unwrapped_speakers = {item.group for item in items if not item.wrapper}
-    match_speakers(items, [*unwrapped_speakers, *known])  # the last spelling of a name wins
-    speakers = {*known, *(item.group for item in found["train"] if item.split != "valid")}
-    unseen = sorted({item.group for item in found["valid"]} - speakers)
+    unwrapped_speakers = {item.group for item in train + valid if not item.wrapper}
+    match_speakers(train + valid, [*unwrapped_speakers, *known])  # the last spelling of a name wins
+    speakers = {*known, *(item.group for item in train if item.split != "valid")}
+    unseen = sorted({item.group for item in valid} - speakers)
     require(not unseen, f"the model knows only training voices, so it cannot validate on {listing(unseen)}")
-
-    left_out = sorted({item.group for item in found["train"]} - speakers)
-    kept = [item for item in found["train"] if item.group in speakers]
+    kept = [item for item in train if item.group in speakers]
     require(kept, "nothing is left to train on: --dataset holds only validation audio")
-    if left_out:
+    if left_out := sorted({item.group for item in train} - speakers):
         warn_in_main_process(f"the validation split's new speakers are left out: {listing(left_out)}")
-        found["train"] = kept
-
-
-def _decode_test(items: list[Item[Recording]], rate: int, channels: int) -> list[Item[Clip]]:
-    """Caches test items, to compare the training audio with. Files that were left on the Hub are passed over."""
-    here = [item for item in items if all(not isinstance(part.file, Path) or part.size for part in item.parts.values())]
-    return _decode_items(here, rate, channels)[0]
+    return kept
 
 
 def load(
@@ -239,7 +299,7 @@ def load(
     *,
     new_groups: bool = True,
     prepare: Callable[[list[Item[Recording]]], object] = lambda items: None,
-    check: Check = reject_silence,
+    check: Check | None = None,
     join: bool = False,
     cut: Callable[[Item[Clip]], list[Item[Clip]]] = lambda item: [item],
     known_speakers: Sequence[str] | None = None,
@@ -247,49 +307,37 @@ def load(
 ) -> Data:
     """Finds, caches and splits the audio of --dataset and --valid_dataset, at this sample rate and channel count.
 
-    The callbacks run in this order:
+    1. `prepare(items)` sees the items of both flags. It may raise `UserError`, or change them in place.
+    2. What was found is printed, and --dry_run exits. Then the audio is decoded.
+    3. `check(item)` returns a reason to skip an item, or None. It does not run again on the same audio.
+    4. `cut(item)` returns the pieces that replace an item.
+    5. The validation audio is --valid_dataset, else the validation split of --dataset, else what `hold_out` takes,
+       else the training audio itself. `join` trains on it too.
+    6. Training audio that is also validation audio, in a declared test split or among `test` is dropped.
 
-    1. `prepare(items)`, once, on the items of both flags together, before anything is decoded. It may raise
-       `UserError`, or change the items in place, for example to set their `split`. Its result is ignored.
-    2. `check(item)`, on each decoded item that is not silent. It returns a reason to skip the item, or None. Its
-       results are cached, so it does not run again on the same audio.
-    3. `cut(item)`, on each item that passed. It returns the pieces that replace the item, before any are held out.
-
-    Steps 2 and 3 run for --dataset, and then for --valid_dataset.
-
-    The validation audio is --valid_dataset, else the validation split that --dataset declares, else what `hold_out`
-    takes, else the training audio itself. `new_groups` holds out whole speakers or songs, for a model that must
-    generalise to unseen ones. `join` trains on the validation audio too. `known_speakers` is for a model that can
-    validate only on speakers that it has learned, and names those that it knows before this training.
-
-    Training audio that is also validation audio, in a declared test split or among `test` is dropped, unless the very
-    same source was named for both.
-
-    What was found is printed before anything is decoded, and --dry_run exits there.
+    `new_groups` holds out whole speakers or songs, for a model that must generalise to unseen ones. `known_speakers`
+    is for a model that can validate only on speakers that it has learned, and names those that it knows already.
     """
-    found: dict[Split, list[Item[Recording]]] = {}
     needs_speakers = known_speakers is not None
-    found["train"], test_split = find_with_test(args.dataset, layout, args, "train", needs_speakers)
-    found["valid"], other_test_split = find_with_test(args.valid_dataset, layout, args, "valid", needs_speakers)
-    prepare(found["train"] + found["valid"])
+    found, test_split = find_with_test(args.dataset, layout, args, "train", needs_speakers)
+    found_valid, other_test_split = find_with_test(args.valid_dataset, layout, args, "valid", needs_speakers)
+    prepare(found + found_valid)
     if known_speakers is not None:
-        _keep_to_known_speakers(found, known_speakers)
-    for split_items in found.values():
-        for source, source_items in _by_source(split_items).items():
-            PartialState().print(_describe_found(source_items, source, len(source_items) if args.dry_run else 20))
+        found = _keep_known_speakers(found, found_valid, known_speakers)
+    _print_found(found, args.dry_run)
+    _print_found(found_valid, args.dry_run)
     if args.dry_run:
         raise SystemExit(0)
 
-    def cache_and_cut(split: Split, title: str) -> list[Item[Clip]]:
-        usable = cache_items(found[split], title, rate, channels, check)
-        return [piece for item in usable for piece in cut(item)]
+    def cache_and_cut(items: list[Item[Recording]], title: str) -> list[Item[Clip]]:
+        return [piece for item in cache_items(items, title, rate, channels, check) for piece in cut(item)]
 
-    items = cache_and_cut("train", "Data")
+    items = cache_and_cut(found, "Data")
     train = [item for item in items if item.split != "valid"]
     valid = [item for item in items if item.split == "valid"]
-    named = _decode_test(list(test), rate, channels)  # what a flag holds out
-    held_out = _decode_test(test_split + other_test_split, rate, channels)
-    given = cache_and_cut("valid", "Validation data") if args.valid_dataset else []
+    named, _ = _decode_items(test, rate, channels)  # what a flag holds out
+    held_out, _ = _decode_items(test_split + other_test_split, rate, channels)  # without files left on the Hub
+    given = cache_and_cut(found_valid, "Validation data") if args.valid_dataset else []
     if not valid and not given:
         train, valid = hold_out(train, args.valid_share, new_groups)
     if join:
@@ -301,20 +349,25 @@ def load(
     require(train, "nothing is left to train on: --dataset holds only validation audio")
 
     # Scoring on training audio is meant only where both flags name one source, and that declares no such split.
-    sources = defaultdict(set)
+    by_digest = defaultdict(list)
     for item in items:
-        sources[clips([item])[0].digest].add(item.source)
-    apart = [
-        item
-        for item in named
-        if item.split in ("valid", "test") or not _has_source_of(item, sources[clips([item])[0].digest])
-    ]
+        by_digest[clips([item])[0].digest].append(item)
+    apart = []
+    for item in named:
+        is_trained_on = _real_sources([item]) <= _real_sources(by_digest[clips([item])[0].digest])
+        if item.split in ("valid", "test") or not is_trained_on:
+            apart.append(item)
     audio = Data(train, [], "", held_out=held_out + apart)
     audio.train = audio.drop_held_out(train)
     scored = valid or audio.train
     evenly_spaced = np.linspace(0, len(scored) - 1, min(len(scored), args.max_eval_files)).round().astype(int)
     audio.valid = [scored[index] for index in evenly_spaced]
-    audio.summary = _describe_split(audio.train, valid, rate, joined=join, is_demo="demo" in args.dataset)
+
+    validation = _describe_size(valid, rate) if valid else "the training audio, because nothing could be held out"
+    audio.summary = f"Training on {_describe_size(audio.train, rate)}; validating on {validation}"
+    audio.summary += " of it." if join else "."
+    if "demo" in args.dataset:
+        audio.summary += " The demo audio is synthetic."
     if len(apart) < len(named):
         audio.summary += " The same source was named for training and for scoring, so the scores are on training audio."
     PartialState().print(audio.summary)

@@ -1,11 +1,12 @@
-"""Training batches. An example depends only on the seed and its sample number, so resuming replays nothing."""
+"""From cached items to excerpts and batches. An example depends only on the seed and its sample number."""
 
 import atexit
 import itertools
 import re
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -18,12 +19,31 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from ..args import TrainArgs
 from ..errors import UserError
 from .cache import Clip
-from .items import length
-from .sources import Item
+from .folders import Item
 
 MAX_REPEATS = 10  # the largest factor by which --balance oversamples a group
 Example = dict[str, Any]  # arrays and numbers, by name
 Batch = dict[str, torch.Tensor]  # examples stacked along a new first axis
+
+
+def clips(items: Iterable[Item[Clip]]) -> list[Clip]:
+    """The parts of all the items, in one flat list."""
+    return [clip for item in items for clip in item.parts.values()]
+
+
+def length(item: Item[Clip]) -> int:
+    """The number of samples in the item's shortest part."""
+    return min(clip.samples for clip in item.parts.values())
+
+
+def part(item: Item[Clip], start: int, samples: int) -> Item[Clip]:
+    """A copy of the item with every clip cut to the same excerpt."""
+    return replace(item, parts={role: clip.part(start, samples) for role, clip in item.parts.items()})
+
+
+def first_seconds(items: list[Item[Clip]], seconds: float) -> list[Item[Clip]]:
+    """Cuts each item to its first `seconds`, which bounds the time and memory that validation takes."""
+    return [part(item, 0, round(seconds * clips([item])[0].rate)) for item in items]
 
 
 @lru_cache(maxsize=2)

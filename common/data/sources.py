@@ -1,37 +1,116 @@
-"""Finding the audio in a folder, a table, a Hub dataset or `demo`, and grouping it into items. Nothing is decoded."""
+"""From a folder, a table, a Hub dataset or `demo` to items. Nothing is decoded.
 
+Each source gives rows, which are joined into items. Of those, the splits and speakers that were asked for are kept.
+"""
+
+import glob
 import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import huggingface_hub
 
 from .. import demo
 from ..args import DataArgs, TrainArgs
-from ..errors import UserError, as_user_error, listing, progress, require, warn_in_main_process
+from ..errors import UserError, as_user_error, listing, require, warn_in_main_process
 from ..files import write_text
-from .cache import cache_root
-from .files import EXTENSIONS, audio_files
-from .folders import Folder, folder_items, group_files
-from .layouts import ROLE, SPLIT_FOLDER, named_split, strictest_split
-from .recordings import Item, Layout, Recording, Split, from_file, normalise_name
-from .request import Request, make_request, split_source
-from .tables import SAVED_MARKERS, SHARD_EXTENSIONS, TABLE_FORMATS, group_rows
+from . import folders, tables
+from .cache import Recording, cache_root, files_of, short_hash
+from .folders import Folder, Item, Layout, Row, Split, named_split, normalise_name, strictest_split
 
-__all__ = ["EXTENSIONS", "ROLE", "Recording", "audio_files", "find", "folder_items", "from_file"]
-_THREADS = 8  # that download files
+# LOCATION:CONFIG or LOCATION:CONFIG:SPLITS. A location has two characters or more, so C: is not one.
+_SOURCE = re.compile(r"(.{2,}?):([\w.=-]*)(?::(.+))?")
+# NAME or NAME[START:STOP], where each bound is a row or a percentage, as in `datasets`.
+_SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 # The name of a folder or table that says what it holds, and not whose voice that is.
 _CONTAINER = re.compile(r"(wave?|flac|mp3|audio|clip|recording|vocal|raw|clean|(meta)?data|list|train|test)s?[\d_k]*")
+_SAVED_MARKERS = ("state.json", "dataset_dict.json")  # `save_to_disk` writes one of these
+_MAX_PATTERNS = 10_000  # in one download; many more would overflow Python's cache of compiled patterns
+
+
+class _Slice(NamedTuple):
+    """One term of a request such as train[:2%]+validation."""
+
+    name: str
+    start: str | None
+    stop: str | None
+
+    def matches(self, names: Collection[str]) -> set[str]:
+        """Its own name among `names`. Failing that, a plain word such as dev takes each split of its kind."""
+        same = {name for name in names if name.lower() == self.name.lower()}
+        split = named_split(self.name) if self.name.isalpha() else None
+        return same or {name for name in names if split and named_split(name) == split}
+
+    def cut(self, items: list[Item]) -> list[Item]:
+        def to_index(bound: str) -> int:
+            return round(int(bound[:-1]) * len(items) / 100) if bound.endswith("%") else int(bound)
+
+        return items[to_index(self.start) if self.start else None : to_index(self.stop) if self.stop else None]
 
 
 @dataclass
-class Repository:
+class _Request:
+    """A source as the user gave it, with the flags that apply to it."""
+
+    location: str  # a path, a Hub dataset id, or demo
+    layout: Layout
+    purpose: Split = "train"  # what the audio is wanted for
+    config: str | None = None
+    slices: list[_Slice] = field(default_factory=list)  # empty to take what suits the purpose
+    columns: dict[str, str] = field(default_factory=dict)  # the column for each role, or "" for none
+    needs_speakers: bool = False  # the model learns each voice, so speakers that are in doubt are refused
+
+    @property
+    def path(self) -> Path:
+        return Path(os.path.expanduser(self.location))
+
+    def allows(self, split_name: str) -> bool:
+        """A test split may only be used for testing."""
+        return self.purpose == "test" or named_split(split_name) != "test"
+
+
+def split_source(source: str) -> tuple[str, str | None, str | None]:
+    """The location, configuration and splits of LOCATION[:CONFIG[:SPLITS]]. A path that exists is taken as it is."""
+    match = _SOURCE.fullmatch(source)
+    if not match or os.path.exists(os.path.expanduser(source)):
+        return source, None, None
+    return match[1], match[2] or None, match[3]
+
+
+def is_hub_id(source: str) -> bool:
+    """Whether a source has the form USER/NAME, and there is no such folder USER here."""
+    path = Path(split_source(source)[0])
+    return len(path.parts) == 2 and not path.parent.exists()
+
+
+def _make_request(source: str, layout: Layout, args: DataArgs, purpose: Split, needs_speakers: bool) -> _Request:
+    """Reads a source's own configuration and splits, or else those of the flags."""
+    location, config, splits = split_source(source)
+    # --dataset_config and --dataset_split describe --dataset, not the noise, the validation set or a run's test set.
+    if source in args.dataset:
+        config = config or args.dataset_config
+        if purpose == "train" or not isinstance(args, TrainArgs):
+            splits = splits or args.dataset_split
+    require(all("=" in pair for pair in args.columns), "--columns takes ROLE=COLUMN, such as clean=target")
+    columns = {} if layout == "noise" else dict(pair.split("=", 1) for pair in args.columns)
+    request = _Request(location, layout, purpose, config, [], columns, needs_speakers)
+    for term in splits.split("+") if splits else []:
+        match = _SPLIT.fullmatch(term.strip())
+        if not match:
+            raise UserError(f"{splits!r} is not a split: give a name, such as train, or a+b, or train[:2%]")
+        require(request.allows(match[1]), f"{source}, split {splits}: a test split is only scored")
+        request.slices.append(_Slice(*match.groups()))
+    return request
+
+
+@dataclass
+class _Repository:
     """One commit of a dataset repository."""
 
     id: str
@@ -39,7 +118,7 @@ class Repository:
     files: list[str]
 
     @classmethod
-    def find(cls, dataset_id: str) -> "Repository | None":
+    def find(cls, dataset_id: str) -> "_Repository | None":
         """Lists the newest commit, or without a connection the one that was listed last. None if there is neither."""
         record = cache_root() / "hub" / f"{dataset_id.replace('/', '--')}.json"
         try:
@@ -62,87 +141,146 @@ class Repository:
         """The files, in the order in which a copy of the repository would be listed."""
         paths = [path for path in map(PurePosixPath, self.files) if not any(part[0] == "." for part in path.parts)]
         paths.sort(key=lambda path: (path.parts[:-1], path.name))
-        return Folder(self.root, self.id.rpartition("/")[2], paths)
+        return Folder.of(self.root, self.id.rpartition("/")[2], paths)
 
-    def fetch(self, files: Iterable[str]) -> None:
-        """Downloads those of these files that are not there yet."""
-
-        def download(file: str) -> None:
-            huggingface_hub.hf_hub_download(self.id, file, repo_type="dataset", revision=self.commit)
-
-        missing = sorted({file for file in files if not (self.root / file).exists()})
-        with as_user_error(f"{self.id} could not be fetched from the Hub"), ThreadPoolExecutor(_THREADS) as pool:
-            list(progress(pool.map(download, missing), "Fetching", total=len(missing), leave=False, delay=2))
+    def fetch(self, files: Iterable[Path]) -> None:
+        """Downloads those of these files, below `root`, that the repository has, unless they are all there."""
+        root = self.root
+        others = set(map(PurePosixPath, self.files))
+        wanted = others & {PurePosixPath(*file.relative_to(root).parts) for file in files if file.is_relative_to(root)}
+        others -= wanted
+        # The client tries each pattern on each file, so a wildcard stands for files wherever it takes no others.
+        mixed = {(folder, path.suffix) for path in others for folder in path.parents}
+        patterns = set()
+        for path in wanted:
+            if not (root / path).exists():
+                name = glob.escape(path.name) if (path.parent, path.suffix) in mixed else f"*{path.suffix}"
+                patterns.add(str(PurePosixPath(glob.escape(str(path.parent)), name)))
+        with as_user_error(f"{self.id} could not be fetched from the Hub"):
+            for start in range(0, len(patterns), _MAX_PATTERNS):
+                batch = sorted(patterns)[start : start + _MAX_PATTERNS]
+                huggingface_hub.snapshot_download(
+                    self.id, repo_type="dataset", revision=self.commit, allow_patterns=batch
+                )
 
     def fetch_items(self, items: list[Item[Recording]]) -> None:
         """Downloads the files of these items, and renews their cache keys in place."""
         root = self.root
-        wanted = []
-        for item in items:
-            for role, recording in item.parts.items():
-                if isinstance(recording.file, Path) and recording.file.is_relative_to(root):
-                    wanted.append((item, role, recording.file.relative_to(root).as_posix()))
-        self.fetch({file for _, _, file in wanted} & set(self.files))
-
-        for item, role, file in wanted:
-            # The link's target is named by its content, so a new commit leaves the keys of other files as they are.
-            stored = from_file((root / file).resolve(), item.parts[role].track)
-            label = f"{self.id}/{file}" if stored.track is None else f"{self.id}/{file}, track {stored.track + 1}"
-            item.parts[role] = replace(stored, label=label, file=root / file)
+        recordings = [recording for item in items for recording in item.parts.values()]
+        self.fetch(files_of(recordings))
+        for recording in recordings:
+            if recording.file and recording.file.is_relative_to(root):
+                # The link's target is named by its content, so a new commit leaves the keys of other files as they are.
+                recording.version = Recording.of(recording.file.resolve(), recording.track).version
+                recording.label = recording.label.replace(str(root), self.id)
 
 
-def is_hub_id(source: str) -> bool:
-    """Whether a source has the form USER/NAME, and there is no such folder USER here."""
-    path = Path(split_source(source)[0])
-    return len(path.parts) == 2 and not path.parent.exists()
+def _choose_splits(available: list[str], request: _Request) -> list[str]:
+    """Of a table's own splits, those that were asked for, else the one that suits the purpose, else the only one."""
+    if request.slices and len(available) > 1:  # within an only split, the request may mean a split column
+        for term in request.slices:
+            require(term.matches(available), f"it has no split {term.name}, only {', '.join(available)}")
+        return [name for name in available if any(name in term.matches(available) for term in request.slices)]
+    suitable = [name for name in available if named_split(name) == request.purpose]
+    matches = [name for name in suitable if name in (request.purpose, "validation")] or suitable or available
+    require(len(matches) == 1, f"it has the splits {', '.join(available)}: choose one with --dataset_split")
+    require(request.allows(matches[0]), "it has only a test split, which is only scored")
+    return matches
 
 
-def _has_shards(folder: Folder) -> bool:
-    return any(path.suffix in SHARD_EXTENSIONS and path.stem.lower() != "metadata" for path in folder.paths)
+def _load_shards(location: str, request: _Request) -> dict[str, Any]:
+    """The tables of a folder or a Hub dataset, by split. `load_dataset` would fetch and prepare every split."""
+    import datasets
+
+    if any(Path(location, marker).is_file() for marker in _SAVED_MARKERS):
+        saved = datasets.load_from_disk(location)
+        if isinstance(saved, datasets.DatasetDict):
+            return saved
+        return {"test" if "test" in (Path(location).name, named_split(str(saved.split))) else "train": saved}
+
+    # A folder for each choice, because `datasets` would take a part of the splits for all of them.
+    choice = [term.name for term in request.slices] or request.purpose
+    cache_dir = cache_root() / "tables" / short_hash([location, request.config, choice, request.purpose == "test"])
+    builder = datasets.load_dataset_builder(location, request.config, cache_dir=str(cache_dir))
+    if files := builder.config.data_files:  # without a connection there are none, and the cached splits are used
+        builder.config.data_files = datasets.data_files.DataFilesDict()
+        for name in _choose_splits(list(map(str, files)), request):
+            kept = [file for file in files[name] if request.allows(Path(file).stem)]
+            require(kept, f"its split {name} holds only test shards, which are only scored")
+            builder.config.data_files[name] = datasets.data_files.DataFilesList(kept, files[name].origin_metadata)
+    builder.download_and_prepare(verification_mode="no_checks")  # the checks expect every split
+    return builder.as_dataset()
 
 
-def _local_items(request: Request, layout: Layout, is_only_source: bool) -> list[Item[Recording]]:
+def _table_rows(request: _Request, location: Path | str, folder: Path) -> list[Row]:
+    """The rows of a table's file, of a folder of shards or of a Hub dataset. Its paths start from `folder`."""
+    import datasets  # slow to import, and --help does not need it
+
+    path = Path(location)
+    splits = {}
+    if path.is_file():
+        is_test_shard = "-of-" in path.name and named_split(path.stem) == "test"  # as test-00000-of-00002.parquet
+        splits["test" if is_test_shard else "train"] = tables.read_table(path)
+    with as_user_error(f"{request.location} is neither a folder here nor a dataset that could be loaded"):
+        splits = splits or _load_shards(str(location), request)
+        names = _choose_splits(list(map(str, splits)), request)
+    dataset = datasets.concatenate_datasets([splits[name] for name in names])
+    table = tables.Table(dataset, request.location, request.columns, request.needs_speakers)
+    rows = tables.table_rows(table, request.layout, folder)
+    if request.slices and names != ["train"]:  # which is what `datasets` calls an undivided table too
+        own_splits = [name for name in names for _ in range(len(splits[name]))]
+        for row, name in zip(rows, own_splits, strict=True):
+            row.split_names = (name, *row.split_names)
+    return rows
+
+
+def _folder_rows(request: _Request, folder: Folder) -> list[Row]:
+    """The rows of a folder's audio files, as its metadata amends them."""
+    if not folder.audio:
+        return []
+    folders.report_other_files(request.location, set(folder.paths) - {*folder.audio, *tables.metadata_files(folder)})
+    rows = folders.file_rows(folder, request.layout)
+    return tables.apply_metadata(rows, folder, request.layout, request.columns, request.needs_speakers)
+
+
+def _shards(folder: Folder) -> list[PurePosixPath]:
+    return [path for path in folder.paths if path.suffix in tables.SHARD_EXTENSIONS and path.stem.lower() != "metadata"]
+
+
+def _local_rows(request: _Request, is_only_source: bool) -> list[Row]:
     """Reads a folder as audio files if it has any, and otherwise as a table."""
-    path = demo.folder(layout, request.purpose) if request.location == "demo" else request.path
-    if path.is_file() and path.suffix.lower() in TABLE_FORMATS:
-        return group_rows(request, layout, path, path.parent)
+    path = demo.folder(request.layout, request.purpose) if request.location == "demo" else request.path
+    if path.is_file() and path.suffix.lower() in tables.TABLE_FORMATS:
+        return _table_rows(request, path, path.parent)
     folder = Folder.scan(path)
-    items = group_files(folder, layout, request)
-    if not items and _has_shards(folder):
-        return group_rows(request, layout, path, path)
+    if not folder.audio and _shards(folder):
+        return _table_rows(request, path, path)
     if is_only_source:  # among several, the flags may be meant for another
         require(not request.config, f"{request.location} holds audio files, so it has no --dataset_config")
-        has_labels = request.columns.get("speaker") or request.columns.get("split")
-        require(not has_labels or folder.tables(), f"{request.location} has no metadata.csv for --columns to describe")
-    return items
+        if request.columns.get("speaker") or request.columns.get("split"):
+            require(tables.metadata_files(folder), f"{request.location} has no metadata.csv for --columns to describe")
+    return _folder_rows(request, folder)
 
 
-def _hub_items(request: Request, layout: Layout, repository: Repository | None) -> list[Item[Recording]]:
-    """Reads a repository as a table if it has shards, and otherwise as the same folder. No audio file is fetched."""
-    if repository is None:  # `datasets` may have it in its cache, and otherwise gives the reason
-        return group_rows(request, layout, None, Path())
-
+def _hub_rows(request: _Request, repository: _Repository) -> list[Row]:
+    """Reads a repository as the same folder, without fetching its audio. Shards that name splits make it a table."""
     folder = repository.folder()
-    if not _has_shards(folder):
-        repository.fetch(map(str, folder.tables()))
-        name = request.config or "default"  # a repository of audio files keeps a configuration in a folder of its name
-        if paths := [path.relative_to(name) for path in folder.paths if request.config and path.is_relative_to(name)]:
-            folder = Folder(folder.root / name, name, paths)
-        elif name != "default" and any(path.suffix.lower() in EXTENSIONS for path in folder.paths):
-            raise UserError(f"{request.location} holds audio files, but no folder called {name}")
-        if items := group_files(folder, layout, request):
-            return items
-    is_saved = any(marker in repository.files for marker in SAVED_MARKERS)
-    if is_saved:
-        repository.fetch(repository.files)
-    return group_rows(request, layout, repository.root if is_saved else None, repository.root)
+    if folder.audio and not any(named_split(str(path)) for path in _shards(folder)):
+        name = request.config  # a repository of audio files keeps a configuration in a folder of its name
+        if name and (paths := [path.relative_to(name) for path in folder.paths if path.is_relative_to(name)]):
+            folder = Folder.of(folder.root / name, name, paths)
+        else:
+            require(name in (None, "default"), f"{request.location} holds audio files, but no folder called {name}")
+        repository.fetch(folder.root / path for path in tables.metadata_files(folder))
+        if folder.audio:
+            return _folder_rows(request, folder)
+    if any(marker in repository.files for marker in _SAVED_MARKERS):
+        repository.fetch(repository.root / file for file in repository.files)
+        return _table_rows(request, repository.root, repository.root)
+    return _table_rows(request, request.location, repository.root)
 
 
-def table_items(source: str, layout: Layout, args: DataArgs, split: Split) -> list[Item[Recording]]:
-    return find([source], layout, args, split)
-
-
-def _take_requested(items: list[Item[Recording]], request: Request) -> list[Item[Recording]]:
+def _take_slices(items: list[Item[Recording]], request: _Request) -> list[Item[Recording]]:
     """The splits that were asked for by name. They lose that name, and so serve the request's purpose."""
     is_undivided = not any(item.split_names for item in items)
     unnamed = ("train", request.purpose) if is_undivided else ("train",)
@@ -151,25 +289,21 @@ def _take_requested(items: list[Item[Recording]], request: Request) -> list[Item
     for term in request.slices:
         wanted = term.matches(names)
         require(wanted, f"{request.location} has no split {term.name}, only {listing(sorted(names), 20)}")
-        members = [item for item in items if wanted.intersection(item.split_names or unnamed)]
-        for row in term.rows(len(members)):
-            item = members[row]
-            others = [name for name in item.split_names if name not in wanted]
-            others = [name for name in others if not named_split(name) or named_split(name) != named_split(term.name)]
-            selected.append(replace(item, split=strictest_split(others), split_names=tuple(others)))
+        lost = wanted | {name for name in names if named_split(name) and named_split(name) == named_split(term.name)}
+        for item in term.cut([item for item in items if wanted.intersection(item.split_names or unnamed)]):
+            others = tuple(name for name in item.split_names if name not in lost)
+            selected.append(replace(item, split=strictest_split(others), split_names=others))
     require(selected, f"{request.location} has nothing in the part of its split that was asked for")
     return selected
 
 
-def _select_split(items: list[Item[Recording]], request: Request) -> list[Item[Recording]]:
+def _select_split(items: list[Item[Recording]], request: _Request) -> list[Item[Recording]]:
     """Keeps the items of one source that may be used for the request's purpose.
 
     Validation and testing take the split that the source declares for them, if it does. Training keeps the declared
     validation items too, for `load` to set apart. Only testing ever gets test items.
     """
     source = request.location
-    if request.slices:
-        items = _take_requested(items, request)
     declared = [item for item in items if item.split == request.purpose]
     if request.purpose != "train" and declared:
         if len(declared) < len(items) and items[0].row is not None:
@@ -188,7 +322,7 @@ def _select_split(items: list[Item[Recording]], request: Request) -> list[Item[R
     return kept
 
 
-def _select_by_pattern(items: list[Item[Recording]], request: Request, args: DataArgs) -> list[Item[Recording]]:
+def _select_by_pattern(items: list[Item[Recording]], request: _Request, args: DataArgs) -> list[Item[Recording]]:
     """Applies --speaker_pattern. Among several sources, one that it matches nowhere keeps its own speakers."""
     source = request.location
     folder_name = request.path.resolve().name
@@ -208,39 +342,50 @@ def _select_by_pattern(items: list[Item[Recording]], request: Request, args: Dat
 
 
 def _keep_speakers_apart(items: list[Item[Recording]], needs_speakers: bool) -> None:
-    """Where several sources have a speaker such as wavs, names each after the nearest other folder, in place."""
-    speakers = defaultdict(set)
+    """Looks at the speakers that several sources share. One such as wavs is named after the nearest other folder."""
+    speakers = defaultdict(set)  # of each source
+    sharing: dict[str, dict[str, None]] = defaultdict(dict)  # the sources of each speaker, in order
     for item in items:
         speakers[item.source].add(item.group)
+        sharing[item.group][item.source] = None
     for item in items:
-        sharing = [source for source, names in speakers.items() if item.group in names]
-        if len(sharing) > 1 and _CONTAINER.fullmatch(item.group.lower()):
+        sources = sharing[item.group]
+        if len(sources) == 1:
+            continue
+        if _CONTAINER.fullmatch(item.group.lower()):
             path = Path(os.path.abspath(os.path.expanduser(split_source(item.source)[0])))
-            folders = path.parent.parts if path.is_file() else path.parts
-            item.group = normalise_name([name for name in folders if not _CONTAINER.fullmatch(name.lower())][-1])
-        elif len(sharing) > 1 and needs_speakers and item.row is None and item.name.startswith(f"{item.group}/"):
-            problem = f"{' and '.join(sharing)} each hold only the folder {item.group}, which may be one speaker or not"
+            above = path.parent.parts if path.is_file() else path.parts
+            item.group = normalise_name([name for name in above if not _CONTAINER.fullmatch(name.lower())][-1])
+        elif needs_speakers and item.is_labelled and item.group.isdecimal():
+            problem = f"{' and '.join(sources)} each have a speaker {item.group}, which may be one speaker or not"
+            is_one_table = len({split_source(source)[:2] for source in sources}) == 1  # whose splits were asked for
+            require(is_one_table, f"{problem}: give the speakers names, or put all the rows into one table")
+        elif needs_speakers and item.row is None and item.name.startswith(f"{item.group}/"):
+            problem = f"{' and '.join(sources)} each hold only the folder {item.group}, which may be one speaker or not"
             remedy = "give those folders themselves if it is, or else --speaker_pattern '^([^/]+)/'"
-            require(any(len(speakers[source]) > 1 for source in sharing), f"{problem}: {remedy}")
+            require(any(len(speakers[source]) > 1 for source in sources), f"{problem}: {remedy}")
 
 
-def _find_in_source(source: str, layout: Layout, request: Request, args: DataArgs) -> tuple[list[Item], list[Item]]:
+def _find_in_source(source: str, request: _Request, args: DataArgs) -> tuple[list[Item], list[Item]]:
+    """The items that one source gives for the request, and those of its test split."""
     repository = None
     if request.location == "demo" or request.path.exists():
-        found = _local_items(request, layout, args.dataset == [source])
+        rows = _local_rows(request, args.dataset == [source])
     else:
         require(is_hub_id(source), f"{source} does not exist: give a folder, a Hub dataset id, or demo")
-        repository = Repository.find(request.location)
-        found = _hub_items(request, layout, repository)
+        repository = _Repository.find(request.location)
+        # Without a listing, `datasets` may have the table in its cache, and otherwise gives the reason.
+        rows = _hub_rows(request, repository) if repository else _table_rows(request, request.location, Path())
+    found = folders.join_rows(rows)
     require(found, f"{source} holds no audio files")
     for item in found:
         item.source = source
         item.group = normalise_name(item.group)
         item.split = strictest_split(item.split_names)
 
-    items = _select_split(found, request)
-    if args.speaker_pattern and layout != "noise":
-        require(layout != "songs", "--speaker_pattern does not apply to songs")
+    items = _select_split(_take_slices(found, request) if request.slices else found, request)
+    if args.speaker_pattern and request.layout != "noise":
+        require(request.layout != "songs", "--speaker_pattern does not apply to songs")
         items = _select_by_pattern(items, request, args)
     if repository and not (isinstance(args, TrainArgs) and args.dry_run):
         repository.fetch_items(items)
@@ -251,18 +396,17 @@ def find_with_test(
     sources: list[str], layout: Layout, args: DataArgs, split: Split, needs_speakers: bool = False
 ) -> tuple[list[Item[Recording]], list[Item[Recording]]]:
     """What `find` gives, and the test items that the sources declare. `needs_speakers` refuses doubtful speakers."""
+    with as_user_error("--speaker_pattern is not a regular expression"):
+        re.compile(args.speaker_pattern or "")
     needs_speakers = needs_speakers and not args.speaker_pattern
     items = []
     test = []
     for source in sources:
-        request = make_request(source, args, split)
-        request.needs_speakers = needs_speakers
-        if layout == "noise":
-            request.columns = {}
-        is_test = SPLIT_FOLDER.fullmatch(request.path.stem) and named_split(request.path.stem) == "test"
+        request = _make_request(source, layout, args, split, needs_speakers)
+        is_test = folders.SPLIT_FOLDER.fullmatch(request.path.stem) and named_split(request.path.stem) == "test"
         if is_test and split == "train" and isinstance(args, TrainArgs):  # as a shell gives it for CORPUS/*
             require(len(sources) == 1, f"{source} is a test split, which is never trained on: leave it out")
-        found, declared_test = _find_in_source(source, layout, request, args)
+        found, declared_test = _find_in_source(source, request, args)
         items += found
         test += declared_test
     if layout == "speech":
@@ -273,3 +417,27 @@ def find_with_test(
 def find(sources: list[str], layout: Layout, args: DataArgs, split: Split) -> list[Item[Recording]]:
     """Lists the items in folders, files, Hub datasets or `demo`. A source with splits gives only what suits `split`."""
     return find_with_test(sources, layout, args, split)[0]
+
+
+def folder_items(source: Path, layout: Layout) -> list[Item[Recording]]:
+    """The items below a folder, of whatever split. One file is one item."""
+    return folders.join_rows(_folder_rows(_Request(str(source), layout), Folder.scan(source)))
+
+
+def match_name(name: str, known: Iterable[str]) -> str:
+    """The one of the `known` names that is typed as `name` is, or else `name`."""
+    return next((other for other in known if normalise_name(other) == normalise_name(name)), name)
+
+
+def match_speakers(items: Iterable[Item], known: Iterable[str]) -> None:
+    """Gives each item's speaker the name that it has among `known`, in place.
+
+    Accents may be stored differently there. And a wrapper that bears a known name is that speaker's own folder.
+    """
+    spellings = {normalise_name(name): name for name in known}
+    for item in items:
+        if normalise_name(item.group) in spellings:
+            item.group = spellings[normalise_name(item.group)]
+        elif item.wrapper and normalise_name(item.wrapper) in spellings:
+            item.group = spellings[normalise_name(item.wrapper)]
+            item.wrapper = None

@@ -1,7 +1,6 @@
 """Reading a table, and what its rows say: their audio, speakers, splits and names.
 
-A cell may hold a file's bytes, its path, or an array of samples. `datasets` is slow to import, so each function
-imports it when called.
+A table is a source itself (`table_rows`), or is called metadata and describes the files beside it (`apply_metadata`).
 """
 
 import csv
@@ -11,28 +10,23 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import TYPE_CHECKING
+from typing import Any
 
 import charset_normalizer
+import numpy as np
+import pyarrow
 
-from ..errors import as_user_error, listing, require
-from .cache import cache_root, short_hash
-from .files import EXTENSIONS
-from .layouts import find_splits, named_split, place_pair
-from .recordings import Item, Layout, Recording, from_file
-from .request import Request
-
-if TYPE_CHECKING:
-    import datasets
-
-Labels = dict[str, list[str | None]]  # for each role that is not audio, its value in each row
+from ..audio import Sound, check_format, open_sound
+from ..errors import as_user_error, listing, require, warn_in_main_process
+from .cache import Recording, short_hash
+from .folders import EXTENSIONS, Folder, Layout, Row, find_splits, named_split, normalise_name, read_path
 
 SHARD_EXTENSIONS = (".parquet", ".arrow")  # files that make a folder or a repository a table
-WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
-TABLE_FORMATS = (".csv", ".tsv", ".jsonl", *SHARD_EXTENSIONS, *WORKBOOKS)
-SAVED_MARKERS = ("state.json", "dataset_dict.json")  # `save_to_disk` writes one of these
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+TABLE_FORMATS = (".csv", ".tsv", ".jsonl", *SHARD_EXTENSIONS, *_WORKBOOKS)
 _USUAL_HEADING = re.compile(r"\w*filename|file|path|audio|id|speaker(id)?|clientid|split|clean|noisy")
 # For each role that is not audio, the columns that play it unless --columns says otherwise.
 _LABEL_COLUMNS = {
@@ -46,6 +40,7 @@ _MAY_BE_SPLIT = re.compile(r"split|set$|partition|fold$", re.IGNORECASE)
 _FILE_COLUMNS = ("file", "file_name", "path")  # the columns in which a table may name each row's file
 _FILE_NAME = re.compile(r"(^|[ _-])file[ _-]?name$")  # ends the name of an AudioFolder's column, after any role
 _MAX_NAME_BYTES = 200  # per path component; file systems allow 255, and output files add suffixes
+Texts = list[str | None]  # a column, with None for its empty cells
 
 
 def _column_key(name: str) -> str:
@@ -107,180 +102,172 @@ def _json_record(line: str) -> dict:
     return record
 
 
-def _read_file(path: Path) -> "datasets.Dataset":
-    """Reads a table's file, whether it is a source itself or describes the audio beside it."""
-    import datasets
+def read_table(path: Path) -> Any:
+    """Reads a table's file, as a `datasets.Dataset`."""
+    import datasets  # slow to import, and --help does not need it
 
     suffix = path.suffix.lower()
-    require(suffix not in WORKBOOKS, f"{path} is a workbook, which is not read: save it as CSV UTF-8")
+    require(suffix not in _WORKBOOKS, f"{path} is a workbook, which is not read: save it as CSV UTF-8")
     with as_user_error(f"{path} cannot be read as a table"):
         if suffix in SHARD_EXTENSIONS:
             return datasets.load_dataset(suffix[1:], data_files=str(path), split="train")
-        match = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-        require(match is not None, "its encoding is unclear: save it as CSV UTF-8")
-        text = str(match)
+        text = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+        require(text is not None, "its encoding is unclear: save it as CSV UTF-8")
         if suffix == ".jsonl":
-            records = [_json_record(line) for line in text.split("\n") if line.strip()]
+            records = [_json_record(line) for line in str(text).split("\n") if line.strip()]
         else:
-            records = _csv_records(text)
+            records = _csv_records(str(text))
         names = dict.fromkeys(name for record in records for name in record)
         return datasets.Dataset.from_dict({name: [record.get(name) for record in records] for name in names})
 
 
-def _choose_splits(available: list[str], request: Request) -> list[str]:
-    """The splits that were asked for, else the one that suits the purpose, else the only one."""
-    if request.slices and len(available) > 1:  # within an only split, the request may mean a split column
-        for term in request.slices:
-            require(term.matches(available), f"it has no split {term.name}, only {', '.join(available)}")
-        return [name for name in available if any(name in term.matches(available) for term in request.slices)]
-    suitable = [name for name in available if named_split(name) == request.purpose]
-    matches = [name for name in suitable if name in (request.purpose, "validation")] or suitable or available
-    require(len(matches) == 1, f"it has the splits {', '.join(available)}: choose one with --dataset_split")
-    is_allowed = request.purpose == "test" or named_split(matches[0]) != "test"
-    require(is_allowed, "it has only a test split, which is only scored")
-    return matches
+@dataclass
+class Table:
+    """A `datasets.Dataset`, and the roles that its columns play. No method but a cell's `open` reads any audio."""
 
+    dataset: Any
+    title: str  # names it in messages
+    chosen: dict[str, str]  # from --columns: the column for each role, or "" for none
+    needs_speakers: bool  # the model learns each voice, so speakers that are in doubt are refused
 
-def _load_saved(path: Path) -> dict[str, "datasets.Dataset"]:
-    import datasets
+    @property
+    def columns(self) -> list[str]:
+        return self.dataset.column_names
 
-    saved = datasets.load_from_disk(str(path))
-    if isinstance(saved, datasets.DatasetDict):
-        return dict(saved)
-    return {"test" if "test" in (path.name, named_split(str(saved.split))) else "train": saved}
+    def find(self, *names: str) -> str | None:
+        """The table's own spelling of the first of these columns that it has."""
+        found = (column for name in names for column in self.columns if _column_key(column) == _column_key(name))
+        return next(found, None)
 
+    def texts(self, column: str | None) -> Texts:
+        """A column as text, with the names of class labels. A column of audio or of lists is empty."""
+        feature = self.dataset.features.get(column)
+        if not getattr(feature, "dtype", "").startswith(("string", "large_string", "int", "uint", "float")):
+            return [None] * len(self.dataset)
+        values = self.dataset.data.column(column).to_pylist()
+        if hasattr(feature, "names"):
+            values = map(dict(enumerate(feature.names)).get, values)
+        return [None if value is None else str(value).strip() or None for value in values]
 
-def _load_shards(location: str, request: Request) -> dict[str, "datasets.Dataset"]:
-    """`load_dataset` would fetch and prepare every split, so the builder is given only the files of those chosen."""
-    import datasets
+    def fields(self, column: str) -> dict[str, pyarrow.ChunkedArray]:
+        """The fields of a column whose cells have several, such as path and bytes."""
+        cells = self.dataset.data.column(column)
+        return dict(zip(cells.type.names, cells.flatten(), strict=True)) if pyarrow.types.is_struct(cells.type) else {}
 
-    # A folder for each choice, because `datasets` would take a part of the splits for all of them.
-    choice = [term.name for term in request.slices] or request.purpose
-    cache_dir = cache_root() / "tables" / short_hash([location, request.config, choice, request.purpose == "test"])
-    builder = datasets.load_dataset_builder(location, request.config, cache_dir=str(cache_dir))
-    if all_files := builder.config.data_files:  # without a connection there are none, and the cached splits are used
-        chosen = datasets.data_files.DataFilesDict()
-        for name in _choose_splits(list(map(str, all_files)), request):
-            files = all_files[name]
-            kept = [file for file in files if request.purpose == "test" or named_split(Path(file).stem) != "test"]
-            require(kept, f"its split {name} holds only test shards, which are only scored")
-            chosen[name] = datasets.data_files.DataFilesList(kept, files.origin_metadata)
-        builder.config.data_files = chosen
-    builder.download_and_prepare(verification_mode="no_checks")  # the checks expect every split
-    return dict(builder.as_dataset())
+    def paths(self, column: str) -> Texts:
+        """The path that each cell of an audio column records."""
+        fields = self.fields(column)
+        return fields["path"].to_pylist() if "path" in fields else self.texts(column)
 
-
-def _load_splits(request: Request, path: Path | None) -> dict[str, "datasets.Dataset"]:
-    """Loads a table's file or folder, or without a `path` a Hub dataset. A test split is only given for testing."""
-    splits = {}
-    if path and path.is_file():
-        is_test_shard = "-of-" in path.name and named_split(path.stem) == "test"  # as test-00000-of-00002.parquet
-        splits["test" if is_test_shard else "train"] = _read_file(path)
-    with as_user_error(f"{request.location} is neither a folder here nor a dataset that could be loaded"):
-        if path and any((path / marker).is_file() for marker in SAVED_MARKERS):
-            splits = _load_saved(path)
-        splits = splits or _load_shards(str(path or request.location), request)
-        return {name: splits[name] for name in _choose_splits(list(map(str, splits)), request)}
-
-
-def _find_column(table: "datasets.Dataset", *names: str) -> str | None:
-    """The table's own spelling of the first of these columns that it has."""
-    return next(
-        (column for name in names for column in table.features if _column_key(column) == _column_key(name)), None
-    )
-
-
-def _texts(table: "datasets.Dataset", column: str | None) -> list[str | None]:
-    """A column as text, with the names of class labels. An empty cell gives None, as does one of audio or a list."""
-    feature = table.features.get(column)
-    if not getattr(feature, "dtype", "").startswith(("string", "large_string", "int", "uint", "float")):
-        return [None] * len(table)
-    values = table.data.column(column).to_pylist()
-    if hasattr(feature, "names"):
-        values = map(dict(enumerate(feature.names)).get, values)
-    return [None if value is None else str(value).strip() or None for value in values]
-
-
-def _audio_columns(table: "datasets.Dataset") -> list[str]:
-    """The columns of the `Audio` type. Failing those, the ones that hold samples, or else the paths of audio files."""
-    import datasets
-    import pyarrow
-
-    def holds_samples(name: str) -> bool:
-        kind = table.data.column(name).type
-        if pyarrow.types.is_struct(kind):
-            return "array" in kind.names or "bytes" in kind.names
-        return name == "audio" and not pyarrow.types.is_string(kind) and not pyarrow.types.is_large_string(kind)
-
-    def holds_paths(name: str) -> bool:
-        return _is_audio_path(next(filter(None, _texts(table, name)), None))
-
-    typed = [name for name, feature in table.features.items() if isinstance(feature, datasets.Audio)]
-    return typed or list(filter(holds_samples, table.features)) or list(filter(holds_paths, table.features))
-
-
-def _read_columns(
-    table: "datasets.Dataset", audio_columns: list[str], request: Request, title: str
-) -> tuple[dict[str, str], Labels]:
-    """The audio column of each role, and the labels. Unless --columns chooses, audio has its column's name as role."""
-    by_role = {_FILE_NAME.sub("", name) or "audio": name for name in audio_columns}
-    if "audio" in audio_columns:
-        by_role["audio"] = "audio"
-    chosen = {}
-    for role, name in request.columns.items():
-        chosen[role] = name and (_find_column(table, name, f"{name}_file_name") or "")
-        require(chosen[role] or not name, f"{title} has no column {name!r}, only {', '.join(table.features)}")
-
-    if "split" not in chosen and not _find_column(table, "split"):
-        for name in filter(_MAY_BE_SPLIT.search, table.features):
-            kinds = {named_split(value) for value in _texts(table, name) if value}
-            require(len(kinds) < 2, f"{title} seems to have its splits in {name!r}: give --columns 'split={name}'")
-    labels = {}
-    for role, names in _LABEL_COLUMNS.items():
-        labels[role] = _texts(table, chosen.pop(role, _find_column(table, *names)))
-    if request.needs_speakers and any(labels["speaker"]):
-        require(
-            all(labels["speaker"]), f"{title} has {labels['speaker'].count(None)} rows without a speaker: name them"
+    def audio_columns(self) -> list[str]:
+        """The columns that hold files or samples. Failing those, the ones that hold the paths of audio files."""
+        kinds = {name: type(feature).__name__ for name, feature in self.dataset.features.items()}
+        return (
+            [name for name in self.columns if kinds[name] == "Audio"]
+            or [name for name in self.columns if self._holds_samples(name)]
+            or [name for name in self.columns if _is_audio_path(next(filter(None, self.texts(name)), None))]
         )
-    return chosen or by_role, labels
+
+    def _holds_samples(self, column: str) -> bool:
+        if fields := self.fields(column):
+            return "array" in fields or "bytes" in fields
+        return column == "audio" and self.dataset.data.column(column).type not in ("string", "large_string")
+
+    def assign_roles(self, audio_columns: list[str]) -> tuple[dict[str, str], dict[str, Texts]]:
+        """The column for each role of audio, which by default has that role's name, and the cells of each label."""
+        chosen = {}
+        for role, name in self.chosen.items():
+            chosen[role] = name and (self.find(name, f"{name}_file_name") or "")
+            require(chosen[role] or not name, f"{self.title} has no column {name!r}, only {', '.join(self.columns)}")
+        if "split" not in chosen and not self.find("split"):
+            for name in filter(_MAY_BE_SPLIT.search, self.columns):
+                kinds = {named_split(value) for value in self.texts(name) if value}
+                remedy = f"give --columns 'split={name}'"
+                require(len(kinds) < 2, f"{self.title} seems to have its splits in {name!r}: {remedy}")
+        labels = {role: self.texts(chosen.pop(role, self.find(*names))) for role, names in _LABEL_COLUMNS.items()}
+        if self.needs_speakers and any(labels["speaker"]):
+            blank = labels["speaker"].count(None)
+            require(not blank, f"{self.title} has {blank} rows without a speaker: name them")
+
+        by_name = {_FILE_NAME.sub("", name) or "audio": name for name in audio_columns}
+        if "audio" in audio_columns:
+            by_name["audio"] = "audio"
+        return chosen or by_name, labels
+
+    def require_one_speaker(self, paths: Texts) -> None:
+        """Refuses a table without speakers whose other columns, or whose files' folders, may tell of several."""
+        if not self.needs_speakers or "speaker" in self.chosen:
+            return
+        hints = [name for name in filter(_MAY_BE_SPEAKER.search, self.columns) if len(set(self.texts(name))) > 1]
+        problem = f"{self.title} has no speaker column among {listing(self.columns, 20)}"
+        remedy = f"--columns speaker={hints[0] if hints else 'COLUMN'} or --speaker_pattern"
+        folders = {PureWindowsPath(path).parent for path in paths if path}
+        require(not hints and len(folders) < 2, f"{problem}: give {remedy}, or --columns speaker= if it is one speaker")
+
+    def recordings(self, column: str, folder: Path) -> list[Recording]:
+        """A recording for each cell of a column. A relative path starts from `folder`, or else from the working one."""
+        files = [file["filename"] for file in self.dataset.cache_files] or [os.path.expanduser(self.title)]
+        version = short_hash([(file, os.path.getmtime(file)) for file in files])
+        contents = [cells.is_valid() for name, cells in self.fields(column).items() if name in ("bytes", "array")]
+        recordings = []
+        for row, path in enumerate(self.paths(column)):
+            if path and not any(is_filled[row].as_py() for is_filled in contents):
+                file = Path(path.replace("\\", "/"))
+                is_from_here = file.exists() and not (folder / file).exists()
+                recordings.append(Recording.of(file if is_from_here else folder / file))
+            else:
+                label = f"{self.title} row {row}, {column}"
+                recordings.append(_Cell(label, f"{version} {row} {column}", None, self, column, row))
+        return recordings
 
 
-def _require_one_speaker(table: "datasets.Dataset", paths: list[str | None], request: Request, title: str) -> None:
-    """Refuses a table without a speaker column whose other columns, or whose files' folders, may tell of several."""
-    if not request.needs_speakers or "speaker" in request.columns:
-        return
-    hints = [name for name in filter(_MAY_BE_SPEAKER.search, table.features) if len(set(_texts(table, name))) > 1]
-    problem = f"{title} has no speaker column among {listing(list(table.features), 20)}"
-    remedy = f"--columns speaker={hints[0] if hints else 'COLUMN'} or --speaker_pattern"
-    folders = {PureWindowsPath(path).parent for path in paths if path}
-    require(not hints and len(folders) < 2, f"{problem}: give {remedy}, or --columns speaker= if it is one speaker")
+@dataclass(eq=False)
+class _Cell(Recording):
+    """Audio that a table itself holds: a file's bytes, or samples whose rate is in the cell or beside it."""
+
+    table: Table
+    column: str
+    row: int
+
+    def open(self, on_warning: Callable[[str], None] | None = None) -> Sound:
+        columns = self.table.dataset.data
+        cell = columns.column(self.column)[self.row].as_py()
+        if not isinstance(cell, dict):
+            cell = {"array" if isinstance(cell, list) else "bytes": cell}
+        if cell.get("array") is None:
+            require(isinstance(cell.get("bytes"), bytes), "the cell holds no audio")
+            return open_sound(cell["bytes"], None, on_warning)
+        rate = cell.get("sampling_rate") or cell.get("sample_rate")
+        if not rate and (rate_column := self.table.find("sampling_rate", "sample_rate")):
+            rate = columns.column(rate_column)[self.row].as_py()
+        has_rate = isinstance(rate, int | float) and np.isfinite(rate)
+        require(has_rate, "the cell holds samples without their rate: add a sampling_rate column")
+        return _array_sound(cell["array"], int(rate or 0))
 
 
-def read_metadata(path: Path, request: Request, is_one_folder: bool) -> tuple[Labels, Labels]:
-    """The files by role, and the labels, of a table that describes the audio beside it, as in an AudioFolder."""
-    table = _read_file(path)
-    if not len(table):
-        return {}, {}
-    file_columns = list(filter(_FILE_NAME.search, table.features)) or _audio_columns(table)
-    columns, labels = _read_columns(table, file_columns, request, str(path))
-    require(columns, f"{path} has no file_name column, only {', '.join(table.features)}: add one, or rename the table")
-    if is_one_folder and not any(labels["speaker"]):
-        _require_one_speaker(table, [], request, str(path))
-    return {role: _texts(table, column) for role, column in columns.items()}, labels
+def _array_sound(values: list, rate: int) -> Sound:
+    """Samples (samples,), or with two axes, of which the shorter is the channels. Integers are 16-bit PCM."""
+    require(len({len(row) for row in values if isinstance(row, list)}) < 2, "its channels differ in length")
+    samples = np.atleast_2d(values)
+    require(samples.dtype.kind in "if" and samples.ndim == 2, "the cell holds a list, but not of samples")
+    require(np.isfinite(samples).all(), "it holds NaN or infinite samples")
+    if samples.dtype.kind == "i":
+        require(np.abs(samples).max() <= 2**15, "its samples are integers of over 16 bits: store them as floats")
+        samples = samples / 2**15
+    if samples.shape[0] > samples.shape[1] > 0:
+        samples = samples.T
+    check_format(rate, len(samples))
+    return Sound.of(samples, rate)
 
 
 def _safe_name(value: str | None) -> str | None:
-    """Turns an id or a path from a table into a relative path that stays inside an output folder, or into None.
+    """An id or a path as a relative path that stays inside an output folder, or None if it cannot be one.
 
     Only the last component is kept of an absolute path, a URL, or a path that contains "..".
     """
-    if value is None:
-        return None
-    text = value.partition("::")[0]  # `datasets` writes a file in an archive as zip://FILE::ARCHIVE
+    text = (value or "").partition("::")[0]  # `datasets` writes a file in an archive as zip://FILE::ARCHIVE
     path = PureWindowsPath(text)  # splits at both kinds of slash, and knows drive letters
-    parts = path.parts
-    if path.anchor or "://" in text or ".." in parts:
-        parts = (path.name,)
+    parts = [path.name] if path.anchor or "://" in text or ".." in path.parts else path.parts
     for part in parts:
         is_valid = part.strip(". ") and part.isprintable() and not PureWindowsPath(part).drive
         if not is_valid or len(part.encode()) > _MAX_NAME_BYTES:
@@ -289,149 +276,172 @@ def _safe_name(value: str | None) -> str | None:
 
 
 def _name_from_file(file: str | None, layout: Layout, roles: Sequence[str]) -> str | None:
-    """Names a row after its file, as that file would be named in a folder. Returns None if it gives no name."""
+    """Names a row after its file, as that file would be named in a folder."""
     name = _safe_name(file)
-    if name is None:
-        return None
-    path = PurePosixPath(name)
+    path = PurePosixPath(name or "")
     if layout in ("speech", "noise") or path.suffix.lower() not in EXTENSIONS:
         return name
     if path.stem.lower() in (*roles, "mixture"):  # as in SONG/vocals.wav, where the folder names the item
         return _safe_name(str(path.parent))
-    if layout == "pairs":
-        name, _, _ = place_pair(path, "")
-        return _safe_name(name)
-    return _safe_name(str(path.with_suffix("")))
+    return _safe_name(read_path(path, layout, "")[0] if layout == "pairs" else str(path.with_suffix("")))
 
 
-def _audio_paths(table: "datasets.Dataset", column: str) -> list[str | None]:
-    """The path that each cell of an audio column records, read without loading the audio."""
-    import pyarrow
-
-    cells = table.data.column(column)
-    if pyarrow.types.is_struct(cells.type) and "path" in cells.type.names:
-        return cells.flatten()[cells.type.get_field_index("path")].to_pylist()
-    return _texts(table, column)
-
-
-def _row_names(table: "datasets.Dataset", source: str, layout: Layout, columns: dict[str, str]) -> list[str]:
+def _row_names(table: Table, file_lists: list[Texts], layout: Layout, roles: list[str]) -> list[str]:
     """Gives each row a unique name that is safe to use as a relative output path.
 
-    Names come from the `id` column, else a file column, else the paths in an audio column: the first of these that
-    names every row, or failing that the most rows. A row whose name is missing or shared is called SOURCE/ROW.
+    Names come from the `id` column, or else from one of `file_lists`: the first of these that names the most rows.
+    A row whose name is missing or shared is called SOURCE/ROW.
     """
-    roles = list(columns)
-    file_lists = [_texts(table, _find_column(table, column)) for column in _FILE_COLUMNS]
-    file_lists += [_audio_paths(table, column) for column in columns.values()]
-    candidates = [[_safe_name(value) for value in _texts(table, _find_column(table, "id"))]]
-    for files in file_lists:
-        candidates.append([_name_from_file(file, layout, roles) for file in files])
+    candidates = [[_safe_name(value) for value in table.texts(table.find("id"))]]
+    candidates += [[_name_from_file(file, layout, roles) for file in files] for files in file_lists]
+    prefix = _safe_name(Path(table.title).name) or "table"  # the source may be "." or ".."
+    fallbacks = [f"{prefix}/{row}" for row in range(len(table.dataset))]
 
-    prefix = _safe_name(Path(source).name) or "table"  # the source may be "." or ".."
-    fallbacks = [f"{prefix}/{row}" for row in range(len(table))]
-    best: dict[int, str] = {}
-    for names in candidates:
-        # Some file systems ignore case, so names that differ only in case count as shared.
-        counts = Counter(name.casefold() for name in [*names, *fallbacks] if name)
-        unique = {row: name for row, name in enumerate(names) if name and counts[name.casefold()] == 1}
-        if len(unique) > len(best):
-            best = unique
+    def unique(names: Texts) -> dict[int, str]:
+        counts = Counter(name.casefold() for name in [*names, *fallbacks] if name)  # some file systems ignore case
+        return {row: name for row, name in enumerate(names) if name and counts[name.casefold()] == 1}
+
+    best = max(map(unique, candidates), key=len)
     return [best.get(row, fallback) for row, fallback in enumerate(fallbacks)]
 
 
-def _has_content(table: "datasets.Dataset", column: str) -> list[bool]:
-    """For each cell, whether it holds the audio itself, and not only a path."""
-    import pyarrow
-
-    cells = table.data.column(column)
-    if pyarrow.types.is_struct(cells.type):
-        for name in ("bytes", "array"):
-            if name in cells.type.names:
-                return cells.flatten()[cells.type.get_field_index(name)].is_valid().to_pylist()
-    return [False] * len(table)
-
-
-def _recordings(table: "datasets.Dataset", split: str, column: str, request: Request, folder: Path) -> list[Recording]:
-    """A recording for each cell of a column. A relative path starts from `folder`, or else from the working one."""
-    files = [file["filename"] for file in table.cache_files] or [str(request.path)]
-    version = short_hash([(file, os.path.getmtime(file)) for file in files])
-    recordings = []
-    for row, (path, has_content) in enumerate(
-        zip(_audio_paths(table, column), _has_content(table, column), strict=True)
-    ):
-        if path and not has_content:
-            file = Path(path.replace("\\", "/"))
-            recordings.append(from_file(file if file.exists() and not (folder / file).exists() else folder / file))
-        else:
-            label = f"{request.location} row {row}, {column}"
-            cell = f"{request.config or ''} {split} {row} {column}"
-            recordings.append(Recording(label, f"{version} {cell}", (table, column, row)))
-    return recordings
-
-
-def _splits_of_rows(labels: Labels, recordings: list[Recording], layout: Layout) -> list[tuple[str, ...]]:
-    """Each row's split: from the split column, or else from the folders in which its files part from the others."""
-    files = [recording.file.absolute() for recording in recordings if isinstance(recording.file, Path)]
-    if any(labels["split"]) or len(files) < len(recordings):
-        return [(name,) if name else () for name in labels["split"]]
+def _row_splits(cells: Texts, recordings: list[Recording], layout: Layout) -> list[tuple[str, ...]]:
+    """Each row's split: from the split column, or else from the folders in which its file parts from the others."""
+    files = [recording.file.absolute() for recording in recordings if recording.file]
+    if any(cells) or len(files) < len(recordings):
+        return [(name,) if name else () for name in cells]
     depth = len(Path(os.path.commonpath([file.parent for file in files])).parts)
     return [names for _, names in find_splits([PurePosixPath(*file.parts[depth:]) for file in files], layout)]
 
 
-def _songs_from_stem_rows(
-    table: "datasets.Dataset", column: str, rows: list[Item[Recording]], labels: Labels, source: str
-) -> list[Item[Recording]]:
-    """Groups a table with a row for each stem. Columns name its song and its stem, or else a path SONG/STEM.wav."""
-    path_lists = [*(_texts(table, _find_column(table, name)) for name in _FILE_COLUMNS), _audio_paths(table, column)]
-    paths = [PureWindowsPath(str(path)) for path in next(filter(all, path_lists), [])]
+def _stem_rows(table: Table, rows: list[Row], labels: dict[str, Texts], file_lists: list[Texts]) -> list[Row]:
+    """Reads each row as one stem. Columns name its song and its stem, or else a path SONG/STEM.wav does."""
+    paths = [PureWindowsPath(str(path)) for path in next(filter(all, file_lists), [])]
     songs = list(filter(None, labels["song"])) or [path.parent.name for path in paths]
     stems = list(filter(None, labels["stem"])) or [path.stem for path in paths]
     remedy = "give --columns song=COLUMN stem=COLUMN, if it has a row for each stem"
     is_complete = any(songs) and len(songs) == len(stems) == len(rows)
-    require(is_complete, f"{source} has one column of audio among {', '.join(table.features)}: {remedy}")
-
-    items: dict[str, Item[Recording]] = {}
-    for song, stem, row in zip(songs, stems, rows, strict=True):
-        name = _safe_name(song) or f"song {len(items)}"
-        item = items.setdefault(song, Item(name, name, {}))
-        require(stem.lower() not in item.parts, f"{source} has two rows for {stem} of {song}: {remedy}")
-        item.parts[stem.lower()] = row.parts["audio"]
-        item.split_names += row.split_names
-    return list(items.values())
+    require(is_complete, f"{table.title} has one column of audio among {', '.join(table.columns)}: {remedy}")
+    names = {song: _safe_name(song) or f"song {number}" for number, song in enumerate(dict.fromkeys(songs))}
+    return [
+        Row(names[song], names[song], {stem.lower(): row.parts["audio"]}, split_names=row.split_names, key=song)
+        for song, stem, row in zip(songs, stems, rows, strict=True)
+    ]
 
 
-def group_rows(request: Request, layout: Layout, path: Path | None, folder: Path) -> list[Item[Recording]]:
-    """Makes an item of each row of the table at `path`, or on the Hub. Paths in its cells start from `folder`."""
-    import datasets
-
-    source = request.location
-    splits = _load_splits(request, path)
-    table = datasets.concatenate_datasets(list(splits.values()))
-    require(len(table), f"{source} has no rows below a header such as file_name,speaker,split")
-    columns, labels = _read_columns(table, _audio_columns(table), request, source)
+def table_rows(table: Table, layout: Layout, folder: Path) -> list[Row]:
+    """The rows of a table that is a source itself. The paths in its cells start from `folder`."""
+    require(len(table.dataset), f"{table.title} has no rows below a header such as file_name,speaker,split")
+    columns, labels = table.assign_roles(table.audio_columns())
     if len(columns) == 1:
         columns = {"audio": next(iter(columns.values()))}
     roles = {"songs": sorted(columns), "pairs": ["clean", "noisy"]}.get(layout, ["audio"])
-    remedy = " ".join(f"{role}=COLUMN" for role in roles) or "SOURCE=COLUMN"
-    require(
-        roles and all(map(columns.get, roles)), f"{source} has {', '.join(table.features)}: give --columns {remedy}"
-    )
-    columns = {role: columns[role] for role in roles}
+    remedy = "give --columns " + " ".join(f"{role}=COLUMN" for role in roles or ["SOURCE"])
+    require(roles and all(map(columns.get, roles)), f"{table.title} has {', '.join(table.columns)}: {remedy}")
     if not any(labels["speaker"]):
-        _require_one_speaker(table, _audio_paths(table, columns[roles[0]]), request, source)
+        table.require_one_speaker(table.paths(columns[roles[0]]))
 
-    recordings: dict[str, list[Recording]] = {role: [] for role in roles}
-    for (split, rows), role in itertools.product(splits.items(), roles):
-        recordings[role] += _recordings(rows, split, columns[role], request, folder)
-    split_names = _splits_of_rows(labels, recordings[roles[0]], layout)
-    if request.slices and list(splits) != ["train"]:  # which is what `datasets` calls an undivided table too
-        own_splits = [split for split, rows in splits.items() for _ in range(len(rows))]
-        split_names = [(split, *names) for split, names in zip(own_splits, split_names, strict=True)]
-    items = []
-    for row, name in enumerate(_row_names(table, source, layout, columns)):
-        group = f"{Path(source).name}/{row}" if layout == "songs" else labels["speaker"][row] or Path(source).stem
+    recordings = {role: table.recordings(columns[role], folder) for role in roles}
+    splits = _row_splits(labels["split"], recordings[roles[0]], layout)
+    file_lists = [table.texts(table.find(name)) for name in _FILE_COLUMNS]
+    file_lists += [table.paths(columns[role]) for role in roles]
+    source = Path(table.title)
+    rows = []
+    for row, name in enumerate(_row_names(table, file_lists, layout, roles)):
+        speaker = labels["speaker"][row]
+        group = f"{source.name}/{row}" if layout == "songs" else speaker or source.stem
         parts = {role: cells[row] for role, cells in recordings.items()}
-        items.append(Item(name, group, parts, row=row, split_names=split_names[row]))
-    if layout == "songs" and len(columns) == 1:
-        return _songs_from_stem_rows(table, columns["audio"], items, labels, source)
-    return items
+        rows.append(Row(name, group, parts, split_names=splits[row], row=row, is_labelled=bool(speaker), key=row))
+    return _stem_rows(table, rows, labels, file_lists) if layout == "songs" and len(roles) == 1 else rows
+
+
+def metadata_files(folder: Folder) -> list[PurePosixPath]:
+    """The tables that describe a folder. A workbook counts only where it has not been saved in another format."""
+    found = [path for path in folder.paths if path.stem.lower() == "metadata" and path.suffix.lower() in TABLE_FORMATS]
+    saved = {path.parent for path in found if path.suffix.lower() not in _WORKBOOKS}
+    return [path for path in found if path.suffix.lower() not in _WORKBOOKS or path.parent not in saved]
+
+
+def _line_row(files: dict[str, Row], group: str, key: object) -> Row:
+    """The pair or song of a metadata line that names a file for each role. It is named after its input."""
+    first = files.get("noisy") or files.get("mixture") or next(iter(files.values()))
+    path = first.path
+    is_named_by_folder = path.stem.lower() in files and len(path.parts) > 1  # as SONG/vocals.wav
+    name = str(path.parent if is_named_by_folder else path.with_suffix(""))
+    parts = {role.lower(): next(iter(files[role].parts.values())) for role in sorted(files)}
+    return Row(name, group if "clean" in parts else name, parts, split_names=first.split_names, key=key)
+
+
+def apply_metadata(
+    rows: list[Row], folder: Folder, layout: Layout, chosen: dict[str, str], needs_speakers: bool
+) -> list[Row]:
+    """Gives the rows of a folder's files the speakers and splits of its metadata, as in an AudioFolder.
+
+    Where the metadata gives those, the files that it omits are left out. Where its lines name several files, as pairs
+    or songs, those lines are the rows.
+    """
+
+    def locate(path: PurePosixPath) -> str:
+        return normalise_name(os.path.abspath(folder.root / path))
+
+    tables = metadata_files(folder)
+    if not tables:
+        return rows
+    by_path = dict(zip(map(locate, folder.audio), rows, strict=True))
+    is_one_folder = len({row.path.parent for row in rows}) == 1
+    lines: list[Row] = []
+    named = set()  # the files that any line names
+    labelled_folders = set()  # those of the tables that give speakers or splits
+    for path in tables:
+        table = Table(read_table(folder.root / path), str(folder.root / path), chosen, needs_speakers)
+        if not len(table.dataset):
+            warn_in_main_process(f"{table.title} is taken for transcripts, so the folders name the speakers and splits")
+            continue
+        columns, labels = table.assign_roles(list(filter(_FILE_NAME.search, table.columns)) or table.audio_columns())
+        remedy = "add one, or rename the table"
+        require(columns, f"{table.title} has no file_name column, only {', '.join(table.columns)}: {remedy}")
+        if is_one_folder and not any(labels["speaker"]):
+            table.require_one_speaker([])
+
+        missing = []
+        lines_before = len(lines)
+        cell_lists = map(table.texts, columns.values())
+        for speaker, split, *cells in zip(labels["speaker"], labels["split"], *cell_lists, strict=True):
+            names = {role: cell.replace("\\", "/") for role, cell in zip(columns, cells, strict=True) if cell}
+            places = {role: locate(path.parent / name) for role, name in names.items()}
+            files = {role: by_path[place] for role, place in places.items() if place in by_path}
+            named.update(places.values())
+            missing += [name for role, name in names.items() if role not in files]
+            for row in files.values():
+                if speaker and layout != "songs":
+                    row.group = speaker
+                    row.wrapper = None
+                    row.is_labelled = True
+                if split:  # it settles a folder whose name is unknown
+                    row.split_names = (*filter(named_split, row.split_names), split)
+            if files and len(files) == len(names):
+                lines.append(_line_row(files, speaker or folder.name, key=len(lines)))
+
+        if any(labels["split"]) or (layout == "speech" and any(labels["speaker"])):
+            problem = f"{table.title} names no file that exists, such as {listing(missing, 1)}"
+            require(len(lines) > lines_before, f"{problem}: give paths from its folder")
+            labelled_folders.add(path.parent)
+        if missing:
+            problem = f"lacks {len(missing)} files that its metadata names"
+            warn_in_main_process(f"{folder.root} {problem}: {listing(missing)}")
+
+    has_sets = layout in ("pairs", "songs") and any(len(line.parts) > 1 for line in lines)
+    files_rows = list(zip(folder.audio, rows, strict=True))
+    if has_sets:
+        omitted = [str(path) for path in folder.audio if locate(path) not in named]
+        kept = lines
+    else:  # a line for one file of a pair or a song keeps the others too
+        keys = {
+            row.key for path, row in files_rows if locate(path) in named or labelled_folders.isdisjoint(path.parents)
+        }
+        omitted = [str(path) for path, row in files_rows if row.key not in keys]
+        kept = [row for row in rows if row.key in keys]
+    if omitted:
+        problem = f"{len(omitted)} files are left out, as its metadata omits them"
+        warn_in_main_process(f"{folder.root}: {problem}: {listing(omitted)}")
+    return kept
