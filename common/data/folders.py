@@ -126,9 +126,9 @@ def all_files(folder: Path, skip: Callable[[Path], bool] = lambda folder: False)
     return found
 
 
-def audio_files(folder: Path) -> list[Path]:
+def audio_files(folder: Path, extensions: set[str] = EXTENSIONS) -> list[Path]:
     """Lists the audio files below a folder in a fixed order, without hidden files or folders."""
-    return [path for path in all_files(folder) if path.suffix.lower() in EXTENSIONS]
+    return [path for path in all_files(folder) if path.suffix.lower() in extensions]
 
 
 def report_other_files(source: str, others: Iterable[PurePath]) -> None:
