@@ -9,7 +9,7 @@ A training script, in the order in which it meets them:
     optim.py          Muon, Adam and AdamW, and the EMA of the weights
     gan.py            LSGAN and feature-matching losses
     run/              the run folder: logging, resuming, the best model, the report and uploads
-    metrics/          scores that several tasks report
+    metrics.py        scores that several tasks report
 
 Audio and models on disk:
 

@@ -390,7 +390,7 @@ def apply_metadata(
     by_path = dict(zip(map(locate, folder.audio), rows, strict=True))
     is_one_folder = len({row.path.parent for row in rows}) == 1
     lines: list[Row] = []
-    named = set()  # the files that any line names
+    named: set[str] = set()  # the files that any line names
     labelled_folders = set()  # those of the tables that give speakers or splits
     for path in tables:
         table = Table(read_table(folder.root / path), str(folder.root / path), chosen, needs_speakers)
