@@ -1,23 +1,14 @@
-"""What two tasks or more use. Nothing here knows a network, calls `backward` or steps an optimiser.
+"""What the five tasks share. Nothing here knows a network, calls `backward` or steps an optimiser.
 
-A training script, in the order in which it meets them:
+A file imports only from the rows above it.
 
-    flags/            the shared flags, presets and config files
-    launch.py         starting Accelerate with a suitable precision and thread count
-    data/             from a folder or Hub dataset to cached audio and training batches
-    degrade/          noise, rooms, band limits and codecs, applied to batches of speech
-    optim.py          Muon, Adam and AdamW, and the EMA of the weights
-    gan.py            LSGAN and feature-matching losses
-    run/              the run folder: logging, resuming, the best model, the report and uploads
-    metrics.py        scores that several tasks report
-
-Audio and models on disk:
-
-    audio/            decoding, resampling and writing
-    chunks.py         overlap-add over long signals, in constant memory
-    checkpoint.py     model folders; packing.py stores their quantised tensors, and hub.py moves them
-    demo.py           the synthetic audio of --dataset demo
-    score_summary.py  means with confidence intervals, as an `evaluate` module
-
-errors.py has the user's errors and warnings, and files.py atomic writes.
+    errors.py, files.py           messages for the user; atomic writes
+    args.py                       `TrainArgs`, the flags that all scripts take
+    audio/                        decoding, resampling and writing streams of samples
+    demo.py, data/                from a folder, a Hub dataset or the synthetic demo audio to training batches
+    metrics.py, score_summary.py  gathering scores; PESQ, STOI and SI-SDR; the `evaluate` module
+    checkpoint.py, hub.py         model folders; uploading them
+    run/                          `Run`: counting steps, logging, resuming, the best model and the report
+    launch.py, optim.py, gan.py   starting Accelerate; optimisers and the EMA; GAN losses
+    flags.py                      `parse`
 """

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -20,9 +21,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from . import hub
-from .errors import UserError, first_line, require
-from .files import atomic_write, write_text
+from .errors import UserError, as_user_error, first_line, require
+from .files import write_bytes, write_text
 
 FORMAT_VERSION = 1
 RELEASE = "0.3.0"  # which runs record, since another release may read the same audio differently
@@ -38,6 +38,7 @@ CONVERTED_FROM = "converted_from"  # the key in config.json for the Hub id of re
 ROOT = Path(__file__).parents[1]  # the checkout, or the installed package
 PATH_ALIAS = "<a local folder on the machine that trained this model"  # how config.json begins a hidden path
 CONTENT_FRAMES = "voices.kept"  # a singing model's frames of its training audio, (singers, frames, width)
+SEAL = "<!-- fivefold wrote this card, with the checksum "  # begins its last line, by which an edit is noticed
 GROUP = 8  # quantised weights that share a bit width, so a group of b bits packs into b bytes
 MAX_BITS = 15  # the largest bit width, since a width is stored in four bits
 
@@ -65,6 +66,13 @@ def hide_paths(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: hide_path(value) for name, value in settings.items()}
 
 
+def hide_dataset_names(text: str) -> str:
+    """Numbers the data sets in JSON keys such as nsdr_bass_on_FOLDER, since a folder's name may be private."""
+    numbers: dict[str, int] = {}
+    pattern = r'(["/]nsdr[^"]*?_on_)(?!dataset_\d+")([^"]+)(?=":)'
+    return re.sub(pattern, lambda key: f"{key[1]}dataset_{numbers.setdefault(key[2], len(numbers) + 1)}", text)
+
+
 def without_time_order(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Sorts each singer's frames by their bytes. Matching ignores their order, which would spell out the lyrics."""
     if CONTENT_FRAMES not in weights:
@@ -74,10 +82,30 @@ def without_time_order(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {**weights, CONTENT_FRAMES: torch.from_numpy(np.sort(rows, axis=1).view(frames.dtype))}
 
 
+def seal(card: str) -> str:
+    return f"{card}{SEAL}{short_hash(card)} -->\n"
+
+
+def is_unedited(card: str) -> bool:
+    """Whether fivefold wrote this card, and nobody has changed it since."""
+    return card == seal(card.partition(SEAL)[0])
+
+
+def read_card(folder: Path) -> str:
+    return (folder / CARD).read_text("utf-8", errors="replace") if (folder / CARD).is_file() else ""
+
+
+def download(model_id: str, files: list[str]) -> Path:
+    """Fetches these files of the model ID or ID@REVISION into the Hub's cache, and returns their folder."""
+    repository, _, revision = model_id.partition("@")
+    with as_user_error(f"{model_id} is neither a folder here nor a model that could be fetched from the Hub"):
+        return Path(huggingface_hub.snapshot_download(repository, revision=revision or None, allow_patterns=files))
+
+
 @cache
 def download_once(model_id: str) -> Path:
     """Downloads a Hub model only once in a process, so that its config and weights are of one revision."""
-    return hub.download(model_id, FILES)
+    return download(model_id, FILES)
 
 
 def _is_hub_id(checkpoint: str) -> bool:
@@ -321,12 +349,15 @@ def describe(task: str, network: type, config: Any) -> dict[str, Any]:
     return described
 
 
-def save_weights(path: Path, weights: Mapping[str, Tensor], header: dict[str, str] | None = None) -> None:
-    """Writes a .safetensors file atomically."""
+def serialise(weights: Mapping[str, Tensor], header: dict[str, str] | None = None) -> bytes:
+    """The content of a .safetensors file."""
     # Copies, because cuDNN keeps an RNN's weights as views of one buffer, which safetensors refuses.
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in weights.items()}
-    with atomic_write(path) as scratch:
-        scratch.write_bytes(safetensors.torch.save(copies, header))
+    return safetensors.torch.save(copies, header)
+
+
+def save_weights(path: Path, weights: Mapping[str, Tensor], header: dict[str, str] | None = None) -> None:
+    write_bytes(path, serialise(weights, header))
 
 
 def save_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tensor], record: dict[str, Any]) -> None:
@@ -335,7 +366,7 @@ def save_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tenso
     `record` (step and scores) goes into the weights' header, so it cannot go stale.
     """
     write_text(folder / CONFIG, json.dumps(config | {"settings": hide_paths(config["settings"])}, indent=2) + "\n")
-    save_weights(folder / WEIGHTS, without_time_order(weights), {"record": json.dumps(record)})
+    save_weights(folder / WEIGHTS, without_time_order(weights), {"record": hide_dataset_names(json.dumps(record))})
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -347,7 +378,10 @@ def read_record(folder: Path) -> dict[str, Any]:
         return {}
 
 
+def read_digests(folder: Path) -> set[str]:
+    return set((folder / TRAINED_ON).read_text("utf-8").split()) if (folder / TRAINED_ON).exists() else set()
+
+
 def trained_on(checkpoint: str) -> set[str]:
     """Digests of the recordings that the model, or one that it was fine-tuned from, was trained on."""
-    path = locate(checkpoint) / TRAINED_ON
-    return set(path.read_text("utf-8").split()) if path.exists() else set()
+    return read_digests(locate(checkpoint))

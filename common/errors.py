@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from huggingface_hub.errors import GatedRepoError
 from tqdm import tqdm
 
 
@@ -39,14 +40,18 @@ def print_in_main_process(message: str) -> None:
 
 
 def progress(*values: Any, **options: Any) -> tqdm:
-    """A tqdm progress bar that redraws rarely when stderr is not a terminal, to keep log files short."""
-    interval_seconds = 0.3 if sys.stderr.isatty() else 30
+    """A tqdm progress bar that redraws rarely outside a terminal, to keep log files short."""
+    in_terminal = sys.stderr.isatty() or sys.stdout.isatty()  # `accelerate launch` makes stderr a pipe
+    interval_seconds = 0.3 if in_terminal else 30
     return tqdm(*values, mininterval=interval_seconds, maxinterval=60, **options)
 
 
 def first_line(error: BaseException) -> str:
-    """The first line of an exception's message, or the name of its type if it has no message."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """The first line of an exception's message, or else its type. The Hub gives its reason apart from that."""
+    line = str(error).strip().partition("\n")[0] or type(error).__name__
+    if isinstance(error, GatedRepoError):
+        line += " It is gated: accept its terms on its page, and run `hf auth login`."
+    return " ".join([line, *(getattr(error, "server_message", None) or "").splitlines()])
 
 
 @contextmanager

@@ -27,8 +27,8 @@ from .args import (
 )
 from .audio import open_sound
 from .errors import UserError, as_user_error, first_line, print_in_main_process, require
-from .run import backup
-from .run.history import History
+from .run.logs import History
+from .run.state import restore_backup
 
 __all__ = ["DataArgs", "Parser", "TrainArgs", "parse", "require_positive", "warn_if_set", "without_flag"]
 
@@ -137,7 +137,7 @@ def _find_run(words: list[str], preset: TrainArgs) -> History:
     output_dir = Path(value("output_dir"))
     has_backup = is_on("push_to_hub") and value("hub_strategy") == "checkpoint"
     if has_backup and output_dir != Path() and not is_on("dry_run"):
-        backup.restore(output_dir, value("hub_model_id"), preset)
+        restore_backup(output_dir, value("hub_model_id"), preset)
     return History.read(output_dir, Path(value("resume_from")) if value("resume_from") else None)
 
 
@@ -155,7 +155,7 @@ def _model_defaults(task: str, presets: list[Args], name: str | None, init_from:
 
 def _run_defaults(task: str, presets: list[Args], name: str, history: History, import_model: Callable) -> Args:
     """The preset `name` with the network and the settings of a run, including those that are no flags."""
-    entry = history.stage_at(history.step)
+    entry = history.at(history.step)
     last = history.folder / "last"
     has_model = (last / checkpoint.WEIGHTS).is_file()  # a kill can come between the first checkpoint and last/
     stored = checkpoint.read_config(str(last)) if has_model else {"model": entry.get("network"), "settings": {}}
@@ -203,7 +203,7 @@ def parse(
 
     # A run's record holds, unless the command names another preset.
     history = _find_run(words, defaults)
-    recorded = history.stage_at(history.step)["flags"] if history.stages else {}
+    recorded = history.at(history.step)["flags"] if history.entries else {}
     run_preset = recorded.get("preset", defaults.preset).removesuffix("_v1")  # release 0.2's mark of a retired network
     follows_record = bool(recorded) and name in (None, run_preset)
     init_from = peek_flag(words, "init_from")
@@ -222,8 +222,9 @@ def parse(
     if follows_record:  # a budget in the command replaces the whole recorded one
         left_out = _NOT_KEPT | _BUDGET if given & _BUDGET else _NOT_KEPT
         defaults = _with_values(defaults, recorded, without_record.keys() - left_out)
-    if recorded:  # even another preset keeps a private run private
-        defaults = replace(defaults, resumes=True, **history.repository_flags())
+    if recorded:  # the latest repository holds at any step and preset, and only a command can ask for a public one
+        repository = {key: history.entries[-1]["flags"].get(key) or None for key in ("hub_model_id", "hub_private")}
+        defaults = replace(defaults, resumes=True, **repository)
     if config_path:  # the network, and so the list of flags, is known only here
         read_config_file(Path(config_path), known=set(as_flags(defaults)))
 

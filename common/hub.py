@@ -1,63 +1,154 @@
-"""Uploading to and downloading from the Hugging Face Hub."""
+"""--push_to_hub: the run's repository, what may be replaced in it, and uploading in the background."""
 
+import json
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 
-from .errors import as_user_error, require
+from .args import TrainArgs
+from .checkpoint import CARD, SEAL, download, is_unedited, read_card
+from .errors import as_user_error, first_line, require, warn
+
+RUN_KEY = "fivefold_run"  # the key in a card's metadata for the id of the run that made the model
+BACKUP_HISTORY = "resume/run.json"
+BACKUP_STATE = "resume/state.json"  # the checkpoint, with a name in place of each tensor
+_NOT_A_MODEL = (".gitattributes", CARD, "LICENSE", "resume/")  # how the paths in a repository without a model begin
+_REMEDY = "choose another --hub_model_id, or add --hub_overwrite to replace it"
+Files = Callable[[], dict[str, bytes]]  # reads what is to be uploaded, in the training thread so that it is of one step
 
 
-def download(model_id: str, files: list[str]) -> Path:
-    """Fetches these files of a model repository into the local Hub cache, and returns the folder that holds them.
-
-    In ID@REVISION, the revision is a branch, a tag or a commit.
-    """
-    repository, _, revision = model_id.partition("@")
-    with as_user_error(f"{model_id} is neither a folder here nor a model that could be fetched from the Hub"):
-        return Path(huggingface_hub.snapshot_download(repository, revision=revision or None, allow_patterns=files))
-
-
-def full_id(model_id: str) -> str:
-    """USER/NAME for an id that may lack the user. It also requires a token."""
+def full_id(model_id: str | None, run: Path) -> str:
+    """USER/NAME for a --hub_model_id that may lack the user, or be absent."""
     require(huggingface_hub.get_token(), "--push_to_hub needs a token: run `hf auth login` or set HF_TOKEN")
-    if "/" in model_id:
-        return model_id
+    model_id = model_id or run.resolve().name
     with as_user_error(f"cannot create {model_id} on the Hub: check the connection and the token"):
-        return f"{huggingface_hub.whoami()['name']}/{model_id}"
+        return model_id if "/" in model_id else f"{huggingface_hub.whoami()['name']}/{model_id}"
 
 
 def require_write_access(model_id: str) -> None:
-    """Refuses a read-only token, and someone else's repository."""
     remedy = "give a --hub_model_id of your own, and a token that may write"
     with as_user_error(f"cannot write to {model_id} on the Hub: {remedy}"):
         huggingface_hub.auth_check(model_id, write=True)
 
 
-def create(model_id: str, private: bool | None) -> str:
-    """Creates a model repository unless it exists, checks that it may be written to, and returns its full id.
+def run_of(card: str) -> str | None:
+    """The id of the run that a card names. Those of release 0.1 name none."""
+    return huggingface_hub.ModelCard(card, ignore_metadata_errors=True).data.get(RUN_KEY) if card else None
 
-    A new one is private unless `private` is False. One that exists keeps its visibility.
+
+def read_backup(model_id: str) -> tuple[dict[str, Any], int]:
+    """The run.json and the step of a repository's backup, without fetching its tensors."""
+    remote = download(model_id, [BACKUP_HISTORY, BACKUP_STATE])
+    return json.loads((remote / BACKUP_HISTORY).read_bytes()), json.loads((remote / BACKUP_STATE).read_bytes())["step"]
+
+
+class Uploader:
+    """Uploads one commit at a time. Creating it creates the repository, and refuses one where that would do harm.
+
+    `base_model` and `base_commit` say where on the Hub the --init_from model came from.
     """
-    model_id = full_id(model_id)
-    with as_user_error(f"cannot create {model_id} on the Hub: check --hub_model_id and that the token may write"):
-        # For a repository that exists, this checks neither the token's rights nor `private`.
-        model_id = huggingface_hub.create_repo(model_id, private=private is not False, exist_ok=True).repo_id
-        is_private = huggingface_hub.model_info(model_id).private
-    require_write_access(model_id)
-    remedy = "make it private in its settings, or choose another --hub_model_id"
-    require(is_private or not private, f"--hub_private was given, but {model_id} exists and is public: {remedy}")
-    return model_id
 
+    def __init__(
+        self, args: TrainArgs, run_id: str, base_model: str | None, base_commit: str | None, step: int
+    ) -> None:
+        self.args = args
+        self.run_id = run_id
+        self.base_model = base_model or ""
+        self.base_commit = base_commit
+        self.api = huggingface_hub.HfApi()
+        self.is_outdated = False  # whether the run folder has something that the Hub lacks
+        self._started = -math.inf
+        self._commit: Future | None = None
 
-def list_files(model_id: str) -> list[str]:
-    """The paths in a model repository. There are none if it does not exist."""
-    with as_user_error(f"cannot read {model_id} on the Hub"):
-        return huggingface_hub.list_repo_files(model_id) if huggingface_hub.repo_exists(model_id) else []
+        model_id = full_id(args.hub_model_id, args.output_dir)
+        with as_user_error(f"cannot create {model_id} on the Hub: check --hub_model_id and that the token may write"):
+            # For a repository that exists, this checks neither the token's rights nor `private`.
+            self.model_id = self.api.create_repo(model_id, private=args.hub_private is not False, exist_ok=True).repo_id
+            is_private = self.api.model_info(self.model_id).private
+        require_write_access(self.model_id)
+        remedy = "make it private in its settings, or choose another --hub_model_id"
+        require(
+            is_private or not args.hub_private,
+            f"--hub_private was given, but {model_id} exists and is public: {remedy}",
+        )
+        self._require_replaceable(step)
 
+    def _require_replaceable(self, step: int) -> None:
+        """Refuses another run's model or backup, a later step of this run, and a README that a person wrote."""
+        if self.args.hub_overwrite:
+            return
+        run = self.args.output_dir
+        with as_user_error(f"cannot tell what {self.model_id} on the Hub holds: --hub_overwrite uploads regardless"):
+            info = self.api.model_info(self.model_id, timeout=60)
+            files = [file.rfilename for file in info.siblings or []]
+            card = read_card(download(self.model_id, [CARD])) if CARD in files else ""
+            card_run = run_of(card)
+            backup, backup_step = read_backup(self.model_id) if BACKUP_STATE in files else ({"id": self.run_id}, 0)
+        # The cards of releases up to 0.2 have no seal, so one counts as the run's own only if the run has the same.
+        is_earlier_card = SEAL not in card and any(card and card == read_card(folder) for folder in run.glob("*/"))
+        if all(name.startswith(_NOT_A_MODEL) for name in files):
+            is_own = backup["id"] == self.run_id
+        else:
+            is_own = info.sha == self.base_commit or (card_run == self.run_id if card_run else is_earlier_card)
+        require(is_own, f"{self.model_id} on the Hub holds a model that is not from the run {run}: {_REMEDY}")
+        require(
+            backup["id"] != self.run_id or backup_step <= step or self.args.resume_from,
+            f"{self.model_id} on the Hub holds step {backup_step} of this run, and {run} only step {step}: "
+            "move the folder away to resume from the Hub with --hub_strategy checkpoint, or add --hub_overwrite",
+        )
+        problem = f"the {CARD} of {self.model_id} on the Hub may be written or edited by hand"
+        require(not card or is_unedited(card) or is_earlier_card, f"{problem}: {_REMEDY}")
 
-def upload(folder: Path, model_id: str, files: list[str], message: str = "Upload the best model") -> None:
-    """Uploads those of `files` that exist in `folder`, in one commit."""
-    with as_user_error(f"the upload to {model_id} failed"):
-        present = [name for name in files if (folder / name).exists()]
-        additions = [huggingface_hub.CommitOperationAdd(name, folder / name) for name in present]
-        huggingface_hub.create_commit(model_id, additions, commit_message=message)
+    def may_upload(self, has_beaten_base: bool) -> bool:
+        """A fine-tuning replaces its own base model only once it is better."""
+        return has_beaten_base or self.args.hub_overwrite or self.base_model.casefold() != self.model_id.casefold()
+
+    def is_due(self) -> bool:
+        """Whether there is something new, and the last upload is neither running nor too recent."""
+        if self._commit and self._commit.done():
+            self._wait()
+        has_waited = time.monotonic() - self._started >= 60 * self.args.hub_every_minutes
+        return self.is_outdated and not self._commit and has_waited
+
+    def start(self, step: int, files: Files) -> None:
+        """Starts an upload in the background. No failure stops training."""
+        self._started = time.monotonic()
+        try:
+            self._commit = self._create_commit(step, files, in_background=True)
+        except Exception as error:
+            self._report_failure(error)
+
+    def finish(self, step: int, files: Files, has_beaten_base: bool) -> None:
+        """Waits for the upload that is running, and then uploads what is new. Raises `UserError` if that fails."""
+        problem = (
+            f"nothing is uploaded, as this run has not beaten its base model {self.model_id} on the same validation"
+        )
+        require(self.may_upload(has_beaten_base), f"{problem}: train on, {_REMEDY}")
+        print(f"Uploading to the Hub as {self.model_id}.")
+        self._wait()
+        if self.is_outdated:
+            with as_user_error(f"all is safe in {self.args.output_dir}, and the same command retries the upload"):
+                self._create_commit(step, files, in_background=False)
+
+    def _create_commit(self, step: int, files: Files, in_background: Any) -> Any:
+        self._require_replaceable(step)  # the repository may have changed since the run began
+        additions = [huggingface_hub.CommitOperationAdd(name, content) for name, content in files().items()]
+        self.is_outdated = False
+        message = f"Upload at step {step}"
+        return self.api.create_commit(self.model_id, additions, commit_message=message, run_as_future=in_background)
+
+    def _wait(self) -> None:
+        if self._commit and (error := self._commit.exception()):
+            self._report_failure(error)
+        self._commit = None
+
+    def _report_failure(self, error: BaseException) -> None:
+        self.is_outdated = True
+        warn(
+            f"the upload to {self.model_id} failed ({first_line(error)}). Training goes on, and it will be tried again"
+        )

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 from datetime import timedelta
+from importlib.util import find_spec
 
 import psutil
 import torch
@@ -12,13 +13,12 @@ from accelerate import Accelerator, PartialState
 from accelerate.commands.config.config_args import default_config_file
 from accelerate.utils import InitProcessGroupKwargs, KwargsHandler, set_seed
 
-from .args import TrainArgs, peek_flag
+from .args import TRACKERS, TrainArgs, peek_flag
 from .errors import require
-from .run.checks import require_own_folder
-from .run.cores import load_monitor, usable_cores
-from .run.history import History
-from .run.trackers import installed_trackers
-from .run.uploads import open_repository
+from .hub import Uploader
+from .run.logs import History
+from .run.loop import load_monitor, usable_cores
+from .run.state import require_own_folder
 
 _M_TRIM_THRESHOLD = -1  # parameter numbers of glibc's mallopt, from malloc.h
 _M_MMAP_MAX = -4
@@ -67,12 +67,6 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never shrink the heap
 
 
-def _cores_per_process() -> int:
-    """This process's equal share of the CPU cores that the run may use on this machine."""
-    local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(1, len(usable_cores()) // local_processes)
-
-
 def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
     """Creates the `Accelerator`, sets the thread count, and seeds the global random generators.
 
@@ -91,20 +85,24 @@ def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
     if not precision:
         precision = "bf16" if has_bf16(device) else "no"
     require(precision != "fp16" or device.type != "cpu", "--mixed_precision fp16 needs a GPU: use bf16 or no")
+    trackers = [name for name in TRACKERS if name in args.report_to]
+    for name in trackers:  # Accelerate would silently leave out one that is not installed
+        require(find_spec(name), f"--report_to {name} needs `pip install {name}`; --report_to alone turns it off")
     accelerator = Accelerator(
         mixed_precision=precision,
         gradient_accumulation_steps=args.gradient_accumulation_steps,
         dynamo_backend="inductor" if args.compile else None,
         kwargs_handlers=list(handlers),
-        log_with=installed_trackers(args) or None,
+        log_with=trackers or None,
     )
     if args.push_to_hub and accelerator.is_main_process and not args.dry_run:  # refuses before the audio is cached
-        open_repository(args, History.read(args.output_dir, args.resume_from))
+        history = History.read(args.output_dir, args.resume_from, args.init_from)
+        Uploader(args, history.id, history.base_model, history.base_commit, history.step)
     if args.num_threads:
         torch.set_num_threads(args.num_threads)
     elif device.type == "cpu":
         # `accelerate launch` asks for one thread, which would leave all cores but one idle.
-        torch.set_num_threads(_cores_per_process())
+        torch.set_num_threads(max(1, len(usable_cores()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     if device.type == "cpu":
         keep_freed_memory()
         load_monitor(torch.get_num_threads())  # from now on, threads spin less whenever other programs are busy

@@ -98,6 +98,7 @@ def using_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[N
     try:
         yield
     finally:
+        state = model.state_dict()  # cuDNN may have moved an RNN's weights meanwhile
         for name, tensor in originals.items():
             state[name].copy_(tensor)
 

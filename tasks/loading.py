@@ -17,12 +17,12 @@ import torch
 from torch import nn
 
 import models
-from common import checkpoint, hub
+from common import checkpoint
 from common.checkpoint import load_model
 from common.errors import UserError, as_user_error, first_line, require, warn
 from common.files import write_text
 from common.run import state
-from common.run.card import converted_card
+from common.run.report import converted_card
 from common.run.state import part_path
 from models import convert
 from models.convert import Converted, demucs, mdctgan
@@ -136,14 +136,14 @@ def _convert_file(file: Path, name: str) -> Converted:
 
 def _fetch_demucs(name: str, pin: str) -> Converted:
     hub_id = demucs.HUB_IDS[name]
-    file = hub.download(hub_id + pin, [f"{name}.yaml", "*.safetensors"]) / f"{name}.yaml"
+    file = checkpoint.download(hub_id + pin, [f"{name}.yaml", "*.safetensors"]) / f"{name}.yaml"
     require(file.is_file(), f"{hub_id} on the Hub has no {file.name}: download its weights, and give that file")
     return _convert_file(file, hub_id)
 
 
 def _fetch_mdctgan(folder: str, pin: str) -> Converted:
     files = [f"{folder}/{mdctgan.GENERATOR_FILE}", f"{folder}/{mdctgan.DISCRIMINATOR_FILE}"]
-    file = hub.download(mdctgan.HUB_ID + pin, files) / files[0]
+    file = checkpoint.download(mdctgan.HUB_ID + pin, files) / files[0]
     require(file.is_file(), f"{mdctgan.HUB_ID} on the Hub has no {files[0]}: download a generator, and give that file")
     return _convert_file(file, f"{mdctgan.HUB_ID}/{folder}")
 

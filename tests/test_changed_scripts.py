@@ -26,7 +26,7 @@ from common import checkpoint
 from common.errors import UserError
 from common.flags import parse
 from common.run import state
-from common.run.logger import source_copy
+from common.run.logs import source_copy
 
 SOURCE = ROOT / "tests/fixtures/input.wav"
 SET_RATE = "run.set_rate(optimizer, plateau.rate_factor)"

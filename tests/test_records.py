@@ -14,7 +14,7 @@ import train_enhance
 from common import checkpoint
 from common.errors import UserError
 from common.flags import parse
-from common.run import samples, state
+from common.run import outputs, state
 from models.bandsplit import BandSplit
 from tasks.loading import resolve_checkpoint
 
@@ -56,7 +56,8 @@ def test_each_change_is_recorded_with_its_step(tmp_path, capsys, monkeypatch):
     assert "train.py --max_steps 4 --learning_rate 0.02  # after step 2" in (tmp_path / "last/README.md").read_text()
 
     train_linear(tmp_path, f"--max_steps 3 --resume_from {state.checkpoint_path(tmp_path, 2)}")
-    assert stages(tmp_path, "learning_rate") == [(0, 0.01), (2, 0.01)]
+    assert stages(tmp_path, "learning_rate") == [(0, 0.01), (2, 0.02), (4, 0.02), (2, 0.01)]
+    assert "--learning_rate 0.02" not in (tmp_path / "last/README.md").read_text()
 
 
 @pytest.mark.parametrize("steps_before", [0, 4])
@@ -69,7 +70,7 @@ def test_an_attempt_that_saved_nothing_leaves_no_flags_behind(tmp_path, steps_be
     with pytest.raises(MemoryError):
         train_linear(tmp_path, "--max_steps 8 --clip_norm 7", out_of_memory)
     train_linear(tmp_path, "--max_steps 8")
-    assert {value for _, value in stages(tmp_path, "clip_norm")} == {1}
+    assert recorded(tmp_path)["flags"]["clip_norm"] == 1
 
 
 def test_a_run_resumes_exactly_after_its_preset_has_changed(tmp_path):
@@ -219,11 +220,11 @@ def test_numbered_snapshots_are_never_thinned_out(tmp_path):
         return prediction_error(model, wave)
 
     train_linear(tmp_path, "--max_steps 10 --snapshot_every 3 --eval_every 2 --keep_snapshots 2", watched)
-    assert list(samples.list_snapshots(tmp_path)) == [2, 3, 6, 9, 10]
+    assert list(outputs.list_snapshots(tmp_path)) == [2, 3, 6, 9, 10]
     for step in (3, 6, 9):
         assert torch.equal(weights(tmp_path / "snapshots", f"step_{step:09d}")["weight"], seen[step])
     train_linear(tmp_path, "--max_steps 14 --snapshot_every 7 --report true")
-    assert list(samples.list_snapshots(tmp_path)) == [2, 3, 6, 9, 12, 14]
+    assert list(outputs.list_snapshots(tmp_path)) == [2, 3, 6, 9, 12, 14]
     assert "<th>Step 2</th><th>Step 6</th><th>Step 12</th><th>Step 14</th>" in (tmp_path / "report.html").read_text()
 
 
@@ -263,12 +264,12 @@ def test_a_failing_tracker_is_named_once_and_training_goes_on(tmp_path, monkeypa
     pytest.importorskip("trackio", reason="pip install -r requirements-dev.txt")
     monkeypatch.setattr("accelerate.tracking.TrackioTracker.log", lambda *_, **__: 1 / 0)
     assert rows(train_linear(tmp_path, "--report_to trackio --log_every 1"))[-1]["step"] == 4
-    assert capsys.readouterr().err.count("trackio could not log") == 1
+    assert capsys.readouterr().err.count("a tracker could not log") == 1
 
 
 def test_an_unknown_or_missing_tracker_is_refused(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="takes wandb, trackio, mlflow, not 'wand'"):
         train_linear(tmp_path, "--report_to wand")
-    monkeypatch.setattr("common.run.trackers.find_spec", lambda name: None)
+    monkeypatch.setattr("common.launch.find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install wandb"):
         train_linear(tmp_path, "--report_to wandb")

@@ -13,9 +13,9 @@ import soundfile
 from support import ROOT, arguments, assert_same, hiss, infer, load, rows, save, snr, train, weights
 
 from common import checkpoint
-from common.audio import Sound
+from common.audio import Sound, open_sound
 from common.errors import UserError
-from common.run import figures, report, samples
+from common.run import outputs, report
 from tasks.separate.validation import audible_stem_scores
 
 SOURCE = ROOT / "tests/fixtures/input.wav"
@@ -23,7 +23,7 @@ CONVERSIONS = [f"converted to {name}" for name in ("alto", "bass", "soprano", "t
 
 
 def sample_files(folder):
-    return {samples.sample_name(path): path for path in samples.list_samples(folder)}
+    return {outputs.sample_name(path): path for path in outputs.list_samples(folder)}
 
 
 def captions_of_players(run):
@@ -58,7 +58,7 @@ def test_a_resumed_fine_tuning_keeps_its_one_step_0_and_says_if_it_did_harm(enha
 
 
 def test_the_page_plays_the_outputs_of_several_validations_and_each_reference_once(tuned):
-    steps = list(samples.list_snapshots(tuned))
+    steps = list(outputs.list_snapshots(tuned))
     assert len(steps) == 3 and (steps[0], steps[-1]) == (0, 5)
     best = ["noisy", "enhanced", "clean", "preview 1 (input), input", "preview 1 (input), enhanced"]
     across = [f"{name}, step {step}" for name in ("preview 1 (input), enhanced", "enhanced") for step in steps]
@@ -74,7 +74,7 @@ def test_the_pages_commands_reproduce_the_previews_and_the_last_is_for_the_best_
     page = (tuned / "report.html").read_text()
     assert page.endswith("</pre></html>\n")
     commands = re.findall(r"python infer.py (.*?) input.wav --output_dir out", html.unescape(page))
-    folders = [*samples.list_snapshots(tuned).values(), tuned / "best"]
+    folders = [*outputs.list_snapshots(tuned).values(), tuned / "best"]
     assert [shlex.split(command) for command in commands] == [[str(folder)] for folder in folders]
     for folder, audio_folder in zip(folders, [*folders[:-1], tuned], strict=True):
         infer(folder, SOURCE, "--output_dir", tmp_path)
@@ -84,16 +84,16 @@ def test_the_pages_commands_reproduce_the_previews_and_the_last_is_for_the_best_
 
 def test_the_pages_size_is_bounded_and_it_says_what_it_left_out(tuned, monkeypatch):
     monkeypatch.setattr(report, "MAX_SNAPSHOT_PLAYERS", 4)
-    section = report._snapshot_audio(samples.list_snapshots(tuned))
+    section = report._across_the_run(outputs.list_snapshots(tuned), {})
     assert section.count("<audio") == 3 and "1 more samples are in" in section
 
 
 def test_snapshots_stay_spread_over_a_long_run(tmp_path):
     for step in range(1, 201):
-        samples.snapshot_path(tmp_path, step).mkdir(parents=True)
-        (samples.snapshot_path(tmp_path, step) / checkpoint.WEIGHTS).touch()
-        samples.thin_snapshots(tmp_path, 4)
-    steps = list(samples.list_snapshots(tmp_path))
+        outputs.snapshot_path(tmp_path, step).mkdir(parents=True)
+        (outputs.snapshot_path(tmp_path, step) / checkpoint.WEIGHTS).touch()
+        outputs.thin_snapshots(tmp_path, 4)
+    steps = list(outputs.list_snapshots(tmp_path))
     assert len(steps) == 4 and (steps[0], steps[-1]) == (1, 200) and max(np.diff(steps)) < 140
 
 
@@ -101,7 +101,7 @@ def test_going_back_sets_later_snapshots_aside(tmp_path):
     flags = "--eval_every 2 --keep_checkpoints 9 --report false --best_by loss"
     train("enhance", tmp_path, f"{flags} --max_steps 6")
     train("enhance", tmp_path, f"{flags} --max_steps 3 --resume_from {tmp_path}/checkpoints/step_000000002.pt")
-    assert list(samples.list_snapshots(tmp_path)) == [2, 3]
+    assert list(outputs.list_snapshots(tmp_path)) == [2, 3]
     assert len(list(tmp_path.glob("snapshots/set_aside_*/model.safetensors"))) == 2
 
 
@@ -146,7 +146,7 @@ def test_previews_and_snapshots_do_not_change_training(task, tmp_path):
 
 def test_a_preview_is_cut_to_eight_seconds_and_a_bad_one_is_refused_at_once(tmp_path):
     long = save(tmp_path / "long.wav", hiss(2, 20 * 8000), 8000)
-    (preview,) = samples.read_previews([long]).values()
+    preview = outputs.excerpt(open_sound(long))
     np.testing.assert_array_equal(preview.read(), load(long)[0][:, : 8 * 8000])
     (tmp_path / "text.wav").write_text("not audio")
     for name in ("text.wav", "absent.wav"):
@@ -164,7 +164,9 @@ def test_a_preview_that_a_task_cannot_process_does_not_end_the_run(tmp_path, cap
 @pytest.mark.parametrize(("rate", "channels"), [(16000, 1), (96000, 6)])
 def test_a_player_holds_its_audio(rate, channels):
     tone = np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
-    figure = figures.player(Sound.of(np.tile(3 * tone, (channels, 1)), rate), "tone", peak=6)
+    figure = report.players(
+        {name: Sound.of(np.tile(gain * tone, (channels, 1)), rate) for name, gain in [("soft", 3), ("loud", 6)]}
+    )
     content = base64.b64decode(re.search(r'audio/mpeg;base64,(.*?)"', figure)[1])
     played, played_rate = soundfile.read(io.BytesIO(content), always_2d=True)
     assert snr(0.45 * np.sin(2 * np.pi * 440 * np.arange(played_rate) / played_rate), played[:, 0]) > 30

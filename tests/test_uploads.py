@@ -6,11 +6,11 @@ import os
 import re
 import shutil
 import signal
-import threading
 from collections import Counter
+from concurrent.futures import wait
 
 import pytest
-from huggingface_hub import ModelCard
+from huggingface_hub import HfApi, ModelCard
 from linear_run import Predictor, PredictorConfig, prediction_error, train_linear
 from safetensors.torch import load
 from support import ROOT, assert_same, parts, rows, train, weights
@@ -18,7 +18,7 @@ from support import ROOT, assert_same, parts, rows, train, weights
 from common import checkpoint, data
 from common.errors import UserError
 from common.flags import TrainArgs, parse
-from common.run import backup, state
+from common.run import state
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -37,10 +37,17 @@ def uploaded_steps(hub, name):
     return [int(re.search(rb"at step (\d+)", files["README.md"])[1]) for files in hub.commits.get(name, [])]
 
 
-def wait_for_uploads():
-    for thread in threading.enumerate():
-        if "_send_or_warn" in thread.name:
-            thread.join()
+@pytest.fixture
+def wait_for_uploads(monkeypatch):
+    futures = []
+    run_as_future = HfApi.run_as_future
+
+    def watched(*args, **kwargs):
+        futures.append(run_as_future(*args, **kwargs))
+        return futures[-1]
+
+    monkeypatch.setattr(HfApi, "run_as_future", watched)
+    return lambda: wait(futures)
 
 
 def loss_that_calls(actions):
@@ -113,7 +120,7 @@ def test_a_released_run_may_go_on_uploading_to_its_repository(hub, name, tmp_pat
 
 
 @pytest.mark.parametrize(("minutes", "expected"), [(0, [1, 2, 3, 4]), (60, [1, 4])])
-def test_each_new_best_model_is_uploaded_at_a_bounded_rate(hub, name, tmp_path, minutes, expected):
+def test_each_new_best_model_is_uploaded_at_a_bounded_rate(hub, name, tmp_path, wait_for_uploads, minutes, expected):
     flags = f"--push_to_hub --hub_model_id {name} --hub_every_minutes {minutes} --eval_every 1 --batch_size 64"
     train_linear(tmp_path, flags, loss_that_calls(dict.fromkeys(range(4), wait_for_uploads)))
     losses = [row["valid/loss"] for row in rows(tmp_path, "valid/loss")]
@@ -130,7 +137,7 @@ def test_training_goes_on_during_an_upload_which_keeps_its_own_steps_files(hub, 
     assert_same(load(hub.commits[name][0][checkpoint.WEIGHTS]), weights(tmp_path / "snapshots", "step_000000001"))
 
 
-def test_a_failed_upload_is_tried_again_and_never_stops_training(hub, name, tmp_path, capsys):
+def test_a_failed_upload_is_tried_again_and_never_stops_training(hub, name, tmp_path, wait_for_uploads, capsys):
     def recover():
         wait_for_uploads()
         hub.refuse_commits = False
@@ -138,7 +145,7 @@ def test_a_failed_upload_is_tried_again_and_never_stops_training(hub, name, tmp_
     hub.refuse_commits = True
     flags = f"--push_to_hub --hub_model_id {name} --hub_every_minutes 0 --eval_every 3 --max_steps 5 --batch_size 64"
     train_linear(tmp_path, flags, loss_that_calls({3: recover}))
-    assert "Training goes on" in capsys.readouterr().err
+    assert re.search("Storage is full.*Training goes on", capsys.readouterr().err)
     assert uploaded_steps(hub, name) == [3, 5]
 
 
@@ -147,7 +154,7 @@ def test_an_upload_that_finds_no_checkpoint_never_stops_training(hub, name, tmp_
     moved = earlier.rename(earlier.with_name(f"set_aside_1_{earlier.name}"))  # and going back sets aside the other
     train_linear(tmp_path, f"--resume_from {moved} --push_to_hub --hub_strategy checkpoint --hub_model_id {name}")
     assert "Training goes on" in capsys.readouterr().err
-    assert json.loads(hub.repos[name][backup.STATE])["step"] == 4
+    assert json.loads(hub.repos[name]["resume/state.json"])["step"] == 4
 
 
 def test_a_backup_never_replaces_later_models_whose_checkpoints_were_deleted(hub, name, tmp_path):
@@ -198,8 +205,8 @@ def test_a_fine_tuned_gan_is_restored_whole_without_its_base_model(hub, name, sh
 
 def test_what_json_lacks_survives_the_backup():
     original = {0: (1, [2.5, None]), "best": math.inf, "milestones": Counter([3, 3]), "seen": {"a"}, "tensor": "0"}
-    text = json.dumps(backup.to_json(original, {}), allow_nan=False)
-    assert repr(backup.from_json(json.loads(text), {})) == repr(original)
+    text = json.dumps(state.to_json(original, {}), allow_nan=False)
+    assert repr(state.from_json(json.loads(text), {})) == repr(original)
 
 
 @pytest.mark.parametrize("revision", ["v1", "refs/pr/2"])

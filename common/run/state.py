@@ -1,22 +1,69 @@
-"""A run's checkpoints: one file each, with all that resuming needs. The files themselves are never uploaded."""
+"""What resuming needs: a folder that is the run's own, its checkpoints, and their backup on the Hub."""
 
+import json
+import math
 import pickle
 import re
+import sys
 import time
 import zipfile
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
+import huggingface_hub
 import safetensors.torch
 import torch
 
-from ..checkpoint import FORMAT_VERSION, LICENCE, TRAINED_ON, save_model
+from .. import checkpoint, hub
+from ..args import TrainArgs
+from ..checkpoint import FORMAT_VERSION, LICENCE, TRAINED_ON
 from ..errors import UserError, as_user_error, first_line, require, warn
-from ..files import atomic_write, write_text
+from ..files import atomic_write, write_bytes
 
 State = dict[str, Any]
-# What a checkpoint's "identity" holds besides the network's settings.
-_NOT_SETTINGS = {"task", "model", "training audio", "validation audio", "optimizer", "betas", "weight_decay"}
+# What a run writes in its folder, besides the copies of its source files.
+_NAMES = ["run.json", "metrics.jsonl", "report.html", "best", "last", "checkpoints", "snapshots", "samples"]
+_AUDIO = {"training audio", "validation audio"}  # the keys of a run's identity that depend on how audio is read
+
+
+def source_files(args: TrainArgs) -> list[Path]:
+    """The training script, and the file of the user's own network."""
+    files = {checkpoint.source_file(type(args)), checkpoint.own_network_file(args.network) if args.network else None}
+    main = sys.modules["__main__"]
+    if main.__spec__ is None:  # a script, which may have imported its `Args` from another one
+        files.add(Path(getattr(main, "__file__", "")))
+    scripts = [path for path in files if path and path.suffix == ".py" and path.is_file()]
+    return [path for path in scripts if not path.is_relative_to(checkpoint.ROOT / "common")]
+
+
+def require_own_folder(run: Path, args: TrainArgs) -> None:
+    """Refuses a folder in which no run has begun, if it has anything under a name that a run writes."""
+    with suppress(OSError, ValueError, AttributeError):  # run.json is the first thing that a run writes
+        if (
+            list_checkpoints(run)
+            or {"command", "flags", "versions"} <= json.loads((run / "run.json").read_bytes()).keys()
+        ):
+            return
+    names = [*_NAMES, "tensorboard", *(source.name for source in source_files(args))]
+    if getattr(args, "save_stems", False):
+        names.append("test")
+    taken = [name for name in names if (run / name).is_file() or any((run / name).glob("*"))]
+    require(not taken, f"{run} has {', '.join(taken)}, where a run would write: choose another --output_dir")
+
+
+def set_aside(path: Path) -> Path:
+    """Renames a checkpoint or model folder that the run has no more use for, but the user may."""
+    return path.rename(path.with_name(f"set_aside_{time.time_ns()}_{path.name}"))
+
+
+def set_aside_file(run: Path, path: Path) -> None:
+    """Moves a file that the user may have edited into a new folder of the run, to make room for another version."""
+    folder = run / f"set_aside_{time.time_ns()}"
+    folder.mkdir()
+    path.rename(folder / path.name)
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -32,6 +79,15 @@ def step_of(path: Path) -> int | None:
     """The step in a checkpoint file's name, or None for any other name."""
     match = re.fullmatch(r"(?:set_aside_\d+_)?step_(\d{9})\.pt", path.name)
     return int(match[1]) if match else None
+
+
+def write(run: Path, step: int, state: State, keep: int) -> None:
+    """Saves a checkpoint atomically, and only then deletes all but the latest `keep`."""
+    problem = f"step {step} could not be saved in {run}. Is the disk full? Earlier checkpoints are intact"
+    with as_user_error(problem), atomic_write(checkpoint_path(run, step)) as temporary, temporary.open("wb") as file:
+        torch.save({"format_version": FORMAT_VERSION, **state}, file)
+    for path in list_checkpoints(run)[:-keep]:
+        path.unlink()
 
 
 def read(path: Path) -> State:
@@ -57,46 +113,60 @@ def read_newest(run: Path) -> State | None:
     return None
 
 
-def write(run: Path, step: int, state: State, keep: int) -> None:
-    """Saves a checkpoint atomically, and then deletes all but the latest `keep`."""
-    try:
-        with atomic_write(checkpoint_path(run, step)) as scratch, scratch.open("wb") as file:
-            torch.save({"format_version": FORMAT_VERSION, **state}, file)
-    except (OSError, RuntimeError) as error:
-        raise UserError(
-            f"step {step} could not be saved in {run} ({first_line(error)}). Is the disk full? "
-            "Earlier checkpoints are intact, and the same command resumes from them"
-        ) from None
-    for path in list_checkpoints(run)[:-keep]:
-        path.unlink()
+def find(run: Path, resume_from: Path | None) -> tuple[State | None, Path | None]:
+    """The checkpoint to go on from: `resume_from` with its path, or else the newest, also once that follows from it."""
+    newest = read_newest(run)
+    if resume_from and not (newest and newest["progress"]["branch"] in (str(resume_from), resume_from.name)):
+        chosen = read(resume_from)
+        changes = _changes(newest["identity"], chosen["identity"]) if newest else {}
+        same_release = newest and newest.get("release") == chosen.get("release")
+        require(not changes or (changes.keys() <= _AUDIO and not same_release), f"{run} holds another run")
+        chosen["progress"].update(branch=str(resume_from), stopped="")
+        return chosen, resume_from
+    # A run that was killed before its first checkpoint leaves an empty checkpoints/ and at most a best/.
+    has_model = (run / "last").exists() or (
+        (run / "best" / checkpoint.WEIGHTS).exists() and not (run / "checkpoints").exists()
+    )
+    require(newest or not has_model, f"{run} has a model but no checkpoint: use it as --init_from in a new run")
+    return newest, None
 
 
-def set_aside_after(run: Path, step: int) -> None:
-    """Renames later checkpoints, so that the next resume follows the run that went back and not them."""
-    for path in list_checkpoints(run):
-        if path > checkpoint_path(run, step):
-            path.rename(path.with_name(f"set_aside_{time.time_ns()}_{path.name}"))
+def _changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """A phrase for each key that differs. One that a side lacks is new, and its default changes nothing."""
+    return {key: f"{key} was {then[key]} and is now {now[key]}" for key in then if now.get(key, then[key]) != then[key]}
 
 
-def set_aside_file(run: Path, path: Path) -> None:
-    """Moves a file that the user may have edited into a new folder of the run, to make room for another version."""
-    folder = run / f"set_aside_{time.time_ns()}"
-    folder.mkdir()
-    path.rename(folder / path.name)
+def restore(saved: State, identity: dict[str, Any], parts: dict[str, Any], is_same_dataset: bool) -> bool:
+    """Loads each part, but refuses a checkpoint of another model, optimiser or audio.
+
+    Only another release may have read the same data set differently. Returns whether it did.
+    """
+    require(saved["format_version"] <= FORMAT_VERSION, "the run's checkpoint needs a newer fivefold")
+    # An empty part, as releases up to 0.2 stored for an absent discriminator, is the same as none.
+    stored = sorted(name for name, state in saved["parts"].items() if state and name != "scaler")
+    given = sorted(name for name, part in parts.items() if part.state_dict() and name != "scaler")
+    changes = _changes(saved["identity"] | {"state": stored}, identity | {"state": given})
+    may_change = _AUDIO if is_same_dataset and saved.get("release") != checkpoint.RELEASE else set()
+    remedy = "Restore the flags, or use a new --output_dir (with --init_from to keep the weights)"
+    require(changes.keys() <= may_change, f"cannot resume: {'; '.join(changes.values())}. {remedy}")
+    for name in parts.keys() & saved["parts"].keys():
+        parts[name].load_state_dict(saved["parts"][name])
+    return bool(changes)
 
 
 def save_as_model(saved: State, folder: Path, digests: Path) -> None:
     """Writes a checkpoint's raw weights as a model folder. `digests` is the run's trained_on.txt, if that exists."""
     config = saved.get("config")
     if not config:  # release 0.1 stored it only as a part of the identity
+        others = _AUDIO | {"task", "model", "optimizer", "betas", "weight_decay"}
         identity = saved["identity"]
         config = {"format_version": saved["format_version"], "task": identity["task"], "model": identity["model"]}
-        config["settings"] = {name: value for name, value in identity.items() if name not in _NOT_SETTINGS}
+        config["settings"] = {name: value for name, value in identity.items() if name not in others}
         if saved.get(LICENCE):
             config[LICENCE] = saved[LICENCE]
     if digests.is_file():
-        write_text(folder / TRAINED_ON, digests.read_text("utf-8"))
-    save_model(folder, config, saved["parts"]["model"], {"step": saved["progress"]["step"]})
+        write_bytes(folder / TRAINED_ON, digests.read_bytes())
+    checkpoint.save_model(folder, config, saved["parts"]["model"], {"step": saved["progress"]["step"]})
 
 
 def part_path(folder: Path, name: str) -> Path:
@@ -104,9 +174,9 @@ def part_path(folder: Path, name: str) -> Path:
     return folder / f"{name}.safetensors"
 
 
-def stored_part(checkpoint: str, name: str) -> Any:
-    """The state of one of `Run`'s parts, such as the optimiser, if `checkpoint` lies in a run folder or holds it."""
-    folder = Path(checkpoint).expanduser()
+def stored_part(model: str, name: str) -> Any:
+    """The state of one of `Run`'s parts, such as the optimiser, if a model lies in a run folder or holds the part."""
+    folder = Path(model).expanduser()
     if part_path(folder, name).is_file():
         with as_user_error(f"{part_path(folder, name)} is damaged"):
             return safetensors.torch.load_file(part_path(folder, name))
@@ -116,16 +186,16 @@ def stored_part(checkpoint: str, name: str) -> Any:
     return state["parts"].get(name) if state else None
 
 
-def warm_start_optimizer(checkpoint: str, optimizer: torch.optim.Optimizer) -> None:
+def warm_start_optimizer(model: str, optimizer: torch.optim.Optimizer) -> None:
     """Takes the moments of another run's optimiser, and keeps this one's settings."""
 
     def layout(state: dict[str, Any]) -> list[tuple[bool | None, int]]:
         return [(group.get("fused"), len(group["params"])) for group in state["param_groups"]]  # Muon is not fused
 
-    saved = stored_part(checkpoint, "optimizer")
-    require(saved, f"--init_optimizer: {checkpoint} does not lie in a run folder with checkpoints")
+    saved = stored_part(model, "optimizer")
+    require(saved, f"--init_optimizer: {model} does not lie in a run folder with checkpoints")
     own = optimizer.state_dict()
-    mismatch = f"--init_optimizer: {checkpoint} has other sources or another optimiser"
+    mismatch = f"--init_optimizer: {model} has other sources or another optimiser"
     require(layout(saved) == layout(own), mismatch)
     shapes = [parameter.shape for group in optimizer.param_groups for parameter in group["params"]]
     for index, moments in saved["state"].items():
@@ -133,18 +203,109 @@ def warm_start_optimizer(checkpoint: str, optimizer: torch.optim.Optimizer) -> N
     optimizer.load_state_dict({"state": saved["state"], "param_groups": own["param_groups"]})
 
 
-def warm_start_part(checkpoint: str, name: str, part: torch.nn.Module) -> str:
+def warm_start_part(model: str, name: str, part: torch.nn.Module) -> str:
     """Loads a network that model folders lack, such as a discriminator, if the run has one of this shape.
 
     Returns a line that says whether it did.
     """
     try:
-        saved = stored_part(checkpoint, name) or {}
+        saved = stored_part(model, name) or {}
     except UserError:  # every checkpoint is damaged, and --init_from is the way to rescue the model
         saved = {}
     saved_shapes = {key: tensor.shape for key, tensor in saved.items()}
     own_shapes = {key: tensor.shape for key, tensor in part.state_dict().items()}
     if saved_shapes != own_shapes:
-        return f"{checkpoint} has no such {name}, so a new one is trained."
+        return f"{model} has no such {name}, so a new one is trained."
     part.load_state_dict(saved)
-    return f"The {name} also starts from {checkpoint}."
+    return f"The {name} also starts from {model}."
+
+
+def to_json(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """Encodes nested containers, and moves their tensors into `tensors`. What JSON lacks becomes {KIND: content}."""
+    if isinstance(value, torch.Tensor):
+        name = str(len(tensors))
+        tensors[name] = value
+        return {"tensor": name}
+    if isinstance(value, dict):  # as pairs, since an optimiser's keys are integers
+        pairs = [to_json(list(pair), tensors) for pair in value.items()]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if isinstance(value, tuple | set):
+        return {"set" if isinstance(value, set) else "tuple": to_json(list(value), tensors)}
+    if isinstance(value, list):
+        return [to_json(item, tensors) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    return checkpoint.hide_path(value)
+
+
+def from_json(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """The inverse of `to_json`."""
+    if isinstance(value, list):
+        return [from_json(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    builders: dict[str, Any] = {
+        "tensor": tensors.__getitem__,
+        "dict": dict,
+        "counter": lambda pairs: Counter(dict(pairs)),
+        "tuple": tuple,
+        "set": set,
+        "float": float,
+    }
+    return builders[kind](from_json(content, tensors))
+
+
+def backup_files(run: Path, public_history: str) -> dict[str, bytes]:
+    """The newest checkpoint and the run's records, for the Hub: with no pickle, path or frames in time order."""
+    saved = read(list_checkpoints(run)[-1])
+    saved["progress"]["branch"] = Path(saved["progress"]["branch"]).name
+    saved["parts"]["model"] = checkpoint.without_time_order(saved["parts"]["model"])
+    tensors: dict[str, torch.Tensor] = {}
+    content = {"step": saved["progress"]["step"], "state": to_json(saved, tensors)}
+    return {
+        hub.BACKUP_STATE: json.dumps(content).encode(),
+        "resume/state.safetensors": checkpoint.serialise(tensors),
+        hub.BACKUP_HISTORY: checkpoint.hide_dataset_names(public_history).encode(),
+        "resume/metrics.jsonl": checkpoint.hide_dataset_names((run / "metrics.jsonl").read_text("utf-8")).encode(),
+        f"resume/{TRAINED_ON}": (run / "last" / TRAINED_ON).read_bytes(),
+    }
+
+
+def restore_backup(run: Path, model_id: str | None, preset: TrainArgs) -> None:
+    """Fills a run folder that has no checkpoint from the repository's backup, if that is from a folder of this name."""
+    if list_checkpoints(run) or not huggingface_hub.get_token():  # a missing token is refused as training starts
+        return
+    model_id = hub.full_id(model_id, run)
+    with as_user_error(f"the checkpoint in {model_id} could not be restored to {run}"):
+        if not (
+            huggingface_hub.repo_exists(model_id) and hub.BACKUP_STATE in huggingface_hub.list_repo_files(model_id)
+        ):
+            return
+        history, step = hub.read_backup(model_id)
+        if Path(history["flags"]["output_dir"]).name != run.name:
+            return
+    hub.require_write_access(model_id)
+    require_own_folder(run, preset)
+    if (run / "best").exists() or (run / "last").exists():  # another run's model, or a later one, is never replaced
+        is_same_run = (run / "run.json").exists() and json.loads((run / "run.json").read_bytes()).get("id") == history[
+            "id"
+        ]
+        if not is_same_run or checkpoint.read_record(run / "last").get("step", 0) > step:
+            return
+
+    run.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(run / ".restore.lock"), as_user_error(f"the checkpoint in {model_id} is damaged"):
+        if list_checkpoints(run):  # another process has restored it meanwhile
+            return
+        remote = checkpoint.download(model_id, [*checkpoint.FILES, "resume/*"])
+        tensors = safetensors.torch.load_file(remote / "resume/state.safetensors")
+        saved = from_json(json.loads((remote / hub.BACKUP_STATE).read_bytes())["state"], tensors)
+        for name in ("run.json", "metrics.jsonl"):
+            write_bytes(run / name, (remote / "resume" / name).read_bytes())
+        if hub.run_of(checkpoint.read_card(remote)) == history["id"]:
+            for name in checkpoint.FILES:
+                write_bytes(run / "best" / name, (remote / name).read_bytes())
+        save_as_model(saved, run / "last", digests=remote / "resume" / TRAINED_ON)
+        write(run, saved["progress"]["step"], saved, keep=1)  # last, since it completes the folder
+        print(f"Restored step {saved['progress']['step']} from {model_id} on the Hub.")

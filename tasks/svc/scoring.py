@@ -14,7 +14,7 @@ from common.audio import Sound, pad_or_trim
 from common.data import Item, find
 from common.errors import listing, require, warn
 from common.metrics import Scores, mean_scores
-from common.run.figures import new_axes
+from common.run.report import new_axes
 from models import features
 from tasks.scoring.conversion import (
     ConversionOptions,
