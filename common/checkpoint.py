@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -64,13 +63,6 @@ def hide_path(value: Any) -> Any:
 
 def hide_paths(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: hide_path(value) for name, value in settings.items()}
-
-
-def hide_dataset_names(text: str) -> str:
-    """Numbers the data sets in JSON keys such as nsdr_bass_on_FOLDER, since a folder's name may be private."""
-    numbers: dict[str, int] = {}
-    pattern = r'(["/]nsdr[^"]*?_on_)(?!dataset_\d+")([^"]+)(?=":)'
-    return re.sub(pattern, lambda key: f"{key[1]}dataset_{numbers.setdefault(key[2], len(numbers) + 1)}", text)
 
 
 def without_time_order(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -366,7 +358,7 @@ def save_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tenso
     `record` (step and scores) goes into the weights' header, so it cannot go stale.
     """
     write_text(folder / CONFIG, json.dumps(config | {"settings": hide_paths(config["settings"])}, indent=2) + "\n")
-    save_weights(folder / WEIGHTS, without_time_order(weights), {"record": hide_dataset_names(json.dumps(record))})
+    save_weights(folder / WEIGHTS, without_time_order(weights), {"record": json.dumps(record)})
 
 
 def read_record(folder: Path) -> dict[str, Any]:

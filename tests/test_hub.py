@@ -1,9 +1,11 @@
 import json
 import pickle
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from huggingface_hub import ModelCard
+from huggingface_hub.errors import GatedRepoError
 from support import ENCODER, assert_same, hiss, infer, load, rows, save, train, voice_flags, weights
 
 from common import checkpoint
@@ -95,3 +97,13 @@ def test_the_encoder_that_a_model_names_cannot_run_code(hub, tmp_path, kind):
     with pytest.raises(UserError, match={"code": "custom code", "pickle": "Weights only load failed"}[kind]):
         infer(f"tester/names_{kind}", ENCODER.parent / "input.wav", "--output_dir", tmp_path, "--speaker", "alto")
     assert not marker.exists()
+
+
+def test_a_gated_model_is_refused_with_the_hubs_reason_and_the_remedy(monkeypatch):
+    def refuse(*_, **__):
+        response = Mock(headers={})
+        raise GatedRepoError("401 Client Error.\n\nRestricted.", response=response, server_message="Restricted.")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    with pytest.raises(UserError, match=r"accept its terms.*hf auth login.*Restricted"):
+        checkpoint.locate("tester/gated")

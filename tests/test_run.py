@@ -1,11 +1,13 @@
 """The run folder, through train_enhance.py and through a loop over a linear layer."""
 
+import io
 import json
 import shutil
 import signal
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import filelock
 import pytest
@@ -35,8 +37,8 @@ from support import (
 
 import models
 from common import checkpoint
-from common.errors import UserError
-from common.optim import Muon
+from common.errors import UserError, progress
+from common.optim import Muon, using_weights
 from common.run import state
 from models.bandsplit import BandSplit
 
@@ -214,3 +216,19 @@ def test_muon_orthogonalises_matrices_and_leaves_the_rest_to_adamw():
     torch.optim.AdamW([twin], lr=1).step()
     torch.testing.assert_close(vector, twin)
     assert torch.linalg.matrix_norm(matrices / -1.6 - left @ right, 2).max() < 0.35
+
+
+def test_weights_are_restored_even_if_their_memory_has_moved_as_cudnn_moves_an_rnns():
+    model = torch.nn.Linear(2, 2)
+    original = model.weight.detach().clone()
+    with using_weights(model, {"weight": torch.zeros(2, 2)}):
+        model.weight.data = model.weight.data.clone()
+    assert torch.equal(model.weight, original)
+
+
+@pytest.mark.parametrize(("in_terminal", "seconds"), [(True, 0.3), (False, 30)])
+def test_the_bar_is_lively_in_a_terminal_though_the_launcher_pipes_stderr(monkeypatch, in_terminal, seconds):
+    monkeypatch.setattr(sys, "stderr", io.StringIO())
+    monkeypatch.setattr(sys, "stdout", Mock(isatty=lambda: in_terminal))
+    with progress(total=1) as bar:
+        assert bar.mininterval == seconds

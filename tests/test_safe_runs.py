@@ -220,6 +220,18 @@ def test_an_earlier_releases_run_is_published_privately_without_paths_or_lyrics(
     np.testing.assert_array_equal(load("after/input.wav")[0], load("before/input.wav")[0])
 
 
+def test_the_folder_names_in_an_earlier_releases_score_keys_are_not_published(hub, name, push, tmp_path):
+    run = train_linear(tmp_path)
+    record = checkpoint.read_record(run / "best")
+    record["scores"] |= {"nsdr_on_acme": 1.0, "nsdr_bass_on_acme": 2.0, "nsdr_on_café": 3.0}
+    checkpoint.save_model(run / "best", checkpoint.read_config(str(run)), checkpoint.read_weights(str(run)), record)
+    put(run / "best/README.md", "a card of release 0.2, with nsdr_on_acme")
+    put(run / "metrics.jsonl", json.dumps({"step": 4, "valid/nsdr_on_acme": 1.0}) + "\n")
+    train_linear(run, f"{push} --hub_strategy checkpoint")
+    assert_no_path(hub.repos[name], "acme", "_on_caf")
+    assert checkpoint.read_record(run / "best")["scores"]["nsdr_on_dataset2"] == 3
+
+
 def change_audio(file):
     audio, rate = load(file)
     save(file, audio[:, 100:], rate)

@@ -19,7 +19,7 @@ from ..checkpoint import CARD, CONFIG, FILES, TRAINED_ON, WEIGHTS, read_card, re
 from ..errors import warn
 from ..files import remove_unfinished, write_text
 from .logs import same_validation
-from .state import set_aside, set_aside_file
+from .state import hide_dataset_names, set_aside, set_aside_file
 
 Record = dict[str, Any]  # a model's step and, if it was validated, its scores and what those depend on
 SAMPLE_SECONDS = 8  # the longest sample or preview
@@ -138,6 +138,7 @@ class ModelWriter:
                 config["settings"] |= places
                 if "scores" in record:
                     record.setdefault("validation", first_validation)
+                record = json.loads(hide_dataset_names(json.dumps(record)))
                 checkpoint.save_model(folder, config, safetensors.torch.load_file(folder / WEIGHTS), record)
                 self._write_card(folder)
         self.best = read_record(self.run / "best")
@@ -164,7 +165,7 @@ class ModelWriter:
         is_best = math.isnan(best_score) or beats(record, best_score)
         if is_best:
             self.save(folder, record)
-            self.best = read_record(folder)
+            self.best = record
         return is_best
 
     def save_snapshot(self, record: Record, samples: Mapping[str, Sound], keep: int) -> None:

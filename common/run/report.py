@@ -127,8 +127,7 @@ class Summary:
         is_comparable = same_validation(record.get("validation"), self.history.at(1).get("validation"))
         if not (is_comparable and self.rows and self.rows[0]["step"] == 0):
             return {}
-        row = json.loads(checkpoint.hide_dataset_names(json.dumps(self.rows[0])))  # as in a record
-        return {name.removeprefix("valid/"): value for name, value in row.items() if isinstance(value, float)}
+        return {name.removeprefix("valid/"): value for name, value in self.rows[0].items() if isinstance(value, float)}
 
     def table(self, record: Record) -> list[list[str]]:
         """The validation scores, under a header row."""

@@ -256,6 +256,13 @@ def from_json(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     return builders[kind](from_json(content, tensors))
 
 
+def hide_dataset_names(text: str) -> str:
+    """Release 0.2 named folders in score keys, as in nsdr_bass_on_FOLDER. This numbers them in a JSON text."""
+    numbers: dict[str, int] = {}
+    pattern = r'(["/]nsdr[^"]*?_on_)(?!dataset\d+")([^"]+)(?=":)'
+    return re.sub(pattern, lambda key: f"{key[1]}dataset{numbers.setdefault(key[2], len(numbers) + 1)}", text)
+
+
 def backup_files(run: Path, public_history: str) -> dict[str, bytes]:
     """The newest checkpoint and the run's records, for the Hub: with no pickle, path or frames in time order."""
     saved = read(list_checkpoints(run)[-1])
@@ -266,8 +273,8 @@ def backup_files(run: Path, public_history: str) -> dict[str, bytes]:
     return {
         hub.BACKUP_STATE: json.dumps(content).encode(),
         "resume/state.safetensors": checkpoint.serialise(tensors),
-        hub.BACKUP_HISTORY: checkpoint.hide_dataset_names(public_history).encode(),
-        "resume/metrics.jsonl": checkpoint.hide_dataset_names((run / "metrics.jsonl").read_text("utf-8")).encode(),
+        hub.BACKUP_HISTORY: hide_dataset_names(public_history).encode(),
+        "resume/metrics.jsonl": hide_dataset_names((run / "metrics.jsonl").read_text("utf-8")).encode(),
         f"resume/{TRAINED_ON}": (run / "last" / TRAINED_ON).read_bytes(),
     }
 
