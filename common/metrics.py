@@ -43,14 +43,11 @@ VARIANTS = {
     "code_usage": "share of the codes that occur",
     "cer": "character error rate against the recogniser's transcript of the source",
     "cer_pooled": "corpus-level character error rate: total edits over total characters",
-    "heard_as_target": "share that a GMM speaker classifier assigns to the target",
-    "judge_accuracy": "accuracy of the GMM speaker classifier on held-out real audio",
     "speaker_from_units": "speaker-ID accuracy from the units alone; the baseline is chance",
     "mel_distance": "dB, 80 bands to 8 kHz, floored 60 dB under the peak; a singer reconstructed in their own voice",
     "pitch_cents": "mean absolute error over frames voiced in both, by SwiftF0",
     "in_tune": "share of the source's voiced frames reproduced within 50 cents, by SwiftF0",
     "voicing": "share of frames that agree on being voiced",
-    "likeness": "mean log-likelihood of a frame under that singer's GMM",
     "similarity_target": "cosine of Resemblyzer embeddings, to the target's real audio",
     "similarity_source": "cosine of Resemblyzer embeddings, to the source file",
     "buzz": "periodicity above 4 kHz added to the source's unvoiced frames; 0 is none",
@@ -62,11 +59,11 @@ VARIANTS = {
 }
 HIGHER_IS_BETTER = {
     "pesq", "stoi", "si_sdr", "ssnr", "csig", "cbak", "covl", "nsdr", "museval_sdr", "snr",
-    "heard_as_target", "in_tune", "voicing", "likeness_target", "similarity_target", "dnsmos", "mos",
+    "in_tune", "voicing", "similarity_target", "dnsmos", "mos",
 }  # fmt: skip
 LOWER_IS_BETTER = {
     "loss", "lsd", "mse", "cross_entropy", "cer", "speaker_from_units", "mel_distance", "pitch_cents",
-    "likeness_source", "similarity_source", "buzz", "abx",
+    "similarity_source", "buzz", "abx",
 }  # fmt: skip
 
 

@@ -4,13 +4,14 @@ Task                        Preset `small`   Preset `paper`
 speech enhancement          BandSplit        DBAIAT, and LiveEnhancer in the preset `live`
 music source separation     BandSplit        HybridDemucs, and HTDemucs in the preset `htdemucs`
 bandwidth extension         Extender         MdctGAN, and CallExtender in the preset `calls`
-discrete speech units       PitchedUnits     VQVAE, and FsqUnits in the preset `small_v1`
-singing voice conversion    Singer           SoVits, and SourceFilter in the preset `small_v1`
+discrete speech units       PitchedUnits     VQVAE
+singing voice conversion    Singer           SoVits
 
 Each is built as `Class(config)` from a dataclass. The fields of that dataclass are command-line flags, unless marked
 `"cmd": False`, and their comments are the text of --help.
 
 convert/ turns the checkpoints that the papers' authors released into weights for these classes.
+retired.py has two networks that only stored models use.
 """
 
 from torch import nn
@@ -19,14 +20,13 @@ from .bandsplit import BandSplit
 from .call_extender import CallExtender
 from .dbaiat import DBAIAT
 from .extender import Extender
-from .fsq import FsqUnits
 from .hdemucs import HybridDemucs
 from .htdemucs import HTDemucs, HTDemucsEnsemble
 from .live import LiveEnhancer
 from .mdctgan import MdctGAN
 from .pitched_units import PitchedUnits
+from .retired import FsqUnits, SourceFilter
 from .singer import Singer
-from .source_filter import SourceFilter
 from .sovits import SoVits
 from .vqvae import VQVAE
 

@@ -1,29 +1,24 @@
-"""A small model of discrete speech units: finite scalar quantisation (FSQ) and a non-autoregressive decoder.
+"""The layers of a small model of discrete speech units: finite scalar quantisation (FSQ) in an autoencoder of frames.
 
-The encoder turns a log mel spectrogram into 50 units a second. From the units and a speaker embedding, the decoder
-predicts a magnitude spectrogram, and Griffin-Lim turns that into audio. `digits` are the quantised values of a unit's
-dimensions. Read as one mixed-radix number, they are the unit's id.
+The encoder turns 100 frames a second into 50 units. A non-autoregressive decoder turns the units and a speaker
+embedding back into frames. `digits` are the quantised values of a unit's dimensions. Read as one mixed-radix number,
+they are the unit's id. pitched_units.py adds the analysis and the synthesis around these layers.
 
-`FsqAutoencoder` holds the layers, which pitched_units.py uses too. `FsqUnits` adds the spectrograms around them.
-
-Axes: B batch, T frames at 100 Hz, U units at 50 Hz, F bins, D quantised dimensions.
+Axes: B batch, T frames at 100 Hz, U units at 50 Hz, D quantised dimensions.
 """
 
 import math
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
-import torch.nn.functional as F
 import torchaudio
 from torch import Tensor, nn
 
-from .layers import ConvNeXt, check_sizes, fp32, griffin_lim, power, stft, triangular_weights
+from .layers import ConvNeXt, check_sizes, fp32
 
-FFT = 480  # n_fft and window length, in samples
-HOP = 160  # STFT hop length, in samples
-BINS = FFT // 2 + 1
-MELS = 80  # number of mel bands
-FLOOR = 0.1  # smallest STFT magnitude, for audio at unit RMS, so that no bits are spent on faint noise
+HOP = 160  # samples between frames
+BANDS = 80  # number of frequency bands in the encoder's input
 _SPEAKER_WIDTH = 15  # size of a speaker embedding: narrow enough that Muon leaves the table to AdamW
 
 
@@ -38,12 +33,12 @@ class FsqUnitsConfig:
     voiced_depth: int = 1
     encoder_depth: int = 2  # number of ConvNeXt blocks in the encoder
     levels: tuple[int, ...] = (5, 5, 5, 4)  # FSQ levels of each latent dimension; their product is the codebook size
-    warp_bands: float = 5.0  # largest random shift of the encoder's mel input in training, in mel bands
+    warp_bands: float = 5.0  # largest random shift of the encoder's input in training, in frequency bands
     tempo: float = 0.15  # largest random change of a training batch's tempo, as a fraction
     stretch: float = 0.12  # largest random frequency warping of the decoder's target in training, as a fraction
     dropout: float = 0.2  # dropout probability in the ConvNeXt blocks
     cepstra: int = 16  # cepstral coefficients, out of 80, that the encoder gets; more leak pitch into the units
-    phase_iterations: int = 48  # Griffin-Lim iterations that turn the decoded spectrogram into audio
+    phase_iterations: int = 48  # Griffin-Lim iterations; only the spectrogram model of release 0.1 uses them
     # Names of the training speakers, in the order of their embeddings.
     speakers: tuple[str, ...] = field(default=("speaker",), metadata={"cmd": False})
 
@@ -67,7 +62,7 @@ class FsqAutoencoder(nn.Module):
             phase_iterations=(0, 1000),
             voiced_depth=(0, 128),
             encoder_depth=(0, 128),
-            cepstra=(1, MELS),
+            cepstra=(1, BANDS),
             tempo=(0, 0.5),
             stretch=(0, 0.5),
             dropout=(0, 0.9),
@@ -151,108 +146,20 @@ class FsqAutoencoder(nn.Module):
         """Splits unit ids (B, U) into digits (B, U, D), as floats."""
         return (ids[..., None] // self.place_values() % self.levels).float()
 
+    def code_vectors(self, ids: Tensor) -> Tensor:
+        """The vectors (..., D) that unit ids stand for, between -0.5 and 0.5."""
+        return (self.digits(ids) + 0.5) / self.levels - 0.5
 
-class FsqUnits(FsqAutoencoder):
-    """An FSQ autoencoder of spectrograms, which has no model of pitch."""
 
-    window: Tensor  # the STFT window, (FFT,)
-    mel: Tensor  # the mel filterbank, (F, MELS)
-    cosines: Tensor  # the DCT basis of the cepstral coefficients that are kept, (MELS, cepstra)
+@cache
+def _liftered_dct(bands: int, device: torch.device) -> Tensor:
+    """The (bands, 24) matrix from log bands to cepstra, with a lifter that plays down level and spectral tilt."""
+    dct = torchaudio.functional.create_dct(24, bands, "ortho")
+    return (dct * torch.arange(24).clamp(1, 12) / 12).to(device)
 
-    def __init__(self, config: FsqUnitsConfig) -> None:
-        super().__init__(config, inputs=MELS, outputs=BINS)
-        rate = config.sample_rate
-        filterbank = torchaudio.functional.melscale_fbanks(
-            BINS, f_min=50, f_max=rate / 2, n_mels=MELS, sample_rate=rate, mel_scale="slaney"
-        )
-        dct = torchaudio.functional.create_dct(config.cepstra, MELS, norm="ortho")
-        self.register_buffer("window", torch.hann_window(FFT), persistent=False)
-        self.register_buffer("mel", F.normalize(filterbank, p=1, dim=0), persistent=False)
-        self.register_buffer("cosines", dct, persistent=False)
 
-    def log_spectrum(self, wave: Tensor, hop: int = HOP) -> Tensor:
-        """Maps (B, 320 * U) to log magnitudes (B, T, F). Another `hop` changes the tempo, and with it T and U."""
-        frames = wave.shape[1] // hop // 2 * 2  # an even number, since a unit spans two frames
-        spectrum = stft(wave, self.window, hop)[:, :frames]
-        return 0.5 * (power(spectrum) + FLOOR**2).log()
-
-    def log_mel(self, log_spectrum: Tensor) -> Tensor:
-        """Maps log magnitudes (B, T, F) to log mel magnitudes (B, T, MELS), by averaging the power in each band."""
-        with fp32(log_spectrum):
-            mel_power = (2 * log_spectrum).exp() @ self.mel
-            return 0.5 * mel_power.log()
-
-    def disguised(self, mel: Tensor) -> Tensor:
-        """Augments the encoder's input (B, T, MELS) with a random mel-band shift for each example.
-
-        The decoder's target is not shifted, so the units gain nothing by encoding who is speaking.
-        """
-        shift = self.config.warp_bands * (2 * torch.rand(len(mel), 1, 1, device=mel.device) - 1)
-        positions = (torch.arange(MELS, device=mel.device) + shift).clamp(0, MELS - 1)  # (B, 1, MELS)
-        with fp32(mel):
-            return mel @ triangular_weights(positions, MELS)
-
-    def stretched(self, log_spectrum: Tensor) -> tuple[Tensor, Tensor]:
-        """Augments the decoder's target (B, T, F) with random frequency warping, which makes many voices out of few.
-
-        Returns the warped spectrogram, and each example's amount of warping (B, 1, 1), from -1 to 1.
-        """
-        device = log_spectrum.device
-        amount = 2 * torch.rand(len(log_spectrum), 1, 1, device=device) - 1
-        factor = (1 + self.config.stretch) ** amount
-        positions = (torch.arange(BINS, device=device) * factor).clamp(max=BINS - 1)  # (B, 1, F)
-        below = log_spectrum.take_along_dim(positions.floor().long(), 2)
-        above = log_spectrum.take_along_dim(positions.ceil().long(), 2)
-        return below.lerp(above, positions.frac()), amount
-
-    def quantise(self, mel: Tensor) -> Tensor:
-        """Encodes a log mel spectrogram (B, T, MELS) and applies FSQ. Returns digits (B, U, D), as floats."""
-        # Remove the long-term spectral shape, which belongs to the speaker and the microphone, but not the loudness.
-        spectral_shape = mel - mel.mean(2, keepdim=True)
-        mel = mel - spectral_shape.mean(1, keepdim=True)
-        # Liftering: the low cepstral coefficients hold the envelope, without the harmonics of F0.
-        envelope = mel @ self.cosines @ self.cosines.T
-        return self.to_digits(envelope / 2)
-
-    def forward(self, wave: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Reconstructs the spectrogram of (B, samples) for speaker indices (B,), with augmentation in training mode.
-
-        Returns the predicted and the target log magnitudes, each (B, T, F), and the unit ids (B, U).
-        """
-        hop = HOP
-        if self.training:
-            tempo = (1 + self.config.tempo) ** (2 * torch.rand(()).item() - 1)
-            hop = 8 * round(HOP * tempo / 8)  # a multiple of 8 gives few shapes, so that kernels are reused
-        target = self.log_spectrum(wave, hop)
-
-        mel = self.log_mel(target)
-        if self.training:
-            mel = self.disguised(mel)
-        digits = self.quantise(mel)
-
-        warp_amount: Tensor | float = 0.0
-        if self.training:
-            target, warp_amount = self.stretched(target)
-        return self.predict(digits, speakers, warp_amount), target, self.ids(digits)
-
-    def encode(self, wave: Tensor) -> Tensor:
-        """Encodes audio (B, 320 * U) to unit ids (B, U)."""
-        mel = self.log_mel(self.log_spectrum(wave))
-        return self.ids(self.quantise(mel))
-
-    def decode(self, units: Tensor, speaker: int) -> Tensor:
-        """Decodes unit ids (B, U) to audio (B, 320 * U) in the voice of the speaker with this index."""
-        speakers = units.new_full((len(units),), speaker)
-        log_magnitude = self.predict(self.digits(units), speakers)
-
-        magnitude = ((2 * log_magnitude).exp() - FLOOR**2).relu().sqrt()  # without the floor of `log_spectrum`
-        magnitude = F.pad(magnitude, (0, 0, 0, 1))  # a centred STFT has T + 1 frames
-        # The initial phase is seeded, so that the same units always give the same audio.
-        phase = 2 * math.pi * torch.rand(magnitude.shape, generator=torch.Generator().manual_seed(0))
-        start = torch.polar(magnitude, phase.to(units.device))
-        samples = units.shape[1] * self.unit_samples
-        return griffin_lim(magnitude, start, self.window, HOP, samples, self.config.phase_iterations)
-
-    def infer(self, wave: Tensor, speaker: int) -> Tensor:
-        """Converts speech (B, 320 * U) to the voice of the speaker with this index, by way of its units."""
-        return self.decode(self.encode(wave), speaker)
+def cepstral_distances(error: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean absolute errors of the formants and of their movement, from the error (B, T, bands) of log spectra."""
+    cepstral_error = error @ _liftered_dct(error.shape[-1], error.device)
+    delta_error = cepstral_error[:, 3:] - cepstral_error[:, :-3]  # empty for a single unit
+    return cepstral_error.abs().mean(), delta_error.abs().mean() if delta_error.numel() else error.new_zeros(())

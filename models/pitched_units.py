@@ -40,8 +40,6 @@ class PitchedUnitsConfig(FsqUnitsConfig):
 
     # FSQ levels of each latent dimension; their product is the codebook size
     levels: tuple[int, ...] = (4, 4, 4, 4, 2)
-    cepstra: int = 16  # cepstral coefficients of the envelope, out of 80, that the encoder gets
-    phase_iterations: int = 48  # Griffin-Lim iterations (small_v1 only)
     # how much the decoded formants are sharpened, as a fraction, since regression flattens them; training ignores it
     postfilter: float = field(default=0.4, kw_only=True)
 
@@ -89,7 +87,7 @@ def _uniform(envelopes: Tensor) -> Tensor:
 class PitchedUnits(FsqAutoencoder):
     """An FSQ autoencoder of envelopes, intonation and voicing, which speaks through a source-filter synthesiser."""
 
-    ignores_silence = True  # see `IgnoresSilence` in tasks/vqvae/inference.py
+    ignores_silence = True  # see `UnitModel` in tasks/vqvae/inference.py
 
     config: PitchedUnitsConfig
     mean_pitch: Tensor  # each speaker's mean of log2 F0, which is measured on the training data, (speakers,)

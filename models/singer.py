@@ -8,21 +8,24 @@ voices.py describes the `Frames` input. `infer` also reads the source's spectral
 Axes: B batch, T frames, P points of an envelope.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .analysis import split_envelope
-from .layers import ConvNeXt, check_sizes
-from .synthesiser import Synthesiser, gate_by_voicing, voiced_share
+from .layers import ConvNeXt, check_sizes, power, stft
+from .synthesiser import Synthesiser, gate_by_voicing, triangles, voiced_share
 from .voices import HOP, Frames, VoiceConfig, Voices
 
 IDENTITY_WIDTH = 64  # size of the vector that stands for a singer
 # Multiplies the singer embeddings. They thus learn faster than the shared weights, as a new singer's must.
 EMBEDDING_GAIN = 10.0
 QUIETEST = 1e-4  # RMS below which all frames count as equally quiet; 60 dB under the normalised audio
+POWER_FLOOR = 1e-7  # added to a power before its log; 50 dB under the normalised audio
 
 
 @dataclass
@@ -40,26 +43,72 @@ class SingerConfig(VoiceConfig):
     # A fingerprint of the speech encoder's weights.
     content_digest: str = field(default="", metadata={"cmd": False})
 
+    allows_bf16_content = True
+
+    @property
+    def envelope_points(self) -> int:
+        return self.points
+
 
 def log_level(loudness: Tensor) -> Tensor:
     """The level (..., 1) from which an envelope is measured, for frames of RMS `loudness` (...)."""
     return loudness.clamp(min=QUIETEST).log()[..., None]
 
 
-class Singer(Synthesiser):
+def audibility(loudness: Tensor) -> Tensor:
+    """A weight from 0 to 1 for frames of RMS `loudness`. Rests hold only the room, and count for little."""
+    return (loudness / 0.03).clamp(max=1).sqrt()
+
+
+@cache
+def _synthesiser(rate: int, points: int, device: torch.device) -> Synthesiser:
+    return Synthesiser(rate, HOP, points).to(device)
+
+
+def synthesise(envelope: Tensor, log_aperiodicity: Tensor, frames: Frames, rate: int) -> Tensor:
+    """The harmonic and the noise waveform (B, 2, T * HOP) of what `Singer` predicts. It has no weights."""
+    envelopes = gate_by_voicing(split_envelope(envelope, log_aperiodicity.exp()), frames["voicing"])
+    synthesiser = _synthesiser(rate, envelope.shape[-1], envelope.device)
+    return synthesiser.synthesise(envelopes, frames["f0"], frames["phase"], frames["noise"])
+
+
+@cache
+def filterbank(bands: int, n_fft: int, rate: int, device: torch.device) -> Tensor:
+    """A (bins, bands) mel-like filterbank, in which each band is a weighted mean."""
+    return F.normalize(triangles(bands, n_fft, rate), p=1).T.to(device)
+
+
+def log_bands(wave: Tensor, n_fft: int, bands: int, rate: int) -> Tensor:
+    """(B, samples) to log magnitudes (B, frames, bands), which are 0 for white noise of unit power."""
+    window = torch.hann_window(n_fft, device=wave.device) / (0.375 * n_fft) ** 0.5  # unit energy
+    spectrum = stft(wave, window, min(n_fft // 2, HOP))
+    band_power = power(spectrum) @ filterbank(bands, n_fft, rate, wave.device)
+    return 0.5 * (band_power + POWER_FLOOR).log()
+
+
+def spectral_loss(fake: Tensor, real: Tensor, rate: int) -> Tensor:
+    """The multi-resolution spectral loss between waveforms (B, samples)."""
+    errors = []
+    for n_fft, bands in ((512, 32), (2048, 200)):  # one resolves time, and the other harmonics
+        errors.append(F.l1_loss(log_bands(fake, n_fft, bands, rate), log_bands(real, n_fft, bands, rate)))
+    return torch.stack(errors).mean()
+
+
+class Singer(nn.Module):
     """Synthesises a singer's voice from frame-level features, as filtered pulses plus filtered noise."""
 
+    hop = HOP
     chunk_seconds = 12.0  # length of the chunks that inference feeds the model
+    base_model = "pretrained/svc"  # the weights from which training starts, if the settings fit them
 
     timbres: Tensor  # each singer's mean envelope, relative to the frame's level, (singers, P)
 
     def __init__(self, config: SingerConfig) -> None:
+        super().__init__()
         check_sizes(config, width=(1, 4096), depth=(1, 128), bottleneck=(1, 4096), points=(4, 256), dropout=(0, 0.9))
         check_sizes(config, contrast=(0.5, 3), consonants=(0, 1))
-        voices = Voices(config)  # checks the sample rate
-        super().__init__(config.sample_rate, HOP, config.points)
         self.config = config
-        self.voices = voices
+        self.voices = Voices(config)
         width = config.width
         singers = len(config.singers)
 
@@ -82,6 +131,16 @@ class Singer(Synthesiser):
         """Names each state-dict tensor that holds one slice per singer, with the axis of those slices."""
         return {"timbres": 0, "embeddings": 0, "voices.kept": 0, "voices.median_f0": 0}
 
+    def fit_timbre(self, singer: int, phrases: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Stores a singer's mean envelope, from each phrase's envelope (T, P) and loudness (T,)."""
+        sums = []
+        total_weight = 1e-6
+        for envelope, loudness in phrases:
+            weights = audibility(loudness)
+            sums.append(weights @ (envelope - log_level(loudness)))
+            total_weight += weights.sum().item()
+        self.timbres[singer] = torch.stack(sums).sum(0) / total_weight
+
     def forward(self, frames: Frames) -> tuple[Tensor, Tensor]:
         """Predicts the spectral envelope as a log magnitude, and the log of its aperiodicity, each (B, T, P)."""
         level = log_level(frames["loudness"])
@@ -101,11 +160,6 @@ class Singer(Synthesiser):
         departure, noise_logit = self.head(self.norm(x)).float().chunk(2, -1)
         return level + timbre + departure, F.logsigmoid(2 * noise_logit)
 
-    def sing(self, envelope: Tensor, aperiodicity: Tensor, frames: Frames) -> Tensor:
-        """The harmonic and the noise waveform (B, 2, T * HOP) of an envelope and its aperiodicity, each (B, T, P)."""
-        envelopes = gate_by_voicing(split_envelope(envelope, aperiodicity), frames["voicing"])
-        return self.synthesise(envelopes, frames["f0"], frames["phase"], frames["noise"])
-
     def infer(self, frames: Frames) -> Tensor:
         """Returns three waveforms as (B, 3, T * HOP): the voice, its harmonic part and its noise part."""
         envelope, log_aperiodicity = self(frames)
@@ -116,5 +170,5 @@ class Singer(Synthesiser):
         source_share = self.config.consonants * (1 - voiced_share(frames["voicing"]))
         envelope = envelope.lerp(frames["envelope"], source_share[..., None])
 
-        parts = self.sing(envelope, log_aperiodicity.exp(), frames)
+        parts = synthesise(envelope, log_aperiodicity, frames, self.config.sample_rate)
         return torch.cat([parts.sum(1, keepdim=True), parts], 1)

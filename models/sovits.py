@@ -11,6 +11,8 @@ overlapping chunks of a long recording agree.
 
 import math
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -54,6 +56,36 @@ def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
     return (x * mask).sum() / (mask.sum() * x.shape[1])
 
 
+def _filterbank(rate: int) -> Tensor:
+    return torchaudio.functional.melscale_fbanks(BINS, 0, rate / 2, MELS, rate, norm="slaney", mel_scale="slaney")
+
+
+@cache
+def _window_and_filterbank(rate: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    return torch.hann_window(FFT).to(device), _filterbank(rate).to(device)
+
+
+def log_spectra(wave: Tensor, rate: int) -> tuple[Tensor, Tensor]:
+    """Maps (B, T * HOP) to the log mel (B, T, MELS) and log magnitude (B, T, BINS) that the losses compare."""
+    window, filterbank = _window_and_filterbank(rate, wave.device)
+    padding = (FFT - HOP) // 2
+    padded = F.pad(wave.float(), (padding, padding), "reflect")
+    spectrum = torch.fft.rfft(padded.unfold(-1, FFT, HOP) * window)
+    magnitude = (power(spectrum) + 1e-6).sqrt()
+    return (magnitude @ filterbank).clamp(min=1e-5).log(), (magnitude + 1e-7).log()
+
+
+class Reconstruction(NamedTuple):
+    """A segment's waveforms, each (B, samples), and the losses that cover all frames of the examples."""
+
+    wave: Tensor  # from the decoder
+    harmonics: Tensor  # from the DSP synthesisers
+    noise: Tensor
+    kl: Tensor
+    predicted_mel_error: Tensor
+    predicted_f0_error: Tensor
+
+
 class SoVits(nn.Module):
     """The generator of so-vits-svc. `forward` reconstructs through the posterior, and `infer` samples the prior."""
 
@@ -81,13 +113,9 @@ class SoVits(nn.Module):
         width = config.width
         depth = config.depth
         dropout = config.dropout
-        rate = config.sample_rate
 
-        filterbank = torchaudio.functional.melscale_fbanks(
-            BINS, f_min=0, f_max=rate / 2, n_mels=MELS, sample_rate=rate, norm="slaney", mel_scale="slaney"
-        )
         self.register_buffer("window", torch.hann_window(FFT), persistent=False)
-        self.register_buffer("mel", filterbank, persistent=False)
+        self.register_buffer("mel", _filterbank(config.sample_rate), persistent=False)
         self.singers = nn.Embedding(len(config.singers), width)
 
         # The prior: a content encoder, four input projections, and three causal predictors.
@@ -123,17 +151,6 @@ class SoVits(nn.Module):
             decibels = 20 * mel.clamp(min=1e-5).log10() - 20
             return 4 * ((decibels + 115) / 115).clamp(0, 1).mT
 
-    def loss_spectra(self, wave: Tensor) -> tuple[Tensor, Tensor]:
-        """Maps (B, T * HOP) to the log mel (B, T, MELS) and log magnitude (B, T, BINS) that the losses compare."""
-        with fp32(wave):
-            padding = (FFT - HOP) // 2
-            padded = F.pad(wave.float(), (padding, padding), "reflect")
-            spectrum = torch.fft.rfft(padded.unfold(-1, FFT, HOP) * self.window)
-            magnitude = (power(spectrum) + 1e-6).sqrt()
-            log_mel = (magnitude @ self.mel).clamp(min=1e-5).log()
-            log_magnitude = (magnitude + 1e-7).log()
-            return log_mel, log_magnitude
-
     def encode(self, frames: Frames, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the encoded content, the singer embedding, and standard normal noise (B, width, T) for sampling z."""
         content = self.voices(frames["content"])  # standardised
@@ -150,7 +167,7 @@ class SoVits(nn.Module):
         mean_lf0 = (lf0 * weights).sum(2, keepdim=True) / weights.sum(2, keepdim=True)
         contour = (lf0 - mean_lf0) * mask
         if self.training:
-            contour = contour * frames["stretch"][:, None, None]
+            contour = contour * frames["contour_scale"][:, None, None]
         return self.f0_predictor(hidden.detach() + self.contour_in(contour), singer, mask)
 
     def predict_prior(self, hidden: Tensor, singer: Tensor, f0: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
@@ -205,13 +222,11 @@ class SoVits(nn.Module):
         voice = self.decoder(z, condition, singer)
         return torch.stack([voice, harmonics.sum(1), noise], 1)
 
-    def forward(self, frames: Frames, starts: Tensor, length: int) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, frames: Frames, starts: Tensor, length: int) -> Reconstruction:
         """Reconstructs one segment of each example, `length` frames from `starts` (B,), through the posterior.
 
-        Here `frames` also holds the target `wave` (B, T * HOP), the padding `mask` (B, T), and `stretch` (B,), a random
-        factor for the pitch contour that the F0 predictor reads.
-
-        Returns the waveforms of `synthesise`, (B, 3, length * HOP), and the KL, mel and F0 losses over all T frames.
+        Here `frames` also holds the target `wave` (B, T * HOP), the padding `mask` (B, T), and `contour_scale` (B,),
+        a random factor for the pitch contour that the F0 predictor reads.
         """
         mask = frames["mask"][:, None]
         target_mel = self.input_mel(frames["wave"])
@@ -229,11 +244,9 @@ class SoVits(nn.Module):
         squared_error = (self.flow(z, singer, mask) - prior_mean).square()
         kl = prior_log_std - posterior_log_std - 0.5 + squared_error * (-2 * prior_log_std).exp() / 2
         predicted_lf0 = self.predict_lf0(hidden, singer, frames, mask)
-        losses = {
-            "kl": masked_mean(kl, mask) * self.config.width,  # summed over channels
-            "predicted_mel": masked_mean((predicted_mel - target_mel).square(), mask),
-            "predicted_f0": masked_mean((predicted_lf0 - target_lf0).square(), mask),
-        }
+        kl = masked_mean(kl, mask) * self.config.width  # summed over channels
+        mel_error = masked_mean((predicted_mel - target_mel).square(), mask)
+        f0_error = masked_mean((predicted_lf0 - target_lf0).square(), mask)
 
         # Only the segment is synthesised, with a margin that covers the synthesisers' receptive field.
         margin = 2 * self.config.depth + 2
@@ -248,7 +261,8 @@ class SoVits(nn.Module):
         harmonic_controls = self.harmonic(z, segment_mask)[..., margin:-margin]
         noise_controls = self.noise(z, segment_mask)[..., margin:-margin]
         waves = self.synthesise(z[..., margin:-margin], (harmonic_controls, noise_controls), segment_frames, singer)
-        return waves, losses
+        wave, harmonics, noise = waves.unbind(1)
+        return Reconstruction(wave, harmonics, noise, kl, mel_error, f0_error)
 
     def own_f0(self, frames: Frames) -> Tensor:
         """Predicts the F0 in Hz (B, T) with which the target singer would say this: so-vits-svc's automatic F0."""

@@ -40,6 +40,13 @@ class VoiceConfig:
     # Names of the training singers, in the order of their embeddings.
     singers: tuple[str, ...] = field(default=("singer",), metadata={"cmd": False})
 
+    allows_bf16_content = False  # whether the speech encoder may run in bfloat16
+
+    @property
+    def envelope_points(self) -> int:
+        """The points in the source's `envelope` and `aperiodicity` (analysis.py), or 0 if the model reads neither."""
+        return 0
+
 
 class Voices(nn.Module):
     """Stores each singer's median F0 and kNN-VC matching set, and the statistics that standardise content features.
@@ -108,10 +115,18 @@ class Voices(nn.Module):
             return content.lerp(matching_set[nearest].mean(-2), share)
 
     def blend_each(self, content: Tensor, singers: Tensor, shares: Tensor) -> Tensor:
-        """Applies kNN-VC matching to a batch (B, T, content_width), with `singers` (B,) and `shares` (B,).
+        """Applies `blend` to each example of (B, T, content_width), with its own of `singers` and `shares` (B,)."""
+        content = content.float()
+        if not content.is_cpu:  # the loop below skips unblended examples, but would make the host wait for a GPU
+            return self._blend_at_once(content, singers, shares)
+        matched = content.clone()
+        is_blended = shares > 0
+        for singer in singers[is_blended].unique().tolist():
+            rows = is_blended & (singers == singer)
+            matched[rows] = self.blend(content[rows], singer, share=1)
+        return content.lerp(matched, shares[:, None, None])
 
-        It gives what `blend` would for each example, and never makes the host wait for a GPU.
-        """
+    def _blend_at_once(self, content: Tensor, singers: Tensor, shares: Tensor) -> Tensor:
         matching_sets = self.kept[singers].float()  # (B, kept_frames, content_width)
         similarity = self(content) @ F.normalize(self(matching_sets), dim=2).mT
         nearest = similarity.topk(NEIGHBOURS).indices  # (B, T, NEIGHBOURS)

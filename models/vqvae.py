@@ -232,6 +232,10 @@ class VQVAE(nn.Module):
         """Names each state-dict tensor that holds one slice per speaker, with the axis of those slices."""
         return {"voices.weight": 0}
 
+    def code_vectors(self, ids: Tensor) -> Tensor:
+        """The vectors (..., code_width) that unit ids stand for."""
+        return self.codebook.vectors[ids]
+
     def log_mel(self, wave: Tensor) -> Tensor:
         """The log mel spectrogram (B, centred frames, MELS) of audio (B, samples), with -80 dB at 0 and 0 dB at 1."""
         with fp32(wave):

@@ -15,6 +15,7 @@ must meet.
 from typing import TypeVar
 
 from common import flags
+from models import retired
 from tasks.contract import check_config, check_network
 from tasks.loading import resolve_checkpoint
 
@@ -28,6 +29,6 @@ def parse(task: str, presets: dict[str, Args], description: str | None, words: l
     """
     for preset in presets.values():  # first, because the checks of the flags read the config
         check_config(task, preset.network, preset.model)
-    args = flags.parse(task, presets, description, words, resolve_checkpoint)
+    args = flags.parse(task, presets, description, words, resolve_checkpoint, retired.PRESETS.get(task))
     check_network(task, args.network, args.model, fine_tunes=bool(args.init_from))
     return args

@@ -18,7 +18,7 @@ from common.errors import UserError
 from common.flags import DataArgs
 from models.voices import VoiceConfig
 from tasks.alignment import reject_unequal_lengths
-from tasks.svc.data import cache_features, feature_key
+from tasks.svc.data import FeatureCache
 
 
 @pytest.fixture(autouse=True)
@@ -175,11 +175,11 @@ def test_only_new_phrases_have_their_features_extracted(folder, monkeypatch):
         return dict.fromkeys(["f0", "voicing", "loudness"], clip.read(0, 1)[0]), {}
 
     monkeypatch.setattr("tasks.svc.data._extract", extract)
-    extractors = SimpleNamespace(content=SimpleNamespace(width=4))
-    cache_features(cached(folder), extractors, VoiceConfig(), 512, ())
+    encoder = SimpleNamespace(digest="", dtype="")
+    FeatureCache(cached(folder), encoder, VoiceConfig(), strangers=0)
     write_clip(folder / "00.wav", 10)
     items = cached(folder)
-    features = cache_features(items, extractors, VoiceConfig(), 512, ())
+    features = FeatureCache(items, encoder, VoiceConfig(), strangers=0)
     assert extracted[6:] == ["00.wav"]
     for item in items:
-        assert features[feature_key(item)].tracks["f0"] == item.parts["audio"].read(0, 1)
+        assert features[item].tracks["f0"] == item.parts["audio"].read(0, 1)

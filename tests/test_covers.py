@@ -11,8 +11,7 @@ from common.audio import Sound
 from common.errors import UserError
 from models.hdemucs import HybridDemucs
 from tasks.loading import load_checkpoint
-from tasks.svc.cover import PARTS, remix
-from tasks.svc.gate import gated
+from tasks.svc.cover import PARTS, gated, remix
 from tasks.svc.inference import AnalysedVocal
 
 FIXTURES = ROOT / "tests/fixtures"

@@ -1,22 +1,18 @@
 """The network of train_vqvae.py's preset `small`, and what becomes of the one before it. The audio is synthetic."""
 
-import json
 import math
 
 import numpy as np
 import pytest
 import torch
-from support import ROOT, arguments, assert_same, band, hiss, parts, rows, train, weights
+from support import ROOT, arguments, assert_same, band, hiss, rows, train, weights
 
-from common import checkpoint, demo
+from common import demo
 from common.audio import Sound, resample
-from common.errors import UserError
-from common.run import state
 from models import features
-from models.fsq import FsqUnits
 from models.pitched_units import POINTS, PitchedUnits, PitchedUnitsConfig, analyse, intonation
+from models.retired import FsqUnits, fsq_losses
 from tasks.vqvae.inference import active_mean_and_level, encode
-from train_vqvae import spectral_losses
 
 RATE = 16000
 
@@ -95,44 +91,18 @@ def test_training_measures_each_speakers_pitch_and_fine_tuning_keeps_it(short_se
     assert_same(tuned_pitches[:2], weights(run)["mean_pitch"])
 
 
-@pytest.mark.parametrize("preset", ["small", "small_v1"])
-def test_the_shortest_segment_logs_finite_losses(short_sets, tmp_path, preset):
-    flags = f"--preset {preset} --dataset {short_sets / 'speech'} --segment_seconds 0.04 --valid_seconds 0.02"
+@pytest.mark.parametrize("model", ["", f"--init_from {ROOT / 'tests/fixtures/fsq_units'} --width 4 --batch_size 1"])
+def test_the_shortest_segment_logs_finite_losses(short_sets, tmp_path, model):
+    flags = f"{model} --dataset {short_sets / 'speech'} --segment_seconds 0.04 --valid_seconds 0.02"
     logged = rows(train("vqvae", tmp_path, f"{flags} --max_steps 8 --log_every 1"))
-    assert len(logged) == 9
+    assert len(logged) == 9 + bool(model)  # a fine-tune is validated at the start too
     assert all(value is not None and math.isfinite(value) for row in logged for value in row.values())
 
 
-def test_small_takes_the_flags_of_small_v1_and_names_the_one_that_does_nothing(capsys):
-    flags = "--voiced_depth 2 --encoder_depth 1 --levels 8 8 --warp_bands 1 --tempo 0 --stretch 0 --cepstra 9"
-    assert arguments("vqvae", "run", f"{flags} --dropout 0 --phase_iterations 2").network is PitchedUnits
-    assert capsys.readouterr().err == "warning: --phase_iterations has no effect with --preset small\n"
-
-
-def test_a_batch_too_small_for_batch_norm_is_refused():
-    with pytest.raises(UserError, match="must hold three units"):
-        arguments("vqvae", "run", "--preset small_v1 --batch_size 1 --segment_seconds 0.04")
-
-
 @pytest.mark.parametrize("flags", ["", "--preset small"])
-def test_a_model_of_the_first_release_is_fine_tuned_as_small_v1(flags):
+def test_a_model_of_the_first_release_is_fine_tuned_with_its_own_loss(flags):
     args = arguments("vqvae", "run", f"--init_from {ROOT / 'tests/fixtures/fsq_units'} {flags}")
-    assert (args.network, args.objective, args.model.levels) == (FsqUnits, spectral_losses, (5, 5, 5, 4))
-
-
-def test_a_run_of_the_first_release_carries_on_as_small_v1(short_sets, tmp_path):
-    flags = f"--dataset {short_sets / 'speech'} --phase_iterations 1 --save_every 2"
-    run = train("vqvae", tmp_path, f"{flags} --preset small_v1")
-    finished, config = parts(run), checkpoint.read_config(str(run))
-    state.checkpoint_path(run, 4).unlink()
-    record = json.loads((run / "run.json").read_text())
-    del record["network"]  # that release recorded only the preset, under the name that it had then
-    record["flags"]["preset"] = "small"
-    (run / "run.json").write_text(json.dumps(record))
-
-    train("vqvae", run, flags)
-    assert_same(parts(run), finished)
-    assert checkpoint.read_config(str(run / "last")) == config
+    assert (args.network, args.objective, args.model.levels) == (FsqUnits, fsq_losses, (5, 5, 5, 4))
 
 
 def test_speech_with_no_voiced_frame_has_a_flat_intonation():

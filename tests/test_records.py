@@ -163,7 +163,7 @@ def test_a_setting_that_names_a_place_may_change_and_the_models_follow(tmp_path)
 
 def test_a_singing_run_resumes_after_its_encoder_has_moved(short_sets, tmp_path):
     encoder = shutil.copytree(ENCODER, tmp_path / "encoder")
-    flags = f"--dataset {short_sets / 'speech'} --preset small_v1"
+    flags = f"--dataset {short_sets / 'speech'} --strangers 0"
     run = train("svc", tmp_path / "run", f"{flags} --content_model {encoder} --max_steps 1")
     train("svc", run, f"{flags} --content_model {encoder.rename(tmp_path / 'moved')} --max_steps 2")
     assert checkpoint.read_record(run / "last")["step"] == 2

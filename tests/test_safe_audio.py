@@ -171,7 +171,7 @@ def test_silence_has_every_score_that_a_copy_has(tmp_path, short_sets, task):
     for copy, muted in zip(found[0]["files"], found[1]["files"], strict=True):
         lacking = [{name for name, value in file["model"].items() if value is None} for file in (copy, muted)]
         assert lacking[0] == lacking[1]
-    assert not found[1]["model"].get("heard_as_target")
+    assert not found[1]["model"].get("in_tune")
 
 
 @pytest.mark.parametrize(("task", "layout"), [("enhance", "pairs"), ("bwe", "speech"), ("separate", "songs")])

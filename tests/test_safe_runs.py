@@ -159,13 +159,10 @@ def assert_uploaded_frames_have_no_order(files):
     assert_in_no_order_of_time([*kept, *twin])
 
 
-@pytest.mark.parametrize("preset", ["small", "small_v1"])
-def test_a_singing_model_is_published_without_paths_or_lyrics(
-    hub, name, push, short_sets, tmp_path, monkeypatch, preset
-):
+def test_a_singing_model_is_published_without_paths_or_lyrics(hub, name, push, short_sets, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(short_sets / "speech", "clients/acme")
-    flags = f"{push} --preset {preset} --hub_strategy checkpoint --dataset clients/acme --preview={SOURCE}"
+    flags = f"{push} --hub_strategy checkpoint --dataset clients/acme --preview={SOURCE}"
     monkeypatch.setattr("sys.argv", ["train_svc.py", *flags.split(), "--output_dir", str(tmp_path / "run")])
     run = train("svc", tmp_path / "run", f"{flags} --max_steps 1")
     for files in (hub.repos[name], contents(run / "last"), contents(run / "snapshots")):

@@ -23,7 +23,7 @@ from tasks.scoring.neural import QualityEstimators, SpeakerSimilarity
 from tasks.scoring.tables import excludes_zero, group_means, group_of, paired_differences
 from tasks.scoring.voice import Recogniser, without_loops
 from tasks.scoring.waveform import segmental_snr, windowed_frames
-from tasks.svc.buzz import buzz, unvoiced_periodicity
+from tasks.svc.scoring import buzz, unvoiced_periodicity
 from tasks.vqvae.abx import Triphone, abx_error, dtw_distances, frames_of, has_triplet
 
 needs_extra = pytest.mark.skipif(
@@ -33,7 +33,7 @@ needs_extra = pytest.mark.skipif(
 
 def test_each_score_has_a_direction():
     higher = ["pesq", "nsdr_bass", "museval_sdr_median_bass", "dnsmos_bak", "similarity_target"]
-    lower = ["loss_mel", "lsd_high", "cer_pooled", "likeness_source", "buzz", "abx"]
+    lower = ["loss_mel", "lsd_high", "cer_pooled", "similarity_source", "buzz", "abx"]
     assert [metrics.higher_is_better(name) for name in higher] == [True] * 5
     assert [metrics.higher_is_better(name) for name in lower] == [False] * 6
     assert [metrics.higher_is_better(name) for name in ("bitrate", "moss")] == [None, None]

@@ -102,7 +102,7 @@ def test_a_folder_of_conversions_scores_as_its_checkpoint(score, voices, tmp_pat
     flags = ["--speakers", "alto", "bass", "--recogniser", "none", *encoder, *["--speaker", "bass"] * one_target]
     found = score(model, tmp_path / "out", "--dataset", voices, *flags)
     assert_scores_alike(found, ignored=["bitrate", "perplexity", "code_usage", "speaker_from_units"])
-    assert "heard_as_target" in found["baselines"]["unconverted source"]
+    assert {"vqvae": "speaker_from_units", "svc": "buzz"}[task] in found["baselines"]["unconverted source"]
     assert ("buzz" in found["model"]) == (task == "svc")
     assert "pip install -r requirements-metrics.txt" in capsys.readouterr().err
 

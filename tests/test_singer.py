@@ -9,16 +9,18 @@ import torch
 import transformers
 from support import ENCODER, arguments, assert_same, band, hiss, infer, load, rows, save, train, weights
 
+import train_svc
 from common import checkpoint, demo
 from common.audio import Sound
 from common.errors import UserError
 from models import features
 from models.analysis import analyse, split_envelope
+from models.singer import Singer, SingerConfig
 from models.synthesiser import Synthesiser, gate_by_voicing, point_frequencies
 from tasks.svc import base_model
-from tasks.svc.buzz import buzz
-from tasks.svc.features import FeatureExtractors, frame_phases
-from tasks.svc.strangers import stranger_content
+from tasks.svc.augment import perturbed_content
+from tasks.svc.features import frame_phases
+from tasks.svc.scoring import buzz
 
 RATE, HOP, POINTS, FRAMES = 44100, 512, 128, 60
 HERTZ = point_frequencies(POINTS, RATE)
@@ -53,8 +55,8 @@ def test_the_gate_turns_harmonics_into_noise_of_the_same_power():
     assert unvoiced.sum() == pytest.approx(voiced.sum(), rel=0.15)
 
 
-@pytest.mark.parametrize("name", ["source_filter", "singer"])
-def test_a_stored_model_does_not_buzz_on_an_s(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "module"), [("source_filter", "retired"), ("singer", "singer")])
+def test_a_stored_model_does_not_buzz_on_an_s(name, module, tmp_path, monkeypatch):
     vowel = sung(200, 0.01)[0].sum(0)
     source = np.concatenate([vowel, band(hiss(RATE // 2), RATE, 4000, 9000), vowel])
     flags = ["--speaker", "bass", "--content_model", ENCODER, "--output_dir", tmp_path / "out"]
@@ -64,7 +66,7 @@ def test_a_stored_model_does_not_buzz_on_an_s(name, tmp_path, monkeypatch):
         return buzz(Sound.of(source, RATE), Sound.of(load(tmp_path / "out/in.wav")[0], RATE))
 
     assert added_periodicity() < 0.08
-    monkeypatch.setattr(f"models.{name}.gate_by_voicing", lambda envelopes, voicing: envelopes)
+    monkeypatch.setattr(f"models.{module}.gate_by_voicing", lambda envelopes, voicing: envelopes)
     assert added_periodicity() > 0.2
 
 
@@ -79,8 +81,7 @@ def test_a_stranger_sings_other_notes_for_longer_and_stays_on_the_frames():
         return np.array([audio[int(time * 16000) :][:160].std() for time in times])
 
     for seed in range(4):
-        extractors = FeatureExtractors(None, level_at_times)
-        levels = stranger_content({"voicing": voicing}, spectra, RATE, HOP, extractors, np.random.default_rng(seed))
+        levels = perturbed_content(voicing, spectra, RATE, HOP, level_at_times, np.random.default_rng(seed))
         assert len(levels) == FRAMES
         assert abs((levels > 0.3).argmax() - 30) <= 1
     assert np.mean([len(audio) for audio in heard]) > 1.2 * len(wave) * 16000 / RATE
@@ -118,7 +119,7 @@ def tiny_base(tmp_path_factory):
 
 @pytest.fixture
 def shipped(tiny_base, monkeypatch):
-    monkeypatch.setattr(base_model, "BASE_MODEL", str(tiny_base))
+    monkeypatch.setattr(Singer, "base_model", str(tiny_base))
 
 
 def test_a_base_model_holds_no_singer(tiny_base):
@@ -150,6 +151,24 @@ def test_a_run_starts_from_the_base_unless_told_not_to(shipped, tiny_base, soloi
     assert rates[0] == pytest.approx(arguments("svc", tmp_path).base_rate * rates[1], rel=1e-6, abs=0)
 
 
+class WithGain(Singer):
+    def __init__(self, config: SingerConfig):
+        super().__init__(config)
+        self.gain = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, frames):
+        envelope, log_aperiodicity = super().forward(frames)
+        return self.gain * envelope, log_aperiodicity
+
+
+def test_a_subclass_starts_from_the_base_too(shipped, tiny_base, soloist, tmp_path, monkeypatch):
+    monkeypatch.setattr(train_svc.PRESETS["small"], "network", WithGain)
+    tuned = weights(train("svc", tmp_path, f"{soloist} --max_steps 1 --learning_rate 1e-9"))
+    assert_same(tuned["head.weight"], checkpoint.read_weights(str(tiny_base))["head.weight"], atol=1e-6)
+    assert tuned["gain"] == 1
+    assert tuned["timbres"].any()
+
+
 def test_a_run_from_the_base_resumes_exactly(shipped, soloist, tmp_path):
     flags = f"{soloist} --decay_share 0 --eval_every 2"
     train("svc", tmp_path / "resumed", f"{flags} --max_steps 2")
@@ -168,7 +187,7 @@ def test_the_best_model_is_chosen_on_a_strangers_content(tiny_base):
     assert record["scores"]["stranger_distance"] != record["scores"]["mel_distance"]
 
 
-@pytest.mark.parametrize("preset", ["small", "small_v1"])
+@pytest.mark.parametrize("preset", ["small", "paper --width 8 --decoder_width 16 --harmonics 4 --wave_critic 0"])
 def test_another_encoder_of_the_same_width_is_refused(soloist, tmp_path, preset):
     encoder = shutil.copytree(ENCODER, tmp_path / "encoder")
     flags = f"{soloist} --preset {preset} --content_model {encoder}"
@@ -185,6 +204,10 @@ def test_another_encoder_of_the_same_width_is_refused(soloist, tmp_path, preset)
 
 
 @pytest.mark.parametrize("flags", ["", "--preset small"])
-def test_a_model_of_the_earlier_network_is_fine_tuned_with_its_own_preset(tmp_path, flags):
+def test_a_model_of_the_earlier_network_is_fine_tuned_with_its_own_loss(tmp_path, flags):
     args = arguments("svc", tmp_path, f"--init_from {ENCODER.parent / 'source_filter'} {flags}")
-    assert (args.preset, args.network.__name__) == ("small_v1", "SourceFilter")
+    assert (args.network.__name__, args.objective.__name__, args.speeds) == (
+        "SourceFilter",
+        "source_filter_losses",
+        (0.8, 1.25),
+    )

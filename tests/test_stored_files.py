@@ -23,9 +23,7 @@ def test_every_model_has_a_fixture():
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_a_stored_model_gives_its_stored_output(folder, tmp_path, monkeypatch):
-    # This model's stored output has the buzz that the gate removes. test_singer.py tests the gate.
-    monkeypatch.setattr("models.source_filter.gate_by_voicing", lambda envelopes, voicing: envelopes)
+def test_a_stored_model_gives_its_stored_output(folder, tmp_path):
     task = checkpoint.read_config(str(folder))["task"]
     flags = voice_flags(task) + ["--content_model", ENCODER] * (task == "svc")
     infer(folder, FIXTURES / "input.wav", "--output_dir", tmp_path, *flags)

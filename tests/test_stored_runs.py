@@ -25,8 +25,8 @@ import torch
 from support import ENCODER, assert_same, infer, load, rows, run_main, snr, voice_flags, weights
 
 from common import checkpoint
-from common.flags import parse
 from common.run import Run
+from tasks import parse
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PARTS = {
@@ -140,6 +140,18 @@ def test_a_stored_run_carries_on_as_it_did_in_its_release(name, task, run, monke
         assert found == pytest.approx(expected_row, rel=0.01)
     distances = {part: distance(stored[part], final[part]) for part in PARTS[name] - {"optimizer", "plateau"}}
     assert distances == pytest.approx(expected["distances"], rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["run_svc", "run_vqvae"])
+def test_a_run_that_recorded_the_preset_small_v1_resumes(task, run, monkeypatch):
+    """Release 0.2.0 had that name for the networks of these runs."""
+    record = json.loads((run / "run.json").read_text())
+    record["network"] = checkpoint.read_config(str(run))["model"]
+    record["flags"]["preset"] = "small_v1"
+    (run / "run.json").write_text(json.dumps(record))
+    resume(task, run, monkeypatch)
+    expected = json.loads(Path("carried_on.json").read_text())["rows"][-1]
+    assert rows(run, "loss")[-1]["loss"] == pytest.approx(expected["loss"], rel=0.01)
 
 
 @pytest.mark.parametrize("name", PARTS)

@@ -3,6 +3,7 @@ import math
 import os
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,21 +40,20 @@ from common.audio import Sound, resample
 from common.data import folder_items
 from common.errors import UserError
 from models import features
-from models.sovits import SoVits, SoVitsConfig, window_of
+from models.sovits import SoVits, SoVitsConfig
 from models.sovits_parts import Attention
 from models.synthesiser import pulses
 from models.voices import HOP, VoiceConfig, Voices, oscillator
 from tasks.svc.data import split_on_silence
 from tasks.svc.features import (
     TARGET_RMS,
-    FeatureExtractors,
     extract_content,
-    extract_f0_and_loudness,
+    extract_tracks,
     frame_phases,
     frame_rms,
 )
-from tasks.svc.inference import AnalysedVocal
-from tasks.svc.scoring import mel_distance, pitch_scores
+from tasks.svc.inference import AnalysedVocal, encoder_of
+from tasks.svc.scoring import mel_decibels, mel_distance, pitch_scores
 
 RATE = 44100
 PAPER = "--preset paper --width 8 --decoder_width 16 --harmonics 4 --critic_width 4"
@@ -82,7 +82,7 @@ def choir(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def singer(tmp_path_factory, choir):
-    flags = f"{choir} --max_steps 80 --batch_size 4 --warmup_steps 5 --learning_rate 2e-2"
+    flags = f"{choir} --strangers 1 --max_steps 80 --batch_size 4 --warmup_steps 5 --learning_rate 2e-2"
     return train("svc", tmp_path_factory.mktemp("singer"), flags)
 
 
@@ -101,7 +101,7 @@ def convert(run, folder, audio, *flags, speaker="bass"):
 
 def vocal_of(run, audio):
     model, _ = checkpoint.load_model(str(run), models.networks(), "cpu")
-    return AnalysedVocal(model, FeatureExtractors.of(model), audio)
+    return AnalysedVocal(model, encoder_of(model), audio)
 
 
 def tiny_sovits(frames=40):
@@ -114,7 +114,7 @@ def tiny_sovits(frames=40):
     batch = {"content": torch.randn(1, frames, 6), "f0": f0, "voicing": torch.ones(1, frames)}
     batch |= {"phase": torch.tensor(frame_phases(f0[0].numpy(), 0, HOP / RATE)).float()[None]}
     batch |= {"noise": torch.randn(1, frames * HOP), "wave": 0.1 * torch.randn(1, frames * HOP)}
-    return model, batch | {"singer": torch.tensor([0]), "mask": torch.ones(1, frames), "stretch": torch.ones(1)}
+    return model, batch | {"singer": torch.tensor([0]), "mask": torch.ones(1, frames), "contour_scale": torch.ones(1)}
 
 
 def test_paper_has_the_published_sizes():
@@ -145,10 +145,10 @@ def test_the_flow_inverts():
 
 def test_synthesising_a_stretch_gives_the_harmonics_of_the_whole():
     model, batch = tiny_sovits()
-    whole = model(batch, torch.tensor([0]), 40)[0][:, 1]
+    whole = model(batch, torch.tensor([0]), 40).harmonics
     for start in (0, 13, 20):
-        stretch = model(batch, torch.tensor([start]), 20)[0][:, 1, :-HOP]  # the last frame has no pitch to glide to
-        torch.testing.assert_close(stretch, window_of(whole, torch.tensor([start * HOP]), 19 * HOP))
+        stretch = model(batch, torch.tensor([start]), 20).harmonics[:, :-HOP]  # the last frame has no pitch to glide to
+        torch.testing.assert_close(stretch(whole, torch.tensor([start * HOP]), 19 * HOP))
 
 
 def test_padding_changes_no_loss():
@@ -156,22 +156,22 @@ def test_padding_changes_no_loss():
     batch["wave"][:, 25 * HOP :] = 0
     short = {name: x[:, : x.shape[1] * 25 // 40] if x.ndim > 1 else x for name, x in batch.items()}
     batch["mask"][:, 25:] = 0
-    assert_same(*(model(x, torch.tensor([2]), 20)[1] for x in (batch, short)), rtol=1e-4)
+    assert_same(*(model(x, torch.tensor([2]), 20)[3:] for x in (batch, short)), rtol=1e-4)
 
 
 @pytest.mark.parametrize("term", ["predicted_f0", "predicted_mel"])
 def test_the_predictors_leave_the_encoder_alone(term):
     model, batch = tiny_sovits()
-    model(batch, torch.tensor([0]), 20)[1][term].backward()
+    model(batch, torch.tensor([0]), 20)._asdict()[f"{term}_error"].backward()
     reached = {name.split(".")[0] for name, p in model.named_parameters() if p.grad is not None}
     assert reached == {"singers", *(["f0_predictor", "contour_in"] if term == "predicted_f0" else ["mel_predictor"])}
 
 
 def test_the_prior_does_not_hear_the_f0_predictor():
     model, batch = tiny_sovits()
-    first, second = (model(batch | {"stretch": torch.tensor([x])}, torch.tensor([0]), 20)[1] for x in (1.0, 50.0))
-    assert first["kl"] == second["kl"]
-    assert first["predicted_f0"] != second["predicted_f0"]
+    first, second = (model(batch | {"contour_scale": torch.tensor([x])}, torch.tensor([0]), 20) for x in (1.0, 50.0))
+    assert first.kl == second.kl
+    assert first.predicted_f0_error != second.predicted_f0_error
 
 
 def test_harmonic_64_is_still_pure_after_an_hour():
@@ -223,10 +223,12 @@ def test_loudness_is_centred_and_in_rms():
 
 
 def test_content_stays_on_its_frames_at_any_speed():
-    extractors = FeatureExtractors(None, lambda audio, times: audio[(times * 16000).astype(int)])
+    def encoder(audio, times):
+        return audio[(times * 16000).astype(int)]
+
     step = np.repeat(np.float32([0, TARGET_RMS]), 50 * HOP + HOP // 2)
     for speed in (0.8, 1, 1.25):
-        assert (extract_content(step, RATE, HOP, extractors, speed) > 0.5).argmax() == 51
+        assert (extract_content(step, RATE, HOP, encoder, speed) > 0.5).argmax() == 51
 
 
 def test_blend_moves_towards_the_singers_nearest_frames():
@@ -256,7 +258,11 @@ def test_other_encoders_train_and_convert(tmp_path, choir, kind):
     found = features.ContentEncoder(str(tmp_path / "encoder"), 2, CPU)(audio, (np.arange(10) + 0.5) / 50)
     np.testing.assert_allclose(found, wanted.detach(), atol=1e-5)
 
-    run = train("svc", tmp_path / "run", f"{choir} --content_model {tmp_path / 'encoder'} --content_layer 2")
+    run = train(
+        "svc",
+        tmp_path / "run",
+        f"{choir} --content_model {tmp_path / 'encoder'} --content_layer 2 --strangers 0 --max_steps 1",
+    )
     before = convert(run, tmp_path, note(200, 0.5))
     moved = (tmp_path / "encoder").rename(tmp_path / "moved")
     with pytest.raises(UserError, match="check --content_model"):
@@ -276,26 +282,36 @@ def test_an_unfit_encoder_is_named(tmp_path, choir):
 
 def test_features_are_extracted_once_and_again_for_a_changed_encoder(tmp_path, choir, monkeypatch):
     encoder, calls = shutil.copytree(ENCODER, tmp_path / "encoder"), []
-    monkeypatch.setattr(
-        "tasks.svc.data.extract_f0_and_loudness", lambda *values: calls.append(1) or extract_f0_and_loudness(*values)
-    )
+    monkeypatch.setattr("tasks.svc.data.extract_tracks", lambda *values: calls.append(1) or extract_tracks(*values))
     counts = []
     for name in ("first", "second", "changed"):
         if name == "changed":
             os.utime(encoder / "model.safetensors", (1, 1))
-        train("svc", tmp_path / name, f"{choir} --content_model {encoder} --max_steps 1")
+        train("svc", tmp_path / name, f"{choir} --content_model {encoder} --strangers 0 --max_steps 1")
         counts.append(len(calls))
     assert counts == [3, 3, 6]  # two phrases for training, and one for validation
 
 
 def test_small_learns_and_is_scored(singer, choir, tmp_path):
-    untrained = rows(train("svc", tmp_path / "run", f"{choir} --max_steps 1"), "valid/mel_distance")[0]
+    untrained = rows(train("svc", tmp_path / "run", f"{choir} --strangers 1 --max_steps 1"), "valid/mel_distance")[0]
     assert rows(singer, "valid/mel_distance")[-1]["valid/mel_distance"] < 0.8 * untrained["valid/mel_distance"]
     scores = score(singer, choir.split()[1], tmp_path, "--recogniser", "none", "--judge_dataset", choir.split()[1])
     assert scores["model"]["in_tune"] > 0.8
-    assert scores["model"]["likeness_target"] > scores["baseline"]["likeness_target"]
-    assert scores["model"]["likeness_source"] < scores["baseline"]["likeness_source"]
-    assert {"mel_distance", "pitch_cents", "voicing", "heard_as_target"} <= scores["model"].keys()
+    assert {"mel_distance", "pitch_cents", "voicing", "buzz"} <= scores["model"].keys()
+
+
+def test_the_singer_id_decides_the_voice(singer, choir, tmp_path):
+    def timbre(audio):
+        mel = mel_decibels(Sound.of(audio, RATE))
+        return mel.mean(1) - mel.mean()
+
+    takes = {name: load(Path(choir.split()[1]) / name / "take.wav") for name in ("bass", "soprano")}
+    real = {name: resample(audio[0], rate, RATE) for name, (audio, rate) in takes.items()}
+    distances = {}
+    for name in real:  # both at the soprano's pitch, so that only the id differs
+        sung = convert(singer, tmp_path, real["bass"], "--transpose", 24, speaker=name)
+        distances[name] = np.abs(timbre(sung) - timbre(real["soprano"])).mean()
+    assert distances["soprano"] < distances["bass"]
 
 
 def test_scores_against_known_values():
@@ -336,7 +352,7 @@ def test_silence_and_tiny_clips_convert(request, tmp_path, run):
 def test_chunks_join_without_a_click_or_a_phase_jump(singer):
     time = np.arange(9 * RATE + 100) / RATE
     vocal = vocal_of(singer, Sound.of(0.1 * np.sin(2 * np.pi * (180 * time + 4 * time**2)), RATE))
-    vocal.extractors.content = lambda audio, times: np.zeros((len(times), 16), np.float32)  # alike in any chunk
+    vocal.encoder = lambda audio, times: np.zeros((len(times), 16), np.float32)  # alike in any chunk
     whole = vocal.convert(0, 3).read()[0]
     vocal.model.chunk_seconds = 3.1
     assert np.abs(vocal.convert(0, 3).read()[0] - whole).max() < 0.01 * whole.std()
@@ -391,9 +407,9 @@ def test_bad_flags_are_named(singer, tmp_path, flags, message):
 
 
 def test_paper_logs_all_its_terms_audio_and_pictures(paper):
-    terms = {"mel", "dsp_mel", "dsp_stft", "fool", "features", "kl", "predicted_mel", "predicted_f0"}
+    terms = {"mel", "dsp_mel", "dsp_stft", "adversarial", "features", "kl", "predicted_mel", "predicted_f0"}
     row = rows(paper, "loss")[0]
-    assert {name[5:] for name in row if name.startswith("loss_")} == terms | {"critic", "critic_real", "critic_fake"}
+    assert {name[5:] for name in row if name.startswith("loss_")} == terms | {"discriminator"}
     assert row["loss"] == pytest.approx(sum(row[f"loss_{name}"] for name in terms))
     tags = EventAccumulator(str(paper / "tensorboard")).Reload().Tags()
     assert set(tags["audio"]) == {
@@ -443,6 +459,20 @@ def test_new_singers_join_the_known_ones(singer, tmp_path):
     assert_same(old, {name: new[name][: len(tensor)] for name, tensor in old.items()}, atol=1e-6)
     with pytest.raises(UserError, match="has learned from --content_layer 1"):
         train("svc", tmp_path / "other", f"{flags} --content_layer 2")
+
+
+def test_a_copied_loss_makes_no_audio_either(tmp_path, choir, monkeypatch):
+    """Synthesis would double the time of a step."""
+    results = []
+
+    def my_losses(model, batch, args):
+        results.append(train_svc.small_losses(model, batch, args))
+        assert batch["wave"].shape == batch["noise"].shape == (2, args.frames * HOP)
+        return results[-1]
+
+    monkeypatch.setattr(train_svc.PRESETS["small"], "objective", my_losses)
+    train("svc", tmp_path, f"{choir} --strangers 1 --max_steps 1")
+    assert [wave for _, wave in results] == [None]
 
 
 @pytest.mark.parametrize("flags", ["--speeds 3", "--judged_frames 999", "--swap_share 2"])

@@ -1,5 +1,6 @@
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,14 +28,14 @@ from common import checkpoint, demo
 from common.audio import Sound, resample
 from common.errors import UserError
 from models.vqvae import FADE, FOLD, HOP, VQVAE, Codebook, VQVAEConfig, jittered, join, mu_law
-from tasks.vqvae.inference import encode
-from tasks.vqvae.scoring import UnitSpeakerClassifier, unit_statistics
+from tasks.vqvae.inference import encode, loudness, unit_statistics
+from tasks.vqvae.scoring import UnitSpeakerClassifier
 
 PAPER = (
     "--preset paper --codes 16 --code_width 4 --context_width 4 --sample_width 8 --decoder_width 8 --restart_after 2 "
     "--decoded_frames 2 --valid_seconds 0.05"
 )
-SMALL = "--batch_size 8 --width 32 --learning_rate 1e-2 --phase_iterations 4"
+SMALL = "--batch_size 8 --width 32 --learning_rate 1e-2"
 TINY = VQVAEConfig(width=8, codes=16, code_width=4, context_width=4, sample_width=8, decoder_width=12, restart_after=3)
 
 
@@ -171,7 +172,7 @@ def test_two_processes_end_with_one_codebook_that_saw_all_data(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "steps"),
-    [("--mixed_precision bf16", 6), ("--preset small_v1 --phase_iterations 1 --mixed_precision bf16", 6), (PAPER, 4)],
+    [("--mixed_precision bf16", 4), (PAPER, 4)],
 )
 def test_each_preset_resumes_bit_for_bit_infers_and_scores(short_sets, tmp_path, flags, steps):
     run = assert_resumes_exactly("vqvae", tmp_path, flags, steps)
@@ -182,7 +183,7 @@ def test_paper_halves_its_rate_logs_its_losses_and_converts(tmp_path):
     run = train("vqvae", tmp_path, f"{PAPER} --halve_at 1 3 --log_every 1")
     logged = rows(run, "loss")
     assert [row["learning_rate"] for row in logged] == [4e-4, 2e-4, 2e-4, 1e-4]
-    assert all(row["loss"] == pytest.approx(row["cross_entropy"] + 0.25 * row["loss_vq"]) for row in logged)
+    assert all(row["loss"] == pytest.approx(row["cross_entropy"] + row["loss_vq"]) for row in logged)
     assert all(1 <= row["perplexity"] <= 16.001 for row in logged)
     infer(run, save(tmp_path / "a.wav", hiss(701)), "--speaker", "bass", "--output_dir", tmp_path / "out")
     assert load(tmp_path / "out" / "a.wav")[0].shape == (1, 701)
@@ -202,9 +203,27 @@ def tiny_recogniser(folder):
     return folder
 
 
+def test_the_speaker_id_decides_the_voice(converter, tmp_path):
+    def timbre(audio):
+        mel = torchaudio.transforms.MelSpectrogram(16000, n_mels=24)(torch.tensor(audio)).mean(1).log()
+        return mel - mel.mean()
+
+    source = save(tmp_path / "a.wav", speech(3, "tenor"))
+    real = {name: timbre(speech(3, name)) for name in ("bass", "soprano")}
+    for name in real:
+        infer(converter, source, "--speaker", name, "--output_dir", tmp_path / name)
+        spoken = timbre(load(tmp_path / name / "a.wav")[0][0])
+        assert min(real, key=lambda other: torch.dist(spoken, real[other])) == name
+
+
+@pytest.mark.parametrize(("seconds", "amplitude"), [(2, 1), (0.1, 1), (2, 1e-5)])
+def test_the_loudness_of_a_sine_however_short_or_quiet(seconds, amplitude):
+    sine = amplitude * np.sin(2 * np.pi * 1000 * np.arange(seconds * 16000) / 16000)
+    assert loudness(Sound.of(sine, 16000)) == pytest.approx(-3.01 + 20 * math.log10(amplitude), abs=0.1)  # BS.1770
+
+
 @pytest.mark.slow
-def test_small_converts_voices_and_is_scored(tmp_path):
-    converter = train("vqvae", tmp_path / "run", f"{SMALL} --max_steps 250 --max_eval_files 2 --report true")
+def test_small_is_scored(converter, tmp_path):
     flags = [
         "--speakers",
         "bass",
@@ -216,15 +235,14 @@ def test_small_converts_voices_and_is_scored(tmp_path):
     ]
     scores = score(converter, "demo", tmp_path, *flags)
     assert len(scores["files"]) == 6
-    assert (scores["baseline"]["heard_as_target"], scores["model"]["judge_accuracy"]) == (0, 1)
-    assert scores["model"]["heard_as_target"] > 0.8
+    assert scores["baseline"]["speaker_from_units"] == 0.5
     assert scores["model"]["bitrate"] == pytest.approx(50 * math.log2(scores["model"]["perplexity"]))
     assert scores["model"]["cer"] > 0  # the recogniser has random weights
-    assert "cer" not in score(converter, "demo", tmp_path, "--recogniser", "none")["model"]
 
 
 def test_the_character_error_rate_of_known_transcripts(converter, short_sets, tmp_path, monkeypatch):
     """One substitution in 4 characters, and then two deletions and an insertion in 6."""
+    assert "cer" not in score(converter, short_sets / "speech", tmp_path, "--recogniser", "none")["model"]
     transcripts = iter(["ABCD", "ABXD", "AB CDE", "B DEF"])
     monkeypatch.setattr("tasks.scoring.voice.Recogniser", lambda *_: lambda audio: next(transcripts))
     scores = score(converter, short_sets / "speech", tmp_path, "--recogniser", "stub")
@@ -307,7 +325,7 @@ def test_init_from_adds_speakers_and_keeps_the_known_ones(converter, tmp_path, c
 
 
 def test_unit_statistics_and_the_unit_judge():
-    assert unit_statistics([np.array([0, 0, 5]), np.array([7])], 12, 2) == {
+    assert unit_statistics(SimpleNamespace(codes=12), [np.array([0, 0, 5]), np.array([7])], 2) == {
         "bitrate": 3,
         "perplexity": 2**1.5,
         "code_usage": 0.25,

@@ -1,16 +1,13 @@
-"""Scores of converted voices: whether the words survive, and whose voice it is. Audio is mono at 16 kHz."""
+"""Scores of converted voices: whether the words survive, and real audio to compare with. Audio is mono at 16 kHz."""
 
 import contextlib
 import copy
 import math
 import re
-from collections.abc import Mapping, Sequence
 
 import jiwer
 import numpy as np
-import scipy
 import torch
-import torchaudio
 
 from common.audio import pad_or_trim
 from common.data import Item
@@ -18,7 +15,7 @@ from common.errors import UserError, as_user_error, listing, require
 from common.metrics import Scores
 
 SCORING_RATE = 16000
-MAX_REFERENCE_FILES = 40  # the most files of one speaker that a classifier is fitted on
+MAX_REFERENCE_FILES = 40  # the most files of one speaker that stand for their voice
 
 
 def without_loops(transcript: str) -> str:
@@ -107,40 +104,8 @@ class CharacterErrorRate:
         return {"cer_pooled": jiwer.cer(self.references, self.hypotheses)} if self.references else {}
 
 
-def mel_cepstra(audio: np.ndarray) -> np.ndarray:
-    """MFCCs 1 to 19 of the louder 60% of the frames, (frames, 19). MFCC 0, the level, is left out."""
-    peak = float(np.abs(audio).max(initial=0))
-    wave = torch.from_numpy(pad_or_trim(audio, max(len(audio), 1024))) / (peak + 1e-9)
-    mel = torchaudio.transforms.MelSpectrogram(SCORING_RATE, 512, hop_length=160, n_mels=40)(wave).numpy().T
-    decibels = 10 * np.log10(np.maximum(mel, 1e-8 * mel.max() + 1e-20))
-    cepstra = scipy.fft.dct(decibels.astype(np.float64), norm="ortho")
-    level = cepstra[:, 0]
-    return cepstra[level >= np.percentile(level, 40), 1:20]
-
-
-class GmmSpeakerClassifier:
-    """Identifies the speaker of a clip, with one Gaussian mixture over the MFCCs of each speaker's real audio."""
-
-    def __init__(self, recordings: Mapping[str, Sequence[np.ndarray]]) -> None:
-        from sklearn.mixture import GaussianMixture
-
-        self.mixtures = {}
-        for name, clips in recordings.items():
-            frames = np.concatenate([mel_cepstra(clip) for clip in clips])
-            components = int(np.clip(len(frames) // 100, 1, 16))
-            self.mixtures[name] = GaussianMixture(components, covariance_type="diag", random_state=0).fit(frames)
-
-    def likeness(self, audio: np.ndarray, name: str) -> float:
-        """The mean log-likelihood of a frame under this speaker's mixture."""
-        return float(self.mixtures[name].score(mel_cepstra(audio)))
-
-    def __call__(self, audio: np.ndarray) -> str:
-        frames = mel_cepstra(audio)
-        return max(self.mixtures, key=lambda name: self.mixtures[name].score(frames))
-
-
 def reference_audio(items: list[Item], speakers: list[str], first_halves: bool) -> dict[str, list[np.ndarray]]:
-    """Real clips of each speaker, to fit classifiers on. `first_halves` leaves the second halves for testing."""
+    """Real clips of each speaker, to compare voices with. `first_halves` leaves the second halves for testing."""
     clips: dict[str, list[np.ndarray]] = {name: [] for name in speakers}
     for item in items:
         if item.group in clips and len(clips[item.group]) < MAX_REFERENCE_FILES:
@@ -148,5 +113,5 @@ def reference_audio(items: list[Item], speakers: list[str], first_halves: bool) 
                 audio = item.parts["audio"].open().to(SCORING_RATE, 1).read()[0]
                 clips[item.group].append(audio[: (len(audio) + 1) // 2] if first_halves else audio)
     missing = [name for name in speakers if not clips[name]]
-    require(not missing, f"the speaker classifier has no audio of {listing(missing)}: give some as --judge_dataset")
+    require(not missing, f"there is no real audio of {listing(missing)}: give some as --judge_dataset")
     return clips

@@ -9,7 +9,7 @@ from common.metrics import Scores
 
 EPSILON = np.finfo(np.float64).eps
 # The worst values of the bounded scores whose formulas are kind to silence.
-_WORST = {"ssnr": -10.0, "csig": 1.0, "cbak": 1.0, "covl": 1.0, "heard_as_target": 0.0, "voicing": 0.0, "buzz": 1.0}
+_WORST = {"ssnr": -10.0, "csig": 1.0, "cbak": 1.0, "covl": 1.0, "voicing": 0.0, "buzz": 1.0}
 
 
 def worst_if_silent(scores: Scores, reference: Sound, estimate: Sound) -> Scores:

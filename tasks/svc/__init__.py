@@ -1,14 +1,40 @@
-"""Singing voice conversion: resynthesising a vocal in another singer's voice.
+"""Singing voice conversion: resynthesising a vocal in another singer's voice. The names here serve train_svc.py.
 
-inference.py   the `VoiceConverter` contract, and converting a vocal of any length
-gate.py        silencing the rests of a vocal, for --gate
-cover.py       separating a song's vocal, and mixing its conversion back in, for --separator
 features.py    extracting F0, loudness and content features, for training and inference alike
-dataset.py     cutting recordings into phrases, and caching their features
-strangers.py   content features of a phrase as another singer might have sung it
-losses.py      parts of the losses
-base_model.py  starting from a model of many voices, and making one
-training.py    loading a model's encoder, storing the singers in it, and validating it
-buzz.py        the periodicity that conversion adds to unvoiced sounds
-scoring.py     pitch accuracy, speaker similarity and intelligibility, and the test that score.py runs
+augment.py     content features of a phrase as another singer might have sung it
+data.py        cutting recordings into phrases, and caching their features
+training.py    starting from a base model, and storing the singers in a model
+base_model.py  the program that makes a base model
+inference.py   the `VoiceConverter` contract, and converting a vocal of any length
+cover.py       separating a song's vocal, gating it, and mixing its conversion back in
+scoring.py     validation, and the test that score.py runs
 """
+
+from models.features import ContentEncoder
+from tasks.svc.data import FeatureCache, load_data
+from tasks.svc.inference import AnalysedVocal, VoiceConverter
+from tasks.svc.scoring import convert_to_voices, perturbed_mel_distance, reconstruction_scores, report_samples
+from tasks.svc.training import (
+    base_model_for,
+    began_from_base,
+    check_restored_singers,
+    load_initial_weights,
+    store_singers,
+)
+
+__all__ = [
+    "AnalysedVocal",
+    "ContentEncoder",
+    "FeatureCache",
+    "VoiceConverter",
+    "base_model_for",
+    "began_from_base",
+    "check_restored_singers",
+    "convert_to_voices",
+    "load_data",
+    "load_initial_weights",
+    "perturbed_mel_distance",
+    "reconstruction_scores",
+    "report_samples",
+    "store_singers",
+]

@@ -10,33 +10,63 @@ from pathlib import Path
 
 import numpy as np
 import scipy
+from accelerate import Accelerator
 
-from common import data
-from common.data import Arrays, Clip, Entry, Item, cached
+from common import checkpoint, data
+from common.args import TrainArgs
+from common.audio import Sound
+from common.data import Arrays, Clip, Entry, Item
+from common.errors import require
 from models.analysis import analyse
-from models.singer import SingerConfig
-from models.voices import VoiceConfig
+from models.features import ContentEncoder
+from models.voices import HOP, VoiceConfig
+from tasks.svc.augment import perturbed_content
 from tasks.svc.features import (
-    FeatureExtractors,
     Tracks,
     extract_content,
-    extract_f0_and_loudness,
+    extract_tracks,
+    frame_phases,
     frame_rms,
+    load_encoder,
     normalising_gain,
-    with_gain,
+    require_same_encoder,
 )
-from tasks.svc.strangers import stranger_content
 
-HOP = 512  # samples between the loudness frames by which recordings are cut into phrases
 MAX_PHRASE_SECONDS = 10.0  # a longer recording is cut into phrases of at most this length
 MIN_PHRASE_SECONDS = 4.0  # a cut within continuous singing leaves at least this much on each side
 MARGIN_SECONDS = 0.3  # silence that is kept before and after a phrase
 SILENCE_SHARE = 0.01  # a frame is silent below this fraction of the RMS of the recording's loudest frame (-40 dB)
-MIN_GAP_SECONDS = 0.07  # between a singer's stored frames; closer ones can be chained back into phrases by likeness
 
 VERSION = 1  # part of the cache's key: raise it when the extraction of features changes
-TRACKS = ("f0", "voicing", "loudness")
 _MAX_CONTENT = 6e4  # content features are clipped to this, just inside the range of float16
+_COPY_POINTS = 128  # points in the envelopes from which perturbed copies are made, if the model reads none
+
+
+def load_data(args: TrainArgs, accelerator: Accelerator) -> tuple[data.Data, ContentEncoder, VoiceConfig]:
+    """The phrases, the speech encoder, and the model's config with the singers and the encoder filled in."""
+    config = args.model
+    known = config.singers if args.init_from else ()
+    # The model sings only as its training singers, so no singer is held out whole.
+    load = partial(
+        data.load, args, "speech", config.sample_rate, new_groups=False, cut=split_on_silence, known_speakers=known
+    )
+    if args.dry_run:
+        load()  # prints the singers and exits, before the encoder is fetched
+
+    folder = Path(config.content_model).expanduser()
+    name = str(folder.resolve()) if folder.is_dir() else config.content_model  # so that the model loads from anywhere
+    encoder = load_encoder(config, name, accelerator.device, bf16=accelerator.mixed_precision == "bf16")
+    if args.init_from:
+        stored = checkpoint.read_config(args.init_from)["settings"]
+        layer = stored["content_layer"]
+        require(layer == config.content_layer, f"{args.init_from} has learned from --content_layer {layer}")
+        require_same_encoder(encoder, replace(config, content_model=stored["content_model"]))
+    if hasattr(config, "content_digest"):
+        config = replace(config, content_digest=encoder.digest)
+
+    phrases = load()
+    singers = data.speaker_names(phrases, known, "singers")
+    return phrases, encoder, replace(config, singers=singers, content_model=name, content_width=encoder.width)
 
 
 def split_on_silence(item: Item) -> list[Item]:
@@ -84,100 +114,94 @@ def read_normalised(clip: Clip, start: int = 0, samples: int | None = None) -> n
 
 
 @dataclass
-class CachedFeatures:
-    """One phrase's features, which are read from the cache as they are needed."""
+class Phrase:
+    """One phrase's audio and features, which are read from the cache as they are needed."""
 
+    clip: Clip
     entry: Entry
-    views: int  # number of versions of the content features: the original, each perturbed speed and each stranger
+    copies: int  # number of versions of the content features: the original, one for each speed, and the strangers
+    has_spectra: bool
 
     @cached_property
     def tracks(self) -> Tracks:
-        """F0, voicing and loudness, each (N,)."""
-        return {name: self.entry.read(name) for name in TRACKS}
+        return {name: self.entry.read(name) for name in ("f0", "voicing", "loudness")}
 
-    def content(self, view: int, frames: slice = slice(None)) -> np.ndarray:
-        """Content features (N, width) in float16. View 0 is as recorded, then come other speeds, then strangers."""
-        return self.entry.read("content", (int(view), frames))
+    @property
+    def frames(self) -> int:
+        return len(self.tracks["f0"])
 
-    def spectra(self, frames: slice = slice(None)) -> np.ndarray:
-        """The spectral envelope and its aperiodicity, (2, N, points) in float16."""
-        return self.entry.read("spectra", (slice(None), frames))
+    def content(self, copy: int, span: slice = slice(None)) -> np.ndarray:
+        """Content features (N, width) in float16. Copy 0 is as recorded."""
+        return self.entry.read("content", (int(copy), span))
+
+    def spectra(self, span: slice = slice(None)) -> np.ndarray:
+        """The spectral envelope and its aperiodicity, (2, N, points)."""
+        return self.entry.read("spectra", (slice(None), span)).astype(np.float32)
+
+    def crop(self, first: int, frames: int, rng: np.random.Generator) -> data.Example:
+        """The waveform and the features of `frames` frames from `first` on, with a random copy of the content."""
+        length = min(frames, self.frames - first)
+        span = slice(first, first + length)
+        index = np.arange(frames).clip(max=length - 1)  # the padding repeats the last frame
+        mask = (np.arange(frames) < length).astype(np.float32)
+        f0 = self.tracks["f0"][span][index]
+        example = {
+            "wave": read_normalised(self.clip, first * HOP, frames * HOP),
+            "content": self.content(int(rng.integers(self.copies)), span)[index],
+            "f0": f0,
+            "voicing": self.tracks["voicing"][span][index] * mask,
+            "loudness": self.tracks["loudness"][span][index] * mask,
+            "phase": frame_phases(f0, rng.random(), HOP / self.clip.rate).astype(np.float32),
+            "mask": mask,
+        }
+        if self.has_spectra:
+            example["envelope"], example["aperiodicity"] = self.spectra(span)[:, index]
+        return example
 
 
-def feature_key(item: Item) -> tuple:
-    return item.parts["audio"].key
-
-
-def cache_features(
-    items: list[Item],
-    extractors: FeatureExtractors,
-    config: VoiceConfig,
-    hop: int,
-    speeds: tuple[float, ...],
-    strangers: int = 0,
-) -> dict[tuple, CachedFeatures]:
-    """Each phrase's features by its `feature_key`, with content as recorded, at all `speeds` and by `strangers`.
+class FeatureCache:
+    """Each item's `Phrase`, with content as recorded, at all `speeds`, and as sung by so many `strangers`.
 
     A phrase is extracted once, and again only if its audio, the encoder or a setting changes.
     """
-    views = 1 + len(speeds) + strangers
-    points = SingerConfig.points if strangers else 0  # of the spectra, from which strangers are synthesised too
-    if isinstance(config, SingerConfig):
-        points = config.points
 
-    # An encoder in a local folder can change under the same name. For a Hub id, this list is empty.
-    encoder_files = [(path.name, path.stat().st_mtime_ns) for path in sorted(Path(config.content_model).glob("*"))]
-    settings = [VERSION, config.sample_rate, hop, config.content_model, encoder_files, config.content_layer, speeds]
-    if points:
-        settings += [points, strangers, extractors.content.digest, str(extractors.content.dtype)]
-    inputs = {feature_key(item): item.parts["audio"] for item in items}
-    extract = partial(_extract, extractors=extractors, hop=hop, speeds=speeds, strangers=strangers, points=points)
-    entries = cached("Analysing", settings, list(inputs.items()), extract, parallel=False)
-    return {key: CachedFeatures(entry, views) for key, entry in zip(inputs, entries, strict=True)}
+    def __init__(
+        self,
+        items: list[Item],
+        encoder: ContentEncoder,
+        config: VoiceConfig,
+        strangers: int,
+        speeds: tuple[float, ...] = (),
+    ) -> None:
+        points = config.envelope_points or (_COPY_POINTS if strangers else 0)
+        # An encoder in a local folder can change under the same name. For a Hub id, this list is empty.
+        files = [(path.name, path.stat().st_mtime_ns) for path in sorted(Path(config.content_model).glob("*"))]
+        encoder_key = [config.content_model, files, config.content_layer, encoder.digest, str(encoder.dtype)]
+        cache_key = [VERSION, config.sample_rate, encoder_key, speeds, strangers, points]
+        clips = {clip.key: clip for clip in data.clips(items)}
+        extract = partial(_extract, encoder=encoder, speeds=speeds, strangers=strangers, points=points)
+        entries = data.cached("Analysing", cache_key, list(clips.items()), extract, parallel=False)
+        self.phrases = {
+            key: Phrase(clip, entry, copies=1 + len(speeds) + strangers, has_spectra=points > 0)
+            for (key, clip), entry in zip(clips.items(), entries, strict=True)
+        }
+
+    def __getitem__(self, item: Item) -> Phrase:
+        return self.phrases[item.parts["audio"].key]
 
 
 def _extract(
-    clip: Clip, extractors: FeatureExtractors, hop: int, speeds: tuple[float, ...], strangers: int, points: int
+    clip: Clip, encoder: ContentEncoder, speeds: tuple[float, ...], strangers: int, points: int
 ) -> tuple[Arrays, dict]:
-    """Extracts one phrase's features, as the arrays that `CachedFeatures` reads. With 0 `points` it has no spectra."""
-    normalised = with_gain(clip.sound(), normalising_gain(clip.std, clip.peak))
-    tracks = extract_f0_and_loudness(normalised, hop, extractors)
-    arrays = dict(tracks)
+    """The arrays that a `Phrase` reads. With 0 `points` it has no spectra."""
     wave = read_normalised(clip)
-    views = [extract_content(wave, clip.rate, hop, extractors, speed) for speed in (1, *speeds)]
+    arrays = extract_tracks(Sound.of(wave, clip.rate), HOP)
+    copies = [extract_content(wave, clip.rate, HOP, encoder, speed) for speed in (1, *speeds)]
     if points:
-        spectra = np.stack(analyse(wave, tracks["f0"], tracks["voicing"], clip.rate, hop, points))
+        spectra = np.stack(analyse(wave, arrays["f0"], arrays["voicing"], clip.rate, HOP, points))
         arrays["spectra"] = spectra.astype(np.float16)
         rng = np.random.default_rng([*clip.digest.encode(), clip.offset])  # a phrase always gets the same strangers
-        views += [stranger_content(tracks, spectra, clip.rate, hop, extractors, rng) for _ in range(strangers)]
-    arrays["content"] = np.stack(views).clip(-_MAX_CONTENT, _MAX_CONTENT).astype(np.float16)  # (views, N, width)
+        for _ in range(strangers):
+            copies.append(perturbed_content(arrays["voicing"], spectra, clip.rate, HOP, encoder, rng))
+    arrays["content"] = np.stack(copies).clip(-_MAX_CONTENT, _MAX_CONTENT).astype(np.float16)  # (copies, N, width)
     return {name: np.ascontiguousarray(array) for name, array in arrays.items()}, {}
-
-
-def sample_content_frames(phrases: list[CachedFeatures], count: int, min_gap: int = 1) -> np.ndarray:
-    """Picks unperturbed content frames (count, width), evenly spaced through the phrases, as a kNN-VC matching set.
-
-    They lie at least `min_gap` frames apart. If too few do, the rest are means of two that sound alike.
-    """
-    lengths = np.array([len(phrase.tracks["f0"]) for phrase in phrases])
-    ends = np.cumsum(lengths)
-    starts = ends - lengths
-    picks = np.clip(ends[-1] // min_gap, 1, count)
-    positions = np.arange(picks) * ends[-1] // picks  # frame numbers, with the phrases laid end to end
-    phrase_indices = np.searchsorted(ends, positions, side="right")
-
-    picked = []
-    for index in np.unique(phrase_indices):
-        frame_indices = positions[phrase_indices == index] - starts[index]
-        picked.append(phrases[index].content(0)[frame_indices])
-    frames = np.concatenate(picked)
-    return frames if picks == count else _fill_with_means(frames.astype(np.float32), count).astype(frames.dtype)
-
-
-def _fill_with_means(frames: np.ndarray, count: int) -> np.ndarray:
-    """Extends frames (N, width) to `count`: each one itself, then its mean with its nearest neighbour, and so on."""
-    standardised = (frames - frames.mean(0)) / (frames.std(0) + 1e-6)
-    directions = standardised / (np.linalg.norm(standardised, axis=1, keepdims=True) + 1e-6)
-    neighbours = np.argsort(-directions @ directions.T, kind="stable")  # (N, N), nearest first
-    rank, index = np.divmod(np.arange(count), len(frames))
-    return (frames[index] + frames[neighbours[index, rank % len(frames)]]) / 2

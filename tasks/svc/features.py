@@ -4,59 +4,30 @@ Features have a frame every `hop` samples, and the first is centred on sample 0.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, resample, windows
 from common.errors import as_user_error, require
-from common.launch import has_bf16
 from models import features
-from models.singer import SingerConfig
 from models.voices import VoiceConfig
-from tasks.inference import device_of
 
-if TYPE_CHECKING:
-    from tasks.svc.inference import VoiceConverter
-
-FEATURE_RATE = 16000  # sample rate in Hz that the F0 tracker and the content encoder read
 TARGET_RMS = 0.1  # RMS to which a recording is normalised, both as a model's input and as its target
 Tracks = dict[str, np.ndarray]  # "f0" in Hz, "voicing" from 0 to 1 and "loudness" as RMS, each (N,)
-PitchTracker = Callable[[Blocks, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
-@dataclass
-class FeatureExtractors:
-    """The pretrained F0 tracker and content encoder. Both take mono audio, and the frames' times in seconds."""
+def load_encoder(config: VoiceConfig, name: str, device: torch.device, bf16: bool) -> features.ContentEncoder:
+    """Loads the speech encoder `name`, a Hub id or a folder, up to the layer that the model reads."""
+    with as_user_error(f"the content model {name} could not be loaded: check --content_model"):
+        return features.ContentEncoder(name, config.content_layer, device, bf16 and config.allows_bf16_content)
 
-    pitch: PitchTracker  # gives F0 and voicing confidence, each (N,)
-    content: features.ContentEncoder  # gives content features (N, width)
 
-    @classmethod
-    def load(cls, name: str, layer: int, device: torch.device, bf16: bool = False) -> "FeatureExtractors":
-        """Loads the F0 tracker, and the speech encoder `name` (a Hub id or a folder) up to `layer`."""
-        with as_user_error(f"the content model {name} could not be loaded: check --content_model"):
-            return cls(features.pitch, features.ContentEncoder(name, layer, device, bf16))
-
-    @classmethod
-    def of(cls, model: "VoiceConverter", name: str | None = None) -> "FeatureExtractors":
-        """Loads the extractors that the model was trained with. `name` is its encoder's new place, if it has moved."""
-        config = model.config
-        device = device_of(model)
-        bf16 = isinstance(config, SingerConfig) and has_bf16(device)  # the other models have only heard fp32
-        extractors = cls.load(name or config.content_model, config.content_layer, device, bf16)
-        extractors.require_same_encoder(config)
-        return extractors
-
-    def require_same_encoder(self, config: VoiceConfig) -> None:
-        """Refuses an encoder that a model has not learned from. Only a `Singer` records more of it than its width."""
-        is_same = self.content.width == config.content_width
-        if isinstance(config, SingerConfig):
-            is_same = self.content.digest == config.content_digest
-        require(is_same, f"--content_model must be like {config.content_model}, with the same weights")
+def require_same_encoder(encoder: features.ContentEncoder, config: VoiceConfig) -> None:
+    """Refuses an encoder that a model has not learned from. Not every model records more of it than its width."""
+    digest = getattr(config, "content_digest", encoder.digest)
+    is_same = encoder.width == config.content_width and encoder.digest == digest
+    require(is_same, f"--content_model must be like {config.content_model}, with the same weights")
 
 
 def normalising_gain(std: float, peak: float) -> float:
@@ -66,14 +37,11 @@ def normalising_gain(std: float, peak: float) -> float:
     return min(rms_gain, peak_gain)
 
 
-def with_gain(sound: Sound, gain: float, offset: float = 0) -> Sound:
-    """A mono sound with the DC `offset` subtracted and `gain` then applied."""
-
-    def blocks() -> Blocks:
-        for block in sound.blocks():
-            yield (block - np.float32(offset)) * np.float32(gain)
-
-    return Sound(sound.rate, 1, blocks)
+def normalise(mono: Sound) -> tuple[Sound, float]:
+    """A recording without its DC offset and at the models' level, and the gain that brought it there."""
+    gain = normalising_gain(mono.stats.level, mono.stats.peak)
+    offset = np.float32(mono.stats.mean.item())
+    return Sound(mono.rate, 1, lambda: ((block - offset) * np.float32(gain) for block in mono.blocks())), gain
 
 
 def frame_rms(blocks: Blocks, hop: int) -> np.ndarray:
@@ -92,22 +60,17 @@ def frame_rms(blocks: Blocks, hop: int) -> np.ndarray:
     return np.sqrt(centred[::4])
 
 
-def extract_f0_and_loudness(sound: Sound, hop: int, extractors: FeatureExtractors) -> Tracks:
-    """Tracks F0, voicing and loudness through a whole mono recording, to which `normalising_gain` has been applied."""
-    return track_f0_and_loudness(sound, hop, extractors.pitch)
-
-
-def track_f0_and_loudness(sound: Sound, hop: int, pitch: PitchTracker) -> Tracks:
-    """As `extract_f0_and_loudness`, for callers that have loaded no content encoder."""
+def extract_tracks(sound: Sound, hop: int) -> Tracks:
+    """Tracks F0, voicing and loudness through a whole mono recording that is normalised."""
     loudness = frame_rms(sound.blocks(), hop)
     times = np.arange(len(loudness)) * hop / sound.rate
-    blocks = (block[0] for block in sound.to(FEATURE_RATE, 1).blocks())
-    f0, voicing = pitch(blocks, times)
+    blocks = (block[0] for block in sound.to(features.RATE, 1).blocks())
+    f0, voicing = features.pitch(blocks, times)
     return {"f0": f0.astype(np.float32), "voicing": voicing.astype(np.float32), "loudness": loudness.astype(np.float32)}
 
 
 def extract_content(
-    audio: np.ndarray, rate: int, hop: int, extractors: FeatureExtractors, speed: float = 1.0
+    audio: np.ndarray, rate: int, hop: int, encoder: features.ContentEncoder, speed: float = 1.0
 ) -> np.ndarray:
     """Encodes normalised audio (T,) to content features (N, width).
 
@@ -116,8 +79,8 @@ def extract_content(
     """
     frames = math.ceil(len(audio) / hop)
     times = np.arange(frames) * hop / rate / speed
-    resampled = resample(audio, rate * speed, FEATURE_RATE)
-    return extractors.content(resampled / TARGET_RMS, times)  # the encoder gets about unit RMS
+    resampled = resample(audio, rate * speed, features.RATE)
+    return encoder(resampled / TARGET_RMS, times)  # the encoder gets about unit RMS
 
 
 def frame_phases(f0: np.ndarray, start: float, frame_seconds: float) -> np.ndarray:

@@ -3,8 +3,8 @@
 import itertools
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Protocol, cast, runtime_checkable
+from functools import cache, lru_cache
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -13,24 +13,24 @@ from tqdm import tqdm
 
 from common.audio import Blocks, Sound
 from common.errors import require
+from common.launch import has_bf16
 from models.analysis import analyse
-from models.singer import SingerConfig
+from models.features import ContentEncoder
 from models.voices import Frames, VoiceConfig, Voices
 from tasks.chunks import overlap_add
 from tasks.contract import AudioModel
 from tasks.inference import Job, VoiceOptions, device_of, speaker_index
-from tasks.svc.cover import cover_job, load_vocal_separator
+from tasks.svc.cover import cover_job, gated, load_vocal_separator
 from tasks.svc.features import (
-    FeatureExtractors,
     extract_content,
-    extract_f0_and_loudness,
+    extract_tracks,
     frame_phases,
     frame_rms,
+    load_encoder,
     median_f0,
-    normalising_gain,
-    with_gain,
+    normalise,
+    require_same_encoder,
 )
-from tasks.svc.gate import gated
 
 MAX_SEMITONES = 36  # largest --transpose, up or down
 OVERLAP_FRAMES = 128  # frames by which consecutive chunks overlap, which gives each chunk context
@@ -97,6 +97,20 @@ class Options(VoiceOptions):
         return ["separate"] if self.separator else []
 
 
+def whole_octaves(from_hertz: float, to_hertz: float) -> int:
+    """The multiple of 12 semitones that is nearest to this interval."""
+    return 12 * round(math.log2(to_hertz / from_hertz))
+
+
+@lru_cache(maxsize=1)  # programs make a job for each singer or transposition
+def encoder_of(model: Any, new_name: str | None = None) -> ContentEncoder:
+    """Loads the speech encoder that a model was trained with. `new_name` is its place, if it has moved."""
+    device = device_of(model)
+    encoder = load_encoder(model.config, new_name or model.config.content_model, device, has_bf16(device))
+    require_same_encoder(encoder, model.config)
+    return encoder
+
+
 class AnalysedVocal:
     """A source vocal, ready to be converted to any of a model's singers.
 
@@ -104,20 +118,18 @@ class AnalysedVocal:
     are extracted chunk by chunk during conversion.
     """
 
-    def __init__(self, model: VoiceConverter, extractors: FeatureExtractors, sound: Sound) -> None:
+    def __init__(self, model: VoiceConverter, encoder: ContentEncoder, sound: Sound) -> None:
         mono = sound.to(model.config.sample_rate, 1)
         require(mono.stats.samples, "it is shorter than one sample at the model's rate")
         self.model = model
-        self.extractors = extractors
-        self.gain = normalising_gain(mono.stats.level, mono.stats.peak)  # divided out of the result again
-        self.sound = with_gain(mono, self.gain, mono.stats.mean.item())  # mono and normalised, at the model's rate
-        self.tracks = extract_f0_and_loudness(self.sound, model.hop, extractors)
+        self.encoder = encoder
+        self.source = mono
+        self.sound, self.gain = normalise(mono)  # the gain is divided out of the result again
+        self.tracks = extract_tracks(self.sound, model.hop)
 
     def octaves_to(self, singer: int) -> int:
         """The transposition in semitones, a multiple of 12, that brings the median F0 nearest to the singer's."""
-        singer_f0 = self.model.voices.median_f0[singer].item()
-        octaves = math.log2(singer_f0 / median_f0(self.tracks))
-        return 12 * round(octaves)
+        return whole_octaves(median_f0(self.tracks), self.model.voices.median_f0[singer].item())
 
     def convert(
         self,
@@ -156,7 +168,7 @@ class AnalysedVocal:
                 span = slice(start, start + num_frames)
 
                 frames = self._chunk_features(audio, span, singer, blend_weight)
-                f0 = _predict_f0(model, frames) if auto_f0 else self.tracks["f0"][span]
+                f0 = cast(PredictsPitch, model).own_f0(frames)[0].cpu().numpy() if auto_f0 else self.tracks["f0"][span]
                 output_f0, output_phase = pitch.advance(span, f0)
                 frames["f0"] = self._as_batch(output_f0)
                 frames["phase"] = self._as_batch(output_phase)
@@ -179,13 +191,13 @@ class AnalysedVocal:
     def _chunk_features(self, audio: np.ndarray, span: slice, singer: int, blend_weight: float) -> Frames:
         """The model's input for the chunk `audio` (T,) at the frames `span`, with the source's F0 and no phase yet."""
         hop = self.model.hop
-        content = extract_content(audio, self.sound.rate, hop, self.extractors)  # (N, width)
+        content = extract_content(audio, self.sound.rate, hop, self.encoder)  # (N, width)
         frames = {name: self._as_batch(track[span]) for name, track in self.tracks.items()}
         frames["content"] = self.model.voices.blend(self._as_batch(content), singer, blend_weight)
         frames["noise"] = self._as_batch(noise_at(span.start, len(content), hop))
-        if isinstance(config := self.model.config, SingerConfig):
+        if points := self.model.config.envelope_points:
             f0, voicing = self.tracks["f0"][span], self.tracks["voicing"][span]
-            envelope, _ = analyse(audio, f0, voicing, self.sound.rate, hop, config.points)
+            envelope, _ = analyse(audio, f0, voicing, self.sound.rate, hop, points)
             frames["envelope"] = self._as_batch(envelope.numpy())
         frames["singer"] = torch.tensor([singer], device=device_of(self.model))
         return frames
@@ -216,11 +228,6 @@ class _OutputPitch:
         self.filled_frames = span.stop
         self.phase[span] = frame_phases(self.f0[span], self.phase[span.start], self.frame_seconds)
         return self.f0[span].copy(), self.phase[span].astype(np.float32)
-
-
-def _predict_f0(model: VoiceConverter, frames: Frames) -> np.ndarray:
-    """The F0 (N,) in Hz that a model predicts for a batch of one. `make_job` refuses --auto_f0 for one that cannot."""
-    return cast(PredictsPitch, model).own_f0(frames)[0].cpu().numpy()
 
 
 def noise_at(first: int, frames: int, hop: int) -> np.ndarray:
@@ -271,46 +278,9 @@ def parse_conversion_flags(text: str, blend: float | None) -> float | None:
     return semitones
 
 
-@lru_cache(maxsize=1)
-def cached_extractors(model: VoiceConverter, content_model: str | None) -> FeatureExtractors:
-    """Loads a model's feature extractors only once, for programs that make a job for each singer or transposition."""
-    return FeatureExtractors.of(model, content_model)
-
-
 def require_singers(model: VoiceConverter) -> None:
     """Refuses a base model, which cannot sing."""
     require(model.config.singers, "a base model holds no voice: train_svc.py --dataset SINGERS teaches it one")
-
-
-class _OctaveChooser:
-    """Chooses the whole octaves that bring a median F0 nearest to the singer's.
-
-    The median is that of all the vocals that it has surveyed, or without any, that of each vocal by itself.
-    """
-
-    def __init__(self, singer_f0: float, quiet: bool) -> None:
-        self.singer_f0 = singer_f0
-        self.quiet = quiet
-        self.surveyed_f0: list[np.ndarray] = []  # the F0 of each vocal's voiced frames
-
-    def survey(self, vocal: AnalysedVocal) -> None:
-        voiced_f0 = vocal.tracks["f0"][vocal.tracks["voicing"] >= 0.5]
-        if len(voiced_f0):
-            self.surveyed_f0.append(voiced_f0)
-
-    def semitones_for(self, vocal: AnalysedVocal) -> int:
-        return self._shared_semitones if self.surveyed_f0 else self._choose(median_f0(vocal.tracks))
-
-    @cached_property
-    def _shared_semitones(self) -> int:
-        return self._choose(float(np.median(np.concatenate(self.surveyed_f0))))
-
-    def _choose(self, source_f0: float) -> int:
-        shift = 12 * round(math.log2(self.singer_f0 / source_f0))
-        if not self.quiet:
-            pitches = f"Median pitch {source_f0:.0f} Hz, and {self.singer_f0:.0f} Hz in the singer"
-            tqdm.write(f"{pitches}: transposing by {shift:+}.")
-        return shift
 
 
 def _check_cover_flags(semitones: float | None, args: Options) -> None:
@@ -343,21 +313,34 @@ def make_job(model: VoiceConverter, args: Options) -> Job:
     if args.separator:
         _check_cover_flags(semitones, args)
         separate_vocal = load_vocal_separator(args.separator, str(device_of(model)), args)
-    extractors = cached_extractors(model, args.content_model)  # type: ignore[arg-type]  # any nn.Module is hashable
-    octaves = _OctaveChooser(model.voices.median_f0[singer].item(), args.quiet)
+    encoder = encoder_of(model, args.content_model)
+    singer_f0 = model.voices.median_f0[singer].item()
+    surveyed_f0: list[np.ndarray] = []  # for auto_all: the F0 of each input's voiced frames
+
+    def choose_octaves(source_f0: float) -> int:
+        shift = whole_octaves(source_f0, singer_f0)
+        if not args.quiet:
+            tqdm.write(
+                f"Median pitch {source_f0:.0f} Hz, and {singer_f0:.0f} Hz in the singer: transposing by {shift:+}."
+            )
+        return shift
+
+    @cache
+    def shared_octaves() -> int:
+        return choose_octaves(float(np.median(np.concatenate(surveyed_f0))))
 
     def convert(sound: Sound) -> Sound:
-        vocal = AnalysedVocal(model, extractors, sound)
-        shift = octaves.semitones_for(vocal) if semitones is None else semitones
+        vocal = AnalysedVocal(model, encoder, sound)
+        shift = semitones
+        if shift is None:
+            shift = shared_octaves() if surveyed_f0 else choose_octaves(median_f0(vocal.tracks))
         return vocal.convert(singer, shift, args.blend, args.auto_f0, parts=False, **options)
+
+    def survey(sound: Sound) -> None:
+        tracks = AnalysedVocal(model, encoder, gated(sound, args.gate)).tracks
+        if (is_voiced := tracks["voicing"] >= 0.5).any():
+            surveyed_f0.append(tracks["f0"][is_voiced])
 
     if separate_vocal:
         return cover_job(separate_vocal, convert, args.gate, args.keep_parts)
-
-    def gate(sound: Sound) -> Sound:
-        return gated(sound, args.gate) if args.gate else sound
-
-    def survey(sound: Sound) -> None:
-        octaves.survey(AnalysedVocal(model, extractors, gate(sound)))
-
-    return Job(lambda sound: convert(gate(sound)), survey=survey if decides_once else None)
+    return Job(lambda sound: convert(gated(sound, args.gate)), survey=survey if decides_once else None)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
+import scipy
 import torch
 import torchaudio
 
@@ -14,8 +15,11 @@ from common.audio import Sound, pad_or_trim
 from common.data import Item, find
 from common.errors import listing, require, warn
 from common.metrics import Scores, mean_scores
+from common.run import MAX_SAMPLE_VOICES
 from common.run.report import new_axes
-from models import features
+from models.features import RATE, ContentEncoder
+from models.voices import HOP
+from tasks.inference import device_of
 from tasks.scoring.conversion import (
     ConversionOptions,
     load_similarity,
@@ -25,30 +29,29 @@ from tasks.scoring.conversion import (
     shared_voices,
 )
 from tasks.scoring.neural import QualityEstimators
-from tasks.scoring.streams import spooled, stacked
+from tasks.scoring.streams import frames, spooled, stacked
 from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test, networks_among, scoring_device
-from tasks.scoring.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
+from tasks.scoring.voice import CharacterErrorRate, reference_audio
 from tasks.scoring.waveform import worst_if_silent
-from tasks.svc.buzz import buzz
-from tasks.svc.features import (
-    FEATURE_RATE,
-    FeatureExtractors,
-    Tracks,
-    median_f0,
-    normalising_gain,
-    track_f0_and_loudness,
-    with_gain,
+from tasks.svc.data import Phrase, read_normalised
+from tasks.svc.features import Tracks, extract_tracks, frame_phases, median_f0, normalise
+from tasks.svc.inference import (
+    AnalysedVocal,
+    VoiceConverter,
+    encoder_of,
+    match_loudness,
+    noise_at,
+    parse_conversion_flags,
+    require_singers,
 )
-from tasks.svc.inference import AnalysedVocal, VoiceConverter, parse_conversion_flags, require_singers
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _MEL_HOP = 256
 _MEL_BANDS = 80
-_FOLDER_RATE = 44100  # a folder's pitch is tracked at the rate and hop that both presets use
-_FOLDER_HOP = 512
-_CLASSIFIED_SECONDS = 3  # the speaker classifier votes on pieces of about this length
+_TRACKING_RATE = 44100  # at which buzz, and the pitch of a folder's files, are measured
+_BUZZ_FRAME = 1536
+_BUZZ_FFT = 4096  # over twice the frame, so that the autocorrelation does not wrap around
+_HIGH_BAND_HZ = 4000
+_PITCH_LAGS = slice(44, 600)  # the periods, in samples, of an F0 from 1,000 Hz down to 74 Hz
 
 
 @dataclass(kw_only=True)
@@ -77,17 +80,10 @@ def pitch_scores(source: Tracks, converted: Tracks, semitones: float = 0) -> Sco
 
 def mel_decibels(sound: Sound) -> np.ndarray:
     """The mel spectrogram up to 8 kHz in dB, (80, frames)."""
-    audio = sound.to(FEATURE_RATE, 1).read()[0]
+    audio = sound.to(RATE, 1).read()[0]
     wave = torch.from_numpy(pad_or_trim(audio, max(len(audio), 1)))
-    mel = torchaudio.transforms.MelSpectrogram(
-        FEATURE_RATE,
-        1024,
-        hop_length=_MEL_HOP,
-        n_mels=_MEL_BANDS,
-        norm="slaney",
-        mel_scale="slaney",
-        pad_mode="constant",
-    )
+    settings = {"n_mels": _MEL_BANDS, "norm": "slaney", "mel_scale": "slaney", "pad_mode": "constant"}
+    mel = torchaudio.transforms.MelSpectrogram(RATE, 1024, hop_length=_MEL_HOP, **settings)
     return 10 * np.log10(mel(wave).numpy() + 1e-12)
 
 
@@ -96,21 +92,107 @@ def mel_distance(source: Sound, converted: Sound) -> float:
     source_mel = mel_decibels(source)
     converted_mel = mel_decibels(converted)
     floor = source_mel.max() - 60
-    frames = min(source_mel.shape[1], converted_mel.shape[1])
-    difference = np.maximum(source_mel[:, :frames], floor) - np.maximum(converted_mel[:, :frames], floor)
+    length = min(source_mel.shape[1], converted_mel.shape[1])
+    difference = np.maximum(source_mel[:, :length], floor) - np.maximum(converted_mel[:, :length], floor)
     return float(np.abs(difference).mean())
 
 
-def validation_figures(
-    sounds: dict[str, Sound], tracks: dict[str, Tracks], frame_seconds: float
-) -> dict[str, "Figure"]:
+def unvoiced_periodicity(source: Sound, converted: Sound) -> tuple[float, float]:
+    """How periodic the source and its conversion are above 4 kHz, from 0 to 1, in the source's unvoiced frames.
+
+    A frame is unvoiced if most of the source's power lies above 4 kHz. Its periodicity is the peak of that band's
+    normalised autocorrelation. Frames are weighted by the source's amplitude in the band. Without any, both are NaN.
+    """
+    source = source.to(_TRACKING_RATE, 1)
+    pair = stacked([source, converted.to(_TRACKING_RATE, 1)], source.stats.samples)
+    in_high_band = scipy.fft.rfftfreq(_BUZZ_FFT, 1 / _TRACKING_RATE) > _HIGH_BAND_HZ
+    weighted_sums = np.zeros(2)
+    total_weight = 0.0
+    for batch in frames(pair, _BUZZ_FRAME, HOP):
+        power = np.abs(scipy.fft.rfft(batch.astype(np.float64), _BUZZ_FFT)) ** 2  # (2, frames, bins)
+        high_power = power * in_high_band
+        is_unvoiced = high_power[0].sum(1) > power[0].sum(1) / 2
+        autocorrelation = scipy.fft.irfft(high_power[:, is_unvoiced])  # (2, unvoiced frames, lags)
+        band_energy = autocorrelation[..., 0]
+        periodicity = autocorrelation[..., _PITCH_LAGS].max(-1) / (band_energy + 1e-20)
+        weights = np.sqrt(band_energy[0])
+        weighted_sums += periodicity @ weights
+        total_weight += weights.sum()
+    if not total_weight:
+        return math.nan, math.nan
+    source_periodicity, converted_periodicity = weighted_sums / total_weight
+    return float(source_periodicity), float(converted_periodicity)
+
+
+def buzz(source: Sound, converted: Sound) -> float:
+    """The periodicity that conversion added to the unvoiced frames. It is 0 for a perfect copy."""
+    before, after = unvoiced_periodicity(source, converted)
+    return after - before
+
+
+def _track_pitch(mono: Sound, hop: int) -> Tracks:
+    """Tracks F0 as conversion does, at a normalised level, but with no need for a network."""
+    normalised, _ = normalise(mono)
+    return extract_tracks(normalised, hop)
+
+
+def reconstruction_scores(vocal: AnalysedVocal, singer: int) -> Scores:
+    """The mel distance and the pitch errors of a vocal that is converted to its own singer's voice."""
+    output = Sound.of(vocal.convert(singer).read(), vocal.source.rate)
+    output_tracks = _track_pitch(output, vocal.model.hop)
+    return {"mel_distance": mel_distance(vocal.source, output)} | pitch_scores(vocal.tracks, output_tracks)
+
+
+@torch.no_grad()
+def perturbed_mel_distance(model: VoiceConverter, phrase: Phrase, singer: int) -> float:
+    """The mel distance of a phrase from its resynthesis out of the last of its perturbed copies."""
+    rate = phrase.clip.rate
+    arrays = phrase.tracks | {
+        "content": phrase.content(phrase.copies - 1),
+        "envelope": phrase.spectra()[0],
+        "phase": frame_phases(phrase.tracks["f0"], 0, model.hop / rate),
+        "noise": noise_at(0, phrase.frames, model.hop),
+    }
+    device = device_of(model)
+    batch = {name: torch.tensor(array, dtype=torch.float32, device=device)[None] for name, array in arrays.items()}
+    batch["singer"] = torch.tensor([singer], device=device)
+    batch["content"] = model.voices.blend(batch["content"], singer, model.config.blend)
+    output = match_loudness(model.infer(batch)[0, :1].float().cpu().numpy(), phrase.tracks["loudness"], model.hop)
+    return mel_distance(Sound.of(read_normalised(phrase.clip), rate), Sound.of(output, rate))
+
+
+def convert_to_voices(model: VoiceConverter, encoder: ContentEncoder, source: Sound) -> dict[str, Sound]:
+    """The vocal in each of the model's voices, as with --transpose auto, for the report."""
+    vocal = AnalysedVocal(model, encoder, source)
+    conversions = {}
+    for index, singer in enumerate(model.config.singers[:MAX_SAMPLE_VOICES]):
+        semitones = vocal.octaves_to(index)
+        name = f"converted to {singer}, {semitones:+} semitones" if semitones else f"converted to {singer}"
+        conversions[name] = Sound.of(vocal.convert(index, semitones).read(), model.config.sample_rate)
+    return conversions
+
+
+def report_samples(model: VoiceConverter, encoder: ContentEncoder, item: Item) -> tuple[dict[str, Sound], dict]:
+    """One phrase's conversions and the parts of its resynthesis, for the report, and figures of that resynthesis."""
+    vocal = AnalysedVocal(model, encoder, item.parts["audio"].sound())
+    source = vocal.source
+    waves = vocal.convert(model.config.singers.index(item.group), parts=True).read()
+    output, harmonic, noise = (Sound.of(wave, source.rate) for wave in waves)
+    samples = {f"source, sung by {item.group}": source} | convert_to_voices(model, encoder, source)
+    samples |= {"harmonic part of the resynthesis": harmonic, "noise part of the resynthesis": noise}
+    sounds = {"source": source, "output": output, "harmonic": harmonic, "noise": noise}
+    tracks = {"source": vocal.tracks, "output": _track_pitch(output, model.hop)}
+    return samples, _figures(sounds, tracks, model.hop / source.rate)
+
+
+def _figures(sounds: dict[str, Sound], tracks: dict[str, Tracks], frame_seconds: float) -> dict[str, Any]:
     """A figure of each sound's mel spectrogram, and one of all F0 curves."""
     figures = {}
     mels = {name: mel_decibels(sound) for name, sound in sounds.items()}
     peak = max(mel.max() for mel in mels.values())
     for name, mel in mels.items():
         axes = new_axes()
-        extent = (0, mel.shape[1] * _MEL_HOP / FEATURE_RATE, 0, _MEL_BANDS)
+        extent = (0, mel.shape[1] * _MEL_HOP / RATE, 0, _MEL_BANDS)
         axes.imshow(mel, origin="lower", aspect="auto", extent=extent, cmap="magma", vmin=peak - 70, vmax=peak)
         axes.set(xlabel="seconds", ylabel="mel band")
         figures[f"mel/{name}"] = axes.figure
@@ -123,13 +205,6 @@ def validation_figures(
     axes.legend(fontsize=7)
     figures["pitch"] = axes.figure
     return figures
-
-
-def _track_pitch(mono: Sound, hop: int) -> Tracks:
-    """Tracks F0 as conversion does, at a normalised level, but with no need for a network."""
-    gain = normalising_gain(mono.stats.level, mono.stats.peak)
-    normalised = with_gain(mono, gain, mono.stats.mean.item())
-    return track_f0_and_loudness(normalised, hop, features.pitch)
 
 
 @dataclass
@@ -148,25 +223,23 @@ class _SingingScorer:
 
     def __init__(self, items: list[Item], singers: list[str], args: Options) -> None:
         self.args = args
-        self.singers = singers
         self.targets = [args.speaker] if args.speaker else singers
         self.semitones = parse_conversion_flags(args.transpose, args.blend)  # None for --transpose auto
         device = scoring_device(args.device)
         self.quality = QualityEstimators(args.metrics, device)
 
-        references = reference_audio(items, sorted({item.group for item in items}), first_halves=True)
         if args.judge_dataset:
-            reference_items = find(args.judge_dataset, "speech", args, "train")
-            references |= reference_audio(reference_items, singers, first_halves=False)
+            real_items = find(args.judge_dataset, "speech", args, "train")
+            references = reference_audio(real_items, self.targets, first_halves=False)
+        else:
+            present = {item.group for item in items}
+            references = reference_audio(items, [name for name in self.targets if name in present], first_halves=True)
         if missing := [name for name in self.targets if name not in references]:
-            warn(f"likeness to {listing(missing)} is not scored: give their real audio as --judge_dataset")
-        self.classifier = GmmSpeakerClassifier(references)
-        self.similarity = load_similarity({name: references.get(name, []) for name in self.targets}, device)
+            warn(f"similarity to {listing(missing)} is not scored: give their real audio as --judge_dataset")
+        self.similarity = load_similarity(references, device)
 
-    def convert(
-        self, model: VoiceConverter, extractors: FeatureExtractors, item: Item, sounds: Sounds
-    ) -> list[_Conversion]:
-        vocal = AnalysedVocal(model, extractors, sounds["audio"])
+    def convert(self, model: VoiceConverter, encoder: ContentEncoder, item: Item, sounds: Sounds) -> list[_Conversion]:
+        vocal = AnalysedVocal(model, encoder, sounds["audio"])
         conversions = []
         for singer in self.targets:
             index = model.config.singers.index(singer)
@@ -181,14 +254,14 @@ class _SingingScorer:
         return conversions
 
     def open(self, folder: OutputFolder, item: Item, sounds: Sounds) -> list[_Conversion]:
-        source = sounds["audio"].to(_FOLDER_RATE, 1)
-        require(source.stats.samples, f"it is shorter than one sample at {_FOLDER_RATE} Hz")
-        source_tracks = _track_pitch(source, _FOLDER_HOP)
+        source = sounds["audio"].to(_TRACKING_RATE, 1)
+        require(source.stats.samples, f"it is shorter than one sample at {_TRACKING_RATE} Hz")
+        source_tracks = _track_pitch(source, HOP)
         conversions = []
         for singer in self.targets:
             output = open_conversion(folder, item, source, singer, is_only_target=len(self.targets) == 1)
-            sound = stacked([output.to(_FOLDER_RATE, 1)], source.stats.samples)
-            tracks = _track_pitch(sound, _FOLDER_HOP)
+            sound = stacked([output.to(_TRACKING_RATE, 1)], source.stats.samples)
+            tracks = _track_pitch(sound, HOP)
             measured = 12 * math.log2(median_f0(tracks) / median_f0(source_tracks))
             semitones = self.semitones
             if semitones is None:  # the tool chose some whole octaves, and only its output tells how many
@@ -197,20 +270,6 @@ class _SingingScorer:
                 semitones = 0  # left at its own pitch, as a checkpoint's reconstruction is
             conversions.append(_Conversion(singer, sound, semitones, source_tracks, tracks))
         return conversions
-
-    def _classifier_scores(self, audio: np.ndarray, target: str, source_singer: str) -> Scores:
-        if target not in self.classifier.mixtures:
-            return {}
-        if not self.args.judge_dataset or source_singer not in self.singers:
-            audio = audio[len(audio) // 2 :]  # the classifier was fitted on the source's first half
-        candidates = sorted({*self.singers, source_singer} & set(self.classifier.mixtures))
-        pieces = np.array_split(audio, max(len(audio) // (_CLASSIFIED_SECONDS * SCORING_RATE), 1))
-        votes = [max(candidates, key=partial(self.classifier.likeness, piece)) for piece in pieces]
-        return {
-            "heard_as_target": votes.count(target) / len(votes),
-            "likeness_target": self.classifier.likeness(audio, target),
-            "likeness_source": self.classifier.likeness(audio, source_singer),
-        }
 
     def score(self, cer: CharacterErrorRate, item: Item, sounds: Sounds, conversions: list[_Conversion]) -> Scores:
         """The mean over the target singers. A reconstruction in the source's own voice has no identity scores."""
@@ -221,7 +280,6 @@ class _SingingScorer:
             row["buzz"] = buzz(sounds["audio"], conversion.sound)
             if conversion.singer != item.group:
                 converted = read_for_scoring(conversion.sound)
-                row |= self._classifier_scores(converted, conversion.singer, item.group)
                 row |= self.similarity(source, converted, conversion.singer)
                 row |= cer.score(source, converted)
             elif conversion.semitones == 0:
@@ -235,11 +293,7 @@ class _SingingScorer:
     def score_unconverted(self, item: Item, sounds: Sounds, unconverted: Sound) -> Scores:
         """The baseline: the source, offered as each of the other singers."""
         source = read_for_scoring(unconverted)
-        rows = []
-        for singer in self.targets:
-            if singer != item.group:
-                row = self._classifier_scores(source, singer, item.group)
-                rows.append(row | self.similarity(source, source, singer))
+        rows = [self.similarity(source, source, singer) for singer in self.targets if singer != item.group]
         return mean_scores(rows) | {"buzz": buzz(unconverted, unconverted)} | self.quality(unconverted)
 
 
@@ -269,7 +323,7 @@ def make_test(systems: Sequence[VoiceConverter | OutputFolder], args: Options) -
         if isinstance(system, OutputFolder):
             output = partial(singing.open, system)
         else:
-            output = partial(singing.convert, system, FeatureExtractors.of(system, args.content_model))
+            output = partial(singing.convert, system, encoder_of(system, args.content_model))
         scorers.append(Scorer(output, partial(singing.score, cer), cer.pooled))
     unconverted = Scorer(lambda item, sounds: sounds["audio"], singing.score_unconverted)
     return Test(items, scorers, {"unconverted source": unconverted})

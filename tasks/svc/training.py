@@ -1,138 +1,114 @@
-"""What train_svc.py does with a model outside its loop: loading its encoder, storing singers, and validating."""
+"""What a singing model holds before its first step: the weights of a base model, and facts about each singer."""
 
-from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
-from torch import Tensor
 
 from common import checkpoint
-from common.audio import Sound
+from common.args import TrainArgs
 from common.data import Item
-from common.errors import require
-from common.metrics import Scores
-from common.run import MAX_SAMPLE_VOICES
-from models.singer import Singer, SingerConfig, log_level
-from models.voices import VoiceConfig
-from tasks.inference import device_of
-from tasks.svc.data import MIN_GAP_SECONDS, CachedFeatures, feature_key, read_normalised, sample_content_frames
-from tasks.svc.features import FeatureExtractors, Tracks, frame_phases, median_f0
-from tasks.svc.inference import AnalysedVocal, VoiceConverter, match_loudness, noise_at
-from tasks.svc.losses import audibility
-from tasks.svc.scoring import mel_distance
+from common.errors import print_in_main_process, require
+from common.run import Run
+from tasks.svc.data import FeatureCache, Phrase
+from tasks.svc.features import median_f0
+
+# The settings that give a base model's weights their shape and meaning.
+BASE_SETTINGS = ("sample_rate", "content_digest", "content_layer", "width", "depth", "bottleneck", "points")
+MIN_GAP_SECONDS = 0.07  # between a singer's stored frames; closer ones can be chained back into phrases by likeness
 
 
-def load_extractors(
-    config: VoiceConfig, init_from: str | None, accelerator: Accelerator
-) -> tuple[FeatureExtractors, VoiceConfig]:
-    """Loads the F0 tracker and the content encoder, and returns them with a config that describes the encoder."""
-    encoder = config.content_model
-    if Path(encoder).expanduser().is_dir():  # stored as an absolute path, so that the model loads from any folder
-        encoder = str(Path(encoder).expanduser().resolve())
-    if init_from:
-        stored = checkpoint.read_config(init_from)["settings"]
-        layer = stored["content_layer"]
-        require(layer == config.content_layer, f"{init_from} has learned from --content_layer {layer}")
-
-    bf16 = isinstance(config, SingerConfig) and accelerator.mixed_precision == "bf16"
-    extractors = FeatureExtractors.load(encoder, config.content_layer, accelerator.device, bf16)
-    if init_from:
-        extractors.require_same_encoder(replace(config, content_model=stored["content_model"]))
-    if isinstance(config, SingerConfig):
-        config = replace(config, content_digest=extractors.content.digest)
-    return extractors, replace(config, content_model=encoder, content_width=extractors.content.width)
+def base_model_for(args: TrainArgs) -> str | None:
+    """The network's `base_model`, if it names one, the run is new, and the settings fit it."""
+    name = getattr(args.network, "base_model", None)
+    if not name or args.resumes:
+        return None
+    base = checkpoint.read_config(name)["settings"]
+    different = [setting for setting in BASE_SETTINGS if getattr(args.model, setting) != base[setting]]
+    if not different:
+        return name
+    if {"content_layer", "content_digest"} <= set(different):  # the digest depends on the layer too
+        different.remove("content_digest")
+    flags = ", ".join(f"--{setting}" for setting in different).replace("content_digest", "content_model")
+    print_in_main_process(f"Training from scratch, since the base model {name} has another {flags}.")
+    return None
 
 
-def require_same_content(extracted: Tensor, stored: Tensor) -> None:
-    """Refuses to resume a run if frames of its training audio now have other content features than those it stored.
+def load_initial_weights(model: Any, name: str) -> None:
+    """Loads a model's shared weights, and those singers that it knows. A base model knows none."""
+    if checkpoint.read_config(name)["settings"]["singers"]:
+        print_in_main_process(checkpoint.transfer(model, name, "singers", model.singer_axes()))
+        return
+    shared = {key: tensor for key, tensor in checkpoint.read_weights(name).items() if key not in model.singer_axes()}
+    # The singers, and any layers that a subclass adds, keep their initial values.
+    checkpoint.load_weights(model, model.state_dict() | shared, f"the base model {name} (--from_scratch leaves it out)")
+    print_in_main_process(
+        f"Starting from the base model {name}, at --base_rate times the learning rate. --from_scratch would not."
+    )
 
-    Both are (singers, frames, width). The stored frames may be in any order.
-    """
-    pairs = zip(extracted, stored, strict=True)
-    distances = [torch.cdist(frames.float(), kept.float()).amin(1) for frames, kept in pairs]  # to the nearest
-    difference = torch.cat(distances).norm()
-    is_same = difference <= 0.1 * extracted.float().norm()  # another processor or precision changes them by 2% at most
-    require(is_same, "--content_model is not the encoder that this run began with: restore it, or start a new run")
+
+def began_from_base(run: Run) -> bool:
+    """Whether the run's first weights were those of a model without singers."""
+    return run.history.init_settings.get("singers") == []
 
 
-def store_singers(model: VoiceConverter, items: list[Item], cached: dict[tuple, CachedFeatures]) -> None:
+def _phrases_by_singer(model: Any, items: list[Item], features: FeatureCache) -> dict[int, list[Phrase]]:
+    phrases: dict[int, list[Phrase]] = {}
+    for item in items:
+        phrases.setdefault(model.config.singers.index(item.group), []).append(features[item])
+    return phrases
+
+
+def store_singers(model: Any, items: list[Item], features: FeatureCache) -> None:
     """Stores each singer's median F0, for --transpose auto, and a sample of their content frames, for --blend."""
     min_gap = round(MIN_GAP_SECONDS * model.config.sample_rate / model.hop)
-    for singer in {item.group for item in items}:
-        phrases = [cached[feature_key(item)] for item in items if item.group == singer]
+    for singer, phrases in _phrases_by_singer(model, items, features).items():
         tracks = {name: np.concatenate([phrase.tracks[name] for phrase in phrases]) for name in ("f0", "voicing")}
-        content = torch.from_numpy(sample_content_frames(phrases, model.config.kept_frames, min_gap))
-        model.voices.remember(model.config.singers.index(singer), content, median_f0(tracks))
-        if isinstance(model, Singer):
-            model.timbres[model.config.singers.index(singer)] = _mean_envelope(phrases)
+        content = _matching_set(phrases, model.config.kept_frames, min_gap)
+        model.voices.remember(singer, torch.from_numpy(content), median_f0(tracks))
+        if hasattr(model, "fit_timbre"):
+            envelopes = (torch.tensor(phrase.spectra()[0]) for phrase in phrases)
+            loudnesses = (torch.tensor(phrase.tracks["loudness"]) for phrase in phrases)
+            model.fit_timbre(singer, zip(envelopes, loudnesses, strict=True))
 
 
-def _mean_envelope(phrases: list[CachedFeatures]) -> Tensor:
-    """The mean envelope (P,) relative to the frame's level, with the frames weighted as in the loss."""
-    sums = []
-    total_weight = 1e-6
-    for phrase in phrases:
-        loudness = torch.tensor(phrase.tracks["loudness"])
-        weights = audibility(loudness)
-        sums.append(weights @ (torch.tensor(phrase.spectra()[0]).float() - log_level(loudness)))
-        total_weight += weights.sum().item()
-    return torch.stack(sums).sum(0) / total_weight
+def check_restored_singers(run: Run, features: FeatureCache) -> None:
+    """Refuses to resume with another encoder. If the audio has been corrected since, the singers are stored again."""
+    if run.audio_changed:
+        store_singers(run.model, run.data.train, features)
+    if run.audio_changed or hasattr(run.model.config, "content_digest"):  # `Run` has compared a digest already
+        return
+    for singer, phrases in _phrases_by_singer(run.model, run.data.train, features).items():
+        first_frame = torch.tensor(phrases[0].content(0, slice(1))).float()  # every matching set has it somewhere
+        distance = (run.model.voices.kept[singer].cpu() - first_frame).norm(dim=1).min()
+        is_same = distance <= 0.1 * first_frame.norm()  # another processor or precision changes it by 2% at most
+        require(is_same, "--content_model is not the encoder that this run began with: restore it, or start a new run")
 
 
-@torch.no_grad()
-def stranger_distance(model: VoiceConverter, cached: dict[tuple, CachedFeatures], item: Item) -> Scores:
-    """The mel distance of a phrase from its resynthesis out of a stranger's content features.
+def _matching_set(phrases: list[Phrase], count: int, min_gap: int) -> np.ndarray:
+    """Picks unperturbed content frames (count, width), evenly spaced through the phrases, as a kNN-VC matching set.
 
-    From its own features a model could rebuild the voice by copying, which is of no use in conversion.
+    They lie at least `min_gap` frames apart. If too few do, the rest are means of two that sound alike.
     """
-    clip = item.parts["audio"]
-    features = cached[feature_key(item)]
-    singer = model.config.singers.index(item.group)
-    f0 = features.tracks["f0"]
-    arrays = features.tracks | {
-        "content": features.content(features.views - 1),
-        "envelope": features.spectra()[0],
-        "phase": frame_phases(f0, 0, model.hop / clip.rate),
-        "noise": noise_at(0, len(f0), model.hop),
-    }
-    device = device_of(model)
-    frames = {name: torch.tensor(array, dtype=torch.float32, device=device)[None] for name, array in arrays.items()}
-    frames["singer"] = torch.tensor([singer], device=device)
-    frames["content"] = model.voices.blend(frames["content"], singer, model.config.blend)
-    output = model.infer(frames)[0, :1].float().cpu().numpy()
-    output = match_loudness(output, features.tracks["loudness"], model.hop)
-    return {"stranger_distance": mel_distance(Sound.of(read_normalised(clip), clip.rate), Sound.of(output, clip.rate))}
+    lengths = np.array([phrase.frames for phrase in phrases])
+    ends = np.cumsum(lengths)
+    starts = ends - lengths
+    picks = np.clip(ends[-1] // min_gap, 1, count)
+    positions = np.arange(picks) * ends[-1] // picks  # frame numbers, with the phrases laid end to end
+    phrase_indices = np.searchsorted(ends, positions, side="right")
+
+    picked = []
+    for index in np.unique(phrase_indices):
+        frame_indices = positions[phrase_indices == index] - starts[index]
+        picked.append(phrases[index].content(0)[frame_indices])
+    frames = np.concatenate(picked)
+    return frames if picks == count else _fill_with_means(frames.astype(np.float32), count).astype(frames.dtype)
 
 
-def resynthesise(
-    model: VoiceConverter, extractors: FeatureExtractors, item: Item
-) -> tuple[dict[str, Sound], dict[str, Tracks]]:
-    """Converts a phrase to its own singer's voice, as infer.py would.
-
-    Returns the source, the output and its two parts, and the F0 tracks of the source and the output.
-    """
-    rate = model.config.sample_rate
-    source = Sound.of(item.parts["audio"].read(), rate)
-    vocal = AnalysedVocal(model, extractors, source)
-    output, harmonic, noise = vocal.convert(model.config.singers.index(item.group), parts=True).read()
-    sounds = {
-        "source": source,
-        "output": Sound.of(output, rate),
-        "harmonic": Sound.of(harmonic, rate),
-        "noise": Sound.of(noise, rate),
-    }
-    tracks = {"source": vocal.tracks, "output": AnalysedVocal(model, extractors, sounds["output"]).tracks}
-    return sounds, tracks
-
-
-def convert_to_voices(model: VoiceConverter, extractors: FeatureExtractors, source: Sound) -> dict[str, Sound]:
-    """The vocal in each of the model's voices, as with --transpose auto, for the report."""
-    vocal = AnalysedVocal(model, extractors, source)
-    conversions = {}
-    for index, singer in enumerate(model.config.singers[:MAX_SAMPLE_VOICES]):
-        semitones = vocal.octaves_to(index)
-        name = f"converted to {singer}, {semitones:+} semitones" if semitones else f"converted to {singer}"
-        conversions[name] = Sound.of(vocal.convert(index, semitones).read(), model.config.sample_rate)
-    return conversions
+def _fill_with_means(frames: np.ndarray, count: int) -> np.ndarray:
+    """Extends frames (N, width) to `count`: each one itself, then its mean with its nearest neighbour, and so on."""
+    standardised = (frames - frames.mean(0)) / (frames.std(0) + 1e-6)
+    directions = standardised / (np.linalg.norm(standardised, axis=1, keepdims=True) + 1e-6)
+    neighbours = np.argsort(-directions @ directions.T, kind="stable")  # (N, N), nearest first
+    rank, index = np.divmod(np.arange(count), len(frames))
+    return (frames[index] + frames[neighbours[index, rank % len(frames)]]) / 2

@@ -1,8 +1,23 @@
-"""Speech units: encoding speech as discrete units, and decoding them in a chosen voice.
+"""Speech units: encoding speech as discrete units, and decoding them in any voice. The names here serve train_vqvae.py.
 
-inference.py      the `UnitModel` contract, and encoding, decoding and converting a recording of any length
-dataset.py        the cache of analysed frames on which `small` trains
-scoring.py        speaker identity and intelligibility after conversion, and the test that score.py runs
-unit_scoring.py   the units' bitrate and codebook usage, and score.py's --abx test
-abx.py            the ABX error across speakers
+data.py        crops of waveforms and of analysed frames
+inference.py   the `UnitModel` contract, and encoding, decoding and converting a recording of any length
+scoring.py     validation, and the test that score.py runs
+abx.py         the ABX error across speakers
 """
+
+from tasks.vqvae.data import FrameCache, read_wave, store_mean_pitches
+from tasks.vqvae.inference import UnitModel, unit_statistics
+from tasks.vqvae.scoring import bigram_baseline, convert_to_voices, perplexity, report_samples
+
+__all__ = [
+    "FrameCache",
+    "UnitModel",
+    "bigram_baseline",
+    "convert_to_voices",
+    "perplexity",
+    "read_wave",
+    "report_samples",
+    "store_mean_pitches",
+    "unit_statistics",
+]

@@ -3,27 +3,24 @@
 import copy
 import math
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import numpy as np
-import scipy
 import torch
 from torch import Tensor
 
 from common.audio import BLOCK, SILENCE_RMS, Blocks, Sound, pad_or_trim, windows
 from common.errors import UserError, require
-from models.vqvae import VQVAE
 from tasks.chunks import overlap_add
 from tasks.contract import AudioModel, Config
-from tasks.inference import Job, VoiceOptions, device_of, speaker_index
+from tasks.inference import Job, VoiceOptions, device_of, integrated_loudness, scaled, speaker_index
 
-DEFAULT_LOUDNESS = -23.0  # loudness in LUFS of speech decoded from a file of units, which has no source to match
+# Loudness in LUFS of speech decoded from a file of units, which has no source to match. Stored files give this level.
+DEFAULT_LOUDNESS = -22.87
 CONTEXT_UNITS = 60  # units by which consecutive chunks overlap, which gives each chunk context
-_SILENCE_LUFS = -200  # a source no louder than this is digital silence, and is decoded as silence
 _UNITS_PER_BLOCK = 100  # ids that are expanded to samples at once, which bounds the memory of decoding
 _BYTES_PER_SAMPLE = 4  # decoded speech is stored as float32
 
@@ -37,7 +34,11 @@ class UnitConfig(Config, Protocol):
 
 
 class UnitModel(AudioModel, Protocol):
-    """What speech units ask of a network."""
+    """What speech units ask of a network.
+
+    It may also have `code_vectors(ids)`, by which --abx compares units, and may set `ignores_silence`. Then its
+    `input_gain` gets the level without the pauses as `std`, and its chunks begin at fixed places.
+    """
 
     @property
     def config(self) -> UnitConfig: ...
@@ -68,16 +69,6 @@ class UnitModel(AudioModel, Protocol):
         """For --init_from only: the name of each tensor that holds one slice per speaker, and the axis."""
 
 
-@runtime_checkable
-class IgnoresSilence(Protocol):
-    """Marks a `UnitModel` whose units must not depend on how much silence a recording has.
-
-    Its `input_gain` gets the level without the pauses as `std`, and its chunks begin at fixed places.
-    """
-
-    ignores_silence: bool
-
-
 CONTRACT = UnitModel
 
 
@@ -96,7 +87,7 @@ def convert(model: UnitModel, sound: Sound, speaker: int) -> Sound:
     speech = sound.to(model.config.sample_rate, 1)
     require(speech.stats.samples, "it is shorter than one sample at the model's rate")
     units = encode(model, speech)
-    return decode(model, units, speaker, speech.stats.samples, integrated_lufs(speech))
+    return decode(model, units, speaker, speech.stats.samples, loudness(speech))
 
 
 @torch.no_grad()
@@ -111,10 +102,11 @@ def encode(model: UnitModel, sound: Sound) -> np.ndarray:
     takeover = math.ceil(overlap_units / 2)
     chunk_samples = chunk_units * unit_samples
     # Aligning to a whole chunk keeps the last one from moving back.
-    align = chunk_samples if _ignores_silence(model) else unit_samples
+    align = chunk_samples if getattr(model, "ignores_silence", False) else unit_samples
     pieces: list[np.ndarray] = []
     for chunk, context in windows(normalised, chunk_samples, step_units * unit_samples, align):
-        ids = model.encode(_to_whole_units(model, chunk))[0].cpu().numpy()
+        whole_units = np.pad(chunk, ((0, 0), (0, -chunk.shape[1] % unit_samples)))
+        ids = model.encode(torch.tensor(whole_units, device=device_of(model)))[0].cpu().numpy()
         ids = ids[context // unit_samples :]
         if pieces:
             unused_units = overlap_units - takeover
@@ -126,15 +118,24 @@ def encode(model: UnitModel, sound: Sound) -> np.ndarray:
     return np.concatenate(pieces).astype(np.int64)
 
 
-def _ignores_silence(model: UnitModel) -> bool:
-    return isinstance(model, IgnoresSilence) and model.ignores_silence
+def unit_statistics(model: UnitModel, sequences: list[np.ndarray], seconds: float | None = None) -> dict[str, float]:
+    """The bitrate, perplexity and codebook usage of unit sequences that last `seconds`, by default their own length."""
+    counts = np.bincount(np.concatenate(sequences))
+    units_per_second = counts.sum() / seconds if seconds else model.config.sample_rate / model.unit_samples
+    probabilities = counts[counts > 0] / counts.sum()
+    entropy_bits = float(-(probabilities * np.log2(probabilities)).sum())
+    return {
+        "bitrate": float(units_per_second * entropy_bits),
+        "perplexity": 2**entropy_bits,
+        "code_usage": len(probabilities) / model.codes,
+    }
 
 
 def _normalised(model: UnitModel, speech: Sound) -> Blocks:
     """Mono speech without its DC offset, at the level that the model expects."""
     stats = speech.stats
     peak = max(stats.peak, SILENCE_RMS)
-    if not _ignores_silence(model):
+    if not getattr(model, "ignores_silence", False):
         gain = np.float32(model.input_gain(max(stats.level, SILENCE_RMS), peak))
         return ((block - stats.mean) * gain for block in speech.blocks())
     offset, level = active_mean_and_level(speech)
@@ -159,22 +160,20 @@ def decode(
         file.write(block.tobytes())
     file.truncate(total_bytes)
 
-    def blocks(gain: float = 1) -> Blocks:
+    def blocks() -> Blocks:
         for offset in range(0, total_bytes, block_bytes):
             file.seek(offset)
-            yield np.frombuffer(file.read(block_bytes), np.float32)[None] * gain
+            yield np.frombuffer(file.read(block_bytes), np.float32)[None]
 
-    gain = 0.0
-    if level > _SILENCE_LUFS:
-        decoded_lufs = integrated_lufs(Sound(rate, 1, blocks))
-        gain = 10 ** ((level - decoded_lufs) / 20)
-    return Sound(rate, 1, partial(blocks, gain))
+    decoded = Sound(rate, 1, blocks)
+    decoded_level = loudness(decoded)
+    return scaled(decoded, 10 ** ((level - decoded_level) / 20) if decoded_level > -math.inf else 0)
 
 
 def _decode_in_chunks(model: UnitModel, units: np.ndarray, speaker: int) -> Blocks:
     """Decodes unit ids (U,) to blocks of speech (1, T), at whatever level the model gives.
 
-    `process_in_chunks` cuts and cross-fades at the audio's sample rate, and needs an input as long as the output.
+    `overlap_add` cuts and cross-fades at the audio's sample rate, and needs an input as long as the output.
     So each id is repeated for all the samples of its unit, and a chunk's ids are read back from that signal.
     Float32 holds ids up to 2**24 exactly.
     """
@@ -185,42 +184,19 @@ def _decode_in_chunks(model: UnitModel, units: np.ndarray, speaker: int) -> Bloc
             ids = units[None, start : start + _UNITS_PER_BLOCK]
             yield np.repeat(ids, unit_samples, 1).astype(np.float32)
 
-    def decode_chunk(repeated: Tensor) -> Tensor:
-        ids = repeated[:, ::unit_samples].long()
-        return model.decode(ids, speaker)
-
-    return process_in_chunks(model, repeated_ids(), decode_chunk, fade=unit_samples // 4)
-
-
-def process_in_chunks(model: UnitModel, blocks: Blocks, process: Callable[[Tensor], Tensor], fade: int) -> Blocks:
-    """Applies `process` to overlapping chunks of a mono signal, and cross-fades the results over `fade` samples.
-
-    `process` maps (1, U * unit_samples) to the same shape, on the model's device.
-    """
-    unit_samples = model.unit_samples
-    chunk_units, overlap_units = _chunk_layout(model)
-
     @torch.no_grad()
-    def process_array(chunks: np.ndarray) -> np.ndarray:
-        output = process(_to_whole_units(model, chunks[0])).float().cpu().numpy()
-        return output[None, :, : chunks.shape[-1]]
+    def decode_chunk(repeated: np.ndarray) -> np.ndarray:
+        ids = torch.tensor(repeated[0, :, ::unit_samples], device=device_of(model)).long()
+        return model.decode(ids, speaker).float().cpu().numpy()[None]
 
-    return overlap_add(
-        blocks, process_array, chunk_units * unit_samples, overlap_units * unit_samples, fade=fade, align=unit_samples
-    )
+    chunk, overlap = (count * unit_samples for count in _chunk_layout(model))
+    return overlap_add(repeated_ids(), decode_chunk, chunk, overlap, fade=unit_samples // 4, align=unit_samples)
 
 
 def _chunk_layout(model: UnitModel) -> tuple[int, int]:
     """The length of a chunk, and of the overlap between consecutive chunks, both in units."""
     chunk_units = round(model.chunk_seconds * model.config.sample_rate / model.unit_samples)
     return chunk_units, min(CONTEXT_UNITS, chunk_units // 2)
-
-
-def _to_whole_units(model: UnitModel, chunk: np.ndarray) -> Tensor:
-    """Pads (1, T) with zeros to (1, U * unit_samples), as a tensor on the model's device."""
-    units = math.ceil(chunk.shape[-1] / model.unit_samples)
-    padded = pad_or_trim(chunk, units * model.unit_samples)
-    return torch.tensor(padded, device=device_of(model))
 
 
 def active_mean_and_level(sound: Sound) -> tuple[float, float]:
@@ -243,39 +219,16 @@ def active_mean_and_level(sound: Sound) -> tuple[float, float]:
     return offset, max(math.sqrt(powers[is_active].mean()), SILENCE_RMS)
 
 
-def integrated_lufs(sound: Sound) -> float:
-    """The integrated loudness of mono audio in LUFS, measured block by block.
-
-    It follows ITU-R BS.1770, except that only the relative gate applies, and not the absolute one. Models are
-    trained on levels that it has measured, so it cannot give way to the meter of --loudness.
-    """
-    sections = _k_weighting(sound.rate)
-    filter_state = np.zeros((len(sections), 2))
-    step_samples = sound.rate // 10
-    step_powers = []
-    for chunk, context in windows(sound.blocks(), step_samples, step_samples, 1):
-        weighted, filter_state = scipy.signal.sosfilt(sections, chunk[0, context:], zi=filter_state)
-        step_powers.append(np.square(weighted).mean())
-
-    # A gating block is four steps of 100 ms. The gate drops those that are over 10 dB below the mean.
-    steps_per_block = min(4, len(step_powers))
-    block_powers = np.convolve(step_powers, np.ones(steps_per_block), "valid") / steps_per_block
-    gated_powers = block_powers[block_powers >= block_powers.mean() / 10]
-    return -0.691 + 10 * math.log10(gated_powers.mean() + 1e-30)
-
-
-def _k_weighting(rate: int) -> np.ndarray:
-    """BS.1770's K-weighting filter for any sample rate, as second-order sections (3, 6)."""
-    # A high shelf of +4 dB, by the bilinear transform with its corner frequency pre-warped.
-    corner = math.tan(math.pi * 1681.97 / rate)
-    quality = 0.7072
-    numerator = [1.5849, 1.2587 * corner / quality, corner**2]
-    denominator = [1, corner / quality, corner**2]
-    shelf = np.concatenate(scipy.signal.bilinear(numerator, denominator, 0.5))
-
-    # A second-order high-pass with a Q of 0.5, which is a first-order one applied twice.
-    high_pass = scipy.signal.butter(1, 38.1, "high", fs=rate, output="sos")
-    return np.vstack([shelf, high_pass, high_pass])
+def loudness(speech: Sound) -> float:
+    """The integrated loudness in LUFS of mono audio, however short or quiet. It is minus infinity for silence."""
+    peak = speech.stats.peak
+    if not peak:
+        return -math.inf
+    shortest = math.ceil(0.4 * speech.rate)  # the meter's window
+    if speech.stats.samples < shortest:  # pad with silence, and make up for the power that this takes away
+        padded = Sound.of(pad_or_trim(speech.read(), shortest), speech.rate)
+        return loudness(padded) + 10 * math.log10(shortest / speech.stats.samples)
+    return integrated_loudness(scaled(speech, 1 / peak)) + 20 * math.log10(peak)  # the meter ignores quiet audio
 
 
 def read_units(path: Path, codes: int) -> np.ndarray:
@@ -293,11 +246,12 @@ def with_fold_frames(model: UnitModel, fold_frames: int | None) -> UnitModel:
     """The model, or for --fold_frames a copy that shares its weights and samples in folds of that length."""
     if fold_frames is None:
         return model
-    if not isinstance(model, VQVAE):
-        raise UserError("--fold_frames needs a paper model: no other decoder samples in folds")
+    require(
+        hasattr(model.config, "fold_frames"), "--fold_frames needs a paper model: no other decoder samples in folds"
+    )
     require(0 <= fold_frames <= 1000, f"--fold_frames must be between 0 and 1000, not {fold_frames}")
-    refolded = copy.copy(model)
-    refolded.config = replace(model.config, fold_frames=fold_frames)
+    refolded: Any = copy.copy(model)
+    refolded.config = replace(refolded.config, fold_frames=fold_frames)
     return refolded
 
 

@@ -1,4 +1,4 @@
-"""Scores of speech that is converted through units. unit_scoring.py scores the units themselves."""
+"""Scores of speech units and of the speech that is converted through them, for validation and for score.py."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,16 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from common.audio import Sound
-from common.data import Item, find
-from common.errors import listing, require, warn
-from common.metrics import Scores
+from common.data import Item, find, first_seconds, length
+from common.errors import listing, require
+from common.metrics import Scores, mean
+from common.run import MAX_SAMPLE_VOICES, SAMPLE_SECONDS
+from models.vqvae import CLASSES, mu_law
 from tasks.scoring.conversion import (
     ConversionOptions,
     load_similarity,
@@ -21,10 +26,11 @@ from tasks.scoring.conversion import (
 )
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test, networks_among, scoring_device
-from tasks.scoring.voice import SCORING_RATE, CharacterErrorRate, GmmSpeakerClassifier, reference_audio
+from tasks.scoring.voice import SCORING_RATE, CharacterErrorRate, reference_audio
 from tasks.scoring.waveform import worst_if_silent
-from tasks.vqvae.inference import UnitModel, convert, encode, with_fold_frames
-from tasks.vqvae.unit_scoring import abx_test, unit_statistics
+from tasks.vqvae.abx import abx_test
+from tasks.vqvae.data import read_wave
+from tasks.vqvae.inference import UnitModel, convert, encode, unit_statistics, with_fold_frames
 
 
 @dataclass(kw_only=True)
@@ -35,6 +41,44 @@ class Options(ConversionOptions):
     # paper preset: 10 ms frames in each fold that is sampled in parallel; 0 samples in one pass, slowly but without
     # jumps in pitch (default: the model's own setting)
     fold_frames: int | None = None
+
+
+def perplexity(ids: Tensor, codes: int) -> Tensor:
+    """The codebook perplexity of a batch of unit ids. It avoids `bincount`, which would synchronise a GPU."""
+    ids = ids.flatten()
+    counts = torch.zeros(codes, device=ids.device).index_add_(0, ids, torch.ones_like(ids).float())
+    return torch.special.entr(counts / len(ids)).sum().exp()
+
+
+def bigram_baseline(model: UnitModel, train: list[Item], valid: list[Item]) -> Scores:
+    """The cross-entropy of a bigram model of mu-law samples, for a network that is `teacher_forced` on such samples."""
+    if not hasattr(model, "teacher_forced"):
+        return {}
+
+    def bigrams(item: Item) -> Tensor:
+        samples = length(item) + -length(item) % model.unit_samples
+        wave = read_wave(model, item, 0, samples)[model.margin - 1 : -model.margin]
+        classes = mu_law(torch.from_numpy(wave))
+        return classes[:-1] * CLASSES + classes[1:]
+
+    counts = torch.full((CLASSES**2,), 0.1, dtype=torch.float64)  # additive smoothing
+    for item in first_seconds(train[:: len(train) // 500 + 1], 30):  # at most 500 files
+        counts += bigrams(item).bincount(minlength=CLASSES**2)
+    log_probabilities = F.normalize(counts.view(CLASSES, CLASSES), p=1).log().flatten()
+    return {"cross_entropy": mean(-log_probabilities[bigrams(item)].mean().item() for item in valid)}
+
+
+def convert_to_voices(model: UnitModel, speech: Sound) -> dict[str, Sound]:
+    """The speech in each of the model's voices, for the report."""
+    speakers = model.config.speakers[:MAX_SAMPLE_VOICES]
+    return {f"converted to {name}": convert(model, speech, index) for index, name in enumerate(speakers)}
+
+
+def report_samples(model: UnitModel, item: Item, seconds: float) -> dict[str, Sound]:
+    """At most the first `seconds` of an item, and their conversions."""
+    (start,) = first_seconds([item], min(seconds, SAMPLE_SECONDS))
+    source = start.parts["audio"].sound()
+    return {f"source, spoken by {item.group}": source} | convert_to_voices(model, source)
 
 
 class UnitSpeakerClassifier:
@@ -60,7 +104,6 @@ class _ConversionScorer:
         self.quality = QualityEstimators(args.metrics, device)
         reference_items = find(args.judge_dataset, "speech", args, "train") or items
         self.references = reference_audio(reference_items, speakers, first_halves=not args.judge_dataset)
-        self.classifier = GmmSpeakerClassifier(self.references)
         self.similarity = load_similarity(self.references, device)
 
     def target_of(self, item: Item) -> str:
@@ -71,10 +114,6 @@ class _ConversionScorer:
             return self.speakers[0]
         return self.speakers[(self.speakers.index(item.group) + 1) % len(self.speakers)]
 
-    def held_out(self, source: np.ndarray) -> np.ndarray:
-        """The part of a test file that no classifier was fitted on."""
-        return source if self.args.judge_dataset else source[len(source) // 2 :]
-
     def output(self, system: UnitModel | OutputFolder, item: Item, sounds: Sounds) -> Sound:
         target = self.target_of(item)
         if isinstance(system, OutputFolder):
@@ -83,24 +122,17 @@ class _ConversionScorer:
         return convert(system, sounds["audio"], system.config.speakers.index(target))
 
     def score(self, cer: CharacterErrorRate, item: Item, sounds: Sounds, output: Sound) -> Scores:
-        target = self.target_of(item)
         source = read_for_scoring(sounds["audio"])
         converted = read_for_scoring(output)
-        scores = {"heard_as_target": float(self.classifier(converted) == target)}
-        if item.group in self.speakers:
-            scores["judge_accuracy"] = float(self.classifier(self.held_out(source)) == item.group)
-        scores |= self.similarity(source, converted, target)
-        scores |= cer.score(source, converted)
+        scores = self.similarity(source, converted, self.target_of(item)) | cer.score(source, converted)
         return worst_if_silent(scores, sounds["audio"], output) | self.quality(output)
 
     def score_unconverted(self, item: Item, sounds: Sounds, unconverted: Sound) -> Scores:
         """The baseline: the source, offered as the target speaker."""
-        target = self.target_of(item)
         source = read_for_scoring(unconverted)
-        scores = {"heard_as_target": float(self.classifier(self.held_out(source)) == target)}
+        scores = self.similarity(source, source, self.target_of(item))
         if item.group in self.speakers:
             scores["speaker_from_units"] = 1 / len(self.speakers)  # chance
-        scores |= self.similarity(source, source, target)
         return scores | self.quality(unconverted)
 
 
@@ -121,12 +153,13 @@ def _network_scorer(model: UnitModel, conversion: _ConversionScorer, cer: Charac
         durations.append(len(source) / SCORING_RATE)
         scores = conversion.score(cer, item, sounds, output)
         if item.group in conversion.speakers:
-            identified = unit_classifier(units_of(conversion.held_out(source)))
+            held_out = source if conversion.args.judge_dataset else source[len(source) // 2 :]  # not a reference
+            identified = unit_classifier(units_of(held_out))
             scores["speaker_from_units"] = float(identified == item.group)
         return scores
 
     def pooled() -> Scores:
-        return cer.pooled() | unit_statistics(sequences, model.codes, sum(durations))
+        return cer.pooled() | unit_statistics(model, sequences, sum(durations))
 
     return Scorer(partial(conversion.output, model), score, pooled)
 
@@ -156,8 +189,6 @@ def make_test(systems: Sequence[UnitModel | OutputFolder], args: Options) -> Tes
     items = [item for item in items if item.group in speakers or item.group not in known]
     sources = [item for item in items if item.group != args.speaker]  # the target's own files are only references
     require(sources, "the test set has no file to convert: change --speakers or --speaker")
-    if len(speakers) == 1:
-        warn(f"{speakers[0]} is the only speaker, so heard_as_target is always 1: name more with --speakers")
 
     conversion = _ConversionScorer(items, speakers, args)
     shared_cer = CharacterErrorRate(args.recogniser or "facebook/wav2vec2-base-960h", scoring_device(args.device))

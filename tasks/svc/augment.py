@@ -1,4 +1,4 @@
-"""Content features of a phrase as a stranger might have sung it. Models learn from them, and are validated on them.
+"""Perturbed copies of a phrase's content, as a stranger might have sung it (--strangers). They hide the singer.
 
 The phrase is resynthesised with another melody, longer vowels and shifted formants, and then encoded. The features
 are read at the times of the original's frames, so the original stays the target. Axes: N frames, P envelope points.
@@ -11,12 +11,13 @@ import scipy
 import torch
 
 from models.analysis import split_envelope
+from models.features import RATE, ContentEncoder
 from models.synthesiser import Synthesiser, gate_by_voicing, point_frequencies
-from tasks.svc.features import FEATURE_RATE, FeatureExtractors, Tracks, frame_phases
+from tasks.svc.features import frame_phases
 
 _HOP = 160  # samples between the frames of the resynthesis: 10 ms
 _POINTS = 96  # points in its envelopes
-_FRAME_SECONDS = _HOP / FEATURE_RATE
+_FRAME_SECONDS = _HOP / RATE
 
 
 def _stretched_times(voicing: np.ndarray, frame_seconds: float, rng: np.random.Generator) -> np.ndarray:
@@ -38,28 +39,23 @@ def _melody(frames: int, rng: np.random.Generator) -> np.ndarray:
     return (register * 2 ** ((semitones + vibrato) / 12)).astype(np.float32)
 
 
-def stranger_content(
-    tracks: Tracks,
-    spectra: np.ndarray,
-    rate: int,
-    hop: int,
-    extractors: FeatureExtractors,
-    rng: np.random.Generator,
+def perturbed_content(
+    voicing: np.ndarray, spectra: np.ndarray, rate: int, hop: int, encoder: ContentEncoder, rng: np.random.Generator
 ) -> np.ndarray:
     """Content features (N, width) of a random resynthesis. `spectra` (2, N, P) are the envelope and aperiodicity."""
-    times = _stretched_times(tracks["voicing"], hop / rate, rng)
+    times = _stretched_times(voicing, hop / rate, rng)
     frames = math.ceil(times[-1] / _FRAME_SECONDS) + 2
     source_frames = np.interp(np.arange(frames) * _FRAME_SECONDS, times, np.arange(len(times)))
     formant_ratio = math.exp(rng.uniform(-0.18, 0.18))
     points = spectra.shape[-1]
-    hertz = point_frequencies(_POINTS, FEATURE_RATE) / formant_ratio
+    hertz = point_frequencies(_POINTS, RATE) / formant_ratio
     source_points = np.interp(hertz, point_frequencies(points, rate), np.arange(points))
 
     grid = np.meshgrid(source_frames, source_points, indexing="ij")
     envelope, aperiodicity = (scipy.ndimage.map_coordinates(plane, grid, order=1, mode="nearest") for plane in spectra)
     # Another voice or microphone: a smooth equaliser, of about 4 dB.
     envelope += np.interp(np.linspace(0, 5, _POINTS), np.arange(6), rng.normal(0, 0.45, 6))
-    voicing = np.interp(source_frames, np.arange(len(times)), tracks["voicing"])
+    voicing = np.interp(source_frames, np.arange(len(times)), voicing)
     f0 = _melody(frames, rng)
 
     def batch(array: np.ndarray) -> torch.Tensor:
@@ -68,6 +64,6 @@ def stranger_content(
     envelopes = gate_by_voicing(split_envelope(batch(envelope), batch(aperiodicity)), batch(voicing))
     phase = frame_phases(f0, 0, _FRAME_SECONDS)
     noise = rng.standard_normal(frames * _HOP, np.float32)
-    parts = Synthesiser(FEATURE_RATE, _HOP, _POINTS).synthesise(envelopes, batch(f0), batch(phase), batch(noise))
+    parts = Synthesiser(RATE, _HOP, _POINTS).synthesise(envelopes, batch(f0), batch(phase), batch(noise))
     wave = parts[0].sum(0).numpy()
-    return extractors.content(wave / (wave.std() + 1e-9), times)  # the encoder gets unit RMS
+    return encoder(wave / (wave.std() + 1e-9), times)  # the encoder gets unit RMS
