@@ -6,7 +6,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 endif
 
-.PHONY: setup demo test test-slow lint benchmark
+.PHONY: setup setup-metrics demo test test-slow lint benchmark
 
 setup: .venv/installed
 
@@ -18,18 +18,27 @@ endif
 	$(BIN)/pip install -r requirements-dev.txt
 	touch $@
 
+# The optional neural estimators of score.py.
+setup-metrics: .venv/installed-metrics
+
+.venv/installed-metrics: .venv/installed requirements-metrics.txt
+	$(BIN)/pip install -r requirements-metrics.txt
+	touch $@
+
 demo: setup
 	$(BIN)/accelerate launch train_enhance.py --dataset demo --max_minutes 1.5 --output_dir runs/demo
 	$(BIN)/python -m common.demo runs/demo/synthetic
 	$(BIN)/python infer.py runs/demo runs/demo/synthetic/pairs/noisy/bass_0.wav --output_dir runs/demo/cleaned
 	@echo "The report is at $(CURDIR)/runs/demo/report.html"
 
-# Each file stays in one worker, so that its trained fixtures are made once.
+# `make test MARKERS=` runs the slow tests too. Each worker takes its tests in order, so most files stay in one worker
+# with their trained fixtures, and a worker that runs out takes over part of what the other has left.
+MARKERS ?= not slow
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "$(MARKERS)"
 
-test-slow: setup
-	$(BIN)/pytest -n 2 --dist loadfile -m slow
+test-slow:
+	$(MAKE) test MARKERS=slow
 
 benchmark: setup
 	$(BIN)/pip install -r benchmarks/requirements.txt

@@ -63,21 +63,40 @@ def real():
     return Path(folder)
 
 
-@pytest.fixture(scope="session")
-def enhancer():
-    """A briefly trained run that tests read and never change. The first worker to need it trains it."""
-    from support import ENHANCER, train
-
-    folder = Path(DATASETS).parent / "enhancer"
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not (folder / "report.html").exists():
-            train("enhance", folder, f"{ENHANCER} --max_steps 120 --warmup_steps 5 --report true")
+def made_once(name, make):
+    """A folder that tests read and never change. The first worker to need it calls `make(folder)`."""
+    folder = Path(DATASETS).parent / name
+    with filelock.FileLock(f"{folder}.lock"):
+        if not Path(f"{folder}.done").exists():
+            make(folder)
+            Path(f"{folder}.done").touch()
     return folder
 
 
 @pytest.fixture(scope="session")
-def short_sets(tmp_path_factory):
+def enhancer():
+    """A briefly trained run."""
+    from support import ENHANCER, train
+
+    flags = f"{ENHANCER} --max_steps 120 --warmup_steps 5 --report true"
+    return made_once("enhancer", lambda folder: train("enhance", folder, flags))
+
+
+@pytest.fixture(scope="session")
+def short_sets():
     """A short data set in each layout, and a narrow-band file to run the models on."""
     from support import write_short_sets
 
-    return write_short_sets(tmp_path_factory.mktemp("short_sets"))
+    return made_once("short_sets", write_short_sets)
+
+
+@pytest.fixture(scope="session")
+def preset_run(short_sets):
+    """`preset_run(task, preset)` is a run of four steps at a tiny size, which is trained once for the whole suite."""
+    from support import preset_flags, train_preset
+
+    def run_of(task, preset):
+        flags = preset_flags(task, short_sets)
+        return made_once(f"{task}_{preset}", lambda folder: train_preset(task, preset, folder, flags))
+
+    return run_of

@@ -47,14 +47,24 @@ TINY_PAPER = {
     "vqvae": f"{TINY['vqvae']} --context_width 4 --sample_width 8 --decoder_width 8 --valid_seconds 0.2",
     "svc": f"{TINY['svc']} --width 8 --decoder_width 16 --harmonics 4 --critic_width 4",
 }
+TINY_OTHERS = {
+    "live": f"{TINY['enhance']} --lstm_width 8",
+    "calls": TINY["bwe"],
+    "htdemucs": "--width 4 --transformer_width 8 --depth 2 --segment_seconds 0.1 --valid_seconds 0.1 --batch_size 1",
+}
 ENHANCER = "--width 32 --max_eval_files 2"  # what the `enhancer` fixture changes that a resume must repeat
 LAYOUT_OF = {"enhance": "pairs", "separate": "songs", "bwe": "speech", "vqvae": "speech", "svc": "speech"}
 SCORE_OF = {"enhance": "si_sdr", "separate": "nsdr", "bwe": "lsd", "vqvae": "bitrate", "svc": "mel_distance"}
 
 
 def preset_words(task, preset, folder, flags=""):
-    sizes = {"small": TINY, "paper": TINY_PAPER}[preset][task]
+    sizes = TINY_OTHERS.get(preset) or {"small": TINY, "paper": TINY_PAPER}[preset][task]
     return shlex.split(f"{COMMON} --preset {preset} {sizes} --output_dir {shlex.quote(str(folder))} {flags}")
+
+
+def preset_flags(task, short_sets):
+    """What the `preset_run` fixture trains with: four steps, with a validation and a checkpoint after two."""
+    return f"--dataset {short_sets / LAYOUT_OF[task]} --eval_every 2 --log_every 1"
 
 
 def words(task, folder, flags):
@@ -174,10 +184,14 @@ def assert_resumes_exactly(task, folder, flags="", steps=6, preset=None):
     train_in = partial(train_preset, task, preset) if preset else partial(train, task)
     whole = train_in(folder / "whole", flags)
     resumed = train_in(folder / "resumed", f"{flags} --resume_from {state.checkpoint_path(whole, middle)}")
+    assert_same_end(whole, resumed, middle)
+    return whole
+
+
+def assert_same_end(whole, resumed, middle):
     assert min(row["step"] for row in rows(resumed)) > middle
     assert_same(parts(whole), parts(resumed))
     assert_same(weights(whole), weights(resumed))
-    return whole
 
 
 def assert_infers_and_scores(task, run, short_sets, folder):

@@ -5,6 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
+from processes import run_forked
 from support import (
     ROOT,
     TINY_PAPER,
@@ -23,11 +24,13 @@ from support import (
 from torch.utils.data import default_collate
 
 from common import checkpoint
+from common.audio import open_sound
 from common.run import state
 from models import networks
+from tasks.inference import build_job
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-HTDEMUCS = "--preset htdemucs --transformer_width 16 --depth 1"
+SOURCE = ROOT / "tests/fixtures/input.wav"
 CASES = [
     pytest.param(task, preset, "cuda", precision, "", marks=needs_gpu)
     for task in TINY_PAPER
@@ -36,12 +39,9 @@ CASES = [
 ]
 CASES += [pytest.param(task, "small", "cuda", "bf16", "--compile", marks=needs_gpu) for task in TINY_PAPER]
 CASES += [
-    pytest.param(task, "small", "cuda", precision, f"--preset {preset}", marks=needs_gpu)
-    for task, preset in (("enhance", "live"), ("bwe", "calls"))
+    pytest.param(task, preset, "cuda", precision, "", marks=needs_gpu)
+    for task, preset in (("enhance", "live"), ("bwe", "calls"), ("separate", "htdemucs"))
     for precision in ("bf16", "fp16")
-]
-CASES += [
-    pytest.param("separate", "paper", "cuda", precision, HTDEMUCS, marks=needs_gpu) for precision in ("bf16", "fp16")
 ]
 CASES += [("enhance", "small", "cpu", "bf16", "")]
 STEPS = 24  # fp16 may spend 16 on finding its loss scale
@@ -51,13 +51,17 @@ ONLY_GRADIENTS = "--optimizer adam --betas 0 0.9 --learning_rate 1e-12 --weight_
 
 def launch_on(device, precision, task, preset, run, flags):
     flags += f" --mixed_precision {precision}" + " --noise_dataset demo" * (task == "enhance")
-    options = ["--cpu"] if device == "cpu" else ["--num_machines", "1"]
-    command = launch_command(f"train_{task}.py", preset_words(task, preset, run, flags), options=options)
-    environment = launch_environment() | {"ACCELERATE_USE_CPU": str(device == "cpu").lower()}
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert f"device: {device}," in result.stdout and f"mixed precision: {precision}" in result.stdout
-    return result.stdout
+    words = preset_words(task, preset, run, flags)
+    if device == "cpu":
+        said = run_forked(f"train_{task}.py", words)
+    else:  # CUDA cannot start in a forked process
+        command = launch_command(f"train_{task}.py", words, options=["--num_machines", "1"])
+        environment = launch_environment() | {"ACCELERATE_USE_CPU": "false"}
+        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
+        assert result.returncode == 0, result.stdout + result.stderr
+        said = result.stdout
+    assert f"device: {device}," in said and f"mixed precision: {precision}" in said
+    return said
 
 
 def lost_gradients(run, reference, least=0.5):
@@ -99,25 +103,22 @@ def test_it_trains_saves_resumes_and_infers(task, preset, device, precision, mor
     assert any(row["grad_norm"] for row in rows(run, "loss")[-4:])  # a gradient that is not finite is logged as null
     assert any(not torch.equal(tensor, before[name]) for name, tensor in weights(run).items())
 
-    # cuDNN's flat RNN weights must have been saved whole: this load is strict.
-    assert checkpoint.load_model(str(run), networks(), "cpu")[1] == task
-    for place in {device, "cpu"}:
-        infer(
-            run,
-            ROOT / "tests/fixtures/input.wav",
-            "--output_dir",
-            tmp_path / place,
-            "--device",
-            place,
-            *voice_flags(task),
-        )
-    paths = list((tmp_path / device).rglob("*.wav"))
-    assert paths
-    for path in paths:
-        found, expected = load(path)[0], load(tmp_path / "cpu" / path.relative_to(tmp_path / device))[0]
-        assert found.shape == expected.shape and np.isfinite(found).all() and found.any()
-        if task in ("enhance", "separate"):  # the others draw samples or phases, which rounding can send another way
-            assert snr(expected, found) > 30
+    # infer.py loads last/ strictly, so cuDNN's flat RNN weights must have been saved whole.
+    infer(run / "last", SOURCE, "--output_dir", tmp_path / "out", "--device", device, *voice_flags(task))
+
+    # The reference is the CPU's result with the weights of the checkpoint, which is another file in another format.
+    model, _ = checkpoint.load_model(str(run), networks(), "cpu")
+    model.load_state_dict(parts(run)["model"])
+    job = build_job([(model, task)], {"speaker": "alto"} if voice_flags(task) else {})
+    expected = job.process(open_sound(SOURCE)).read()
+    files = [f"input/{stem}.wav" for stem in job.stems] or ["input.wav"]
+    found = np.concatenate([load(tmp_path / "out" / file)[0] for file in files])
+    assert found.shape == expected.shape and np.isfinite(found).all() and found.any()
+    if task in ("enhance", "separate"):  # the others draw samples or phases, which rounding can send another way
+        assert snr(expected, found) > (100 if device == "cpu" else 30)
+    if device == "cpu":  # where that limit is tight enough to tell the weights from those of four steps before
+        model.load_state_dict(before)
+        assert snr(job.process(open_sound(SOURCE)).read(), found) < 100
 
 
 @needs_gpu

@@ -7,13 +7,10 @@ import torch.nn.functional as F
 from support import (
     COMMON,
     arguments,
-    assert_infers_and_scores,
-    assert_same,
     count,
     hiss,
     infer,
     load,
-    parts,
     rows,
     run_main,
     save,
@@ -27,7 +24,6 @@ from common import checkpoint
 from common.audio import Sound
 from common.errors import UserError
 from common.flags import parse
-from common.run import state
 from models import htdemucs_parts
 from models.hdemucs import HybridDemucs, HybridDemucsConfig
 from models.htdemucs import HTDemucs, HTDemucsConfig
@@ -142,14 +138,8 @@ def test_the_network_is_only_ever_run_at_its_training_length(rate, shifts):
     assert snr(audio / 4, stems[:2]) > 80
 
 
-@pytest.mark.slow
-def test_the_preset_resumes_bit_for_bit_infers_and_scores(short_sets, tmp_path):
-    flags = f"--dataset {short_sets / 'songs'} --max_steps 2 --save_every 1 --svd_penalty 1e-3 --svd_min_mb 0.001"
-    whole = train_htdemucs(tmp_path / "whole", flags)
-    resumed = train_htdemucs(tmp_path / "resumed", f"{flags} --resume_from {state.checkpoint_path(whole, 1)}")
-    assert_same(parts(whole), parts(resumed))
-    assert checkpoint.read_config(str(whole))["settings"]["chunk_samples"] == 4410
-    assert_infers_and_scores("separate", whole, short_sets, tmp_path)
+def test_inference_takes_the_training_length(preset_run):
+    assert checkpoint.read_config(str(preset_run("separate", "htdemucs")))["settings"]["chunk_samples"] == 4410
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import argparse
 import ast
+import graphlib
 import importlib
 import re
 
@@ -17,6 +18,11 @@ TRAINING_SCRIPTS = sorted(name for name in SCRIPTS if name.startswith("train_"))
 COMMON = sorted(ROOT.glob("common/**/*.py"))
 SOURCE = sorted([*ROOT.glob("*.py"), *COMMON, *ROOT.glob("tasks/**/*.py"), *ROOT.glob("models/**/*.py")])
 SOURCE += sorted(ROOT.glob("package/*.py"))
+ALL_BUT_TESTS = SOURCE + sorted(ROOT.glob("benchmarks/**/*.py"))
+COMMON_ORDER = [
+    *("errors", "files", "args", "audio", "demo", "data", "metrics", "score_summary"),
+    *("hub", "checkpoint", "launch", "optim", "gan", "run", "flags"),
+]
 LAYERS = {"common", "models", "tasks"}
 
 
@@ -49,16 +55,47 @@ def test_imports_run_from_scripts_to_tasks_to_common_and_models(path):
     assert not {name.split(".")[0] for name in imports_of(path)} & forbidden
 
 
-def test_common_has_under_twenty_entries_and_its_map_names_them():
+def file_of(module):
+    """The project's file that a dotted path names, or None."""
+    place = ROOT / module.replace(".", "/")
+    return next((path for path in (place / "__init__.py", place.with_suffix(".py")) if path.is_file()), None)
+
+
+def project_imports(path):
+    """(module, name, local name) for each import from the project. The name is None where a module itself is taken."""
+    for node in ast.walk(tree_of(path)):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else []:
+            package = path.relative_to(ROOT).parts[: -node.level] if getattr(node, "level", 0) else ()
+            module = ".".join([*package, *filter(None, [getattr(node, "module", None)])])
+            whole = f"{module}.{alias.name}".lstrip(".")
+            if file_of(whole):
+                yield whole, None, alias.asname or alias.name
+            elif module and file_of(module):
+                yield module, alias.name, alias.asname or alias.name
+
+
+def test_there_is_no_import_circle_even_inside_functions():
+    graph = {path: {file_of(module) for module, _, _ in project_imports(path)} for path in ALL_BUT_TESTS}
+    assert graph[ROOT / "infer.py"] >= {ROOT / "tasks/loading.py", ROOT / "common/data/__init__.py"}
+    graphlib.TopologicalSorter(graph).prepare()  # which raises with the circle
+
+
+@each([path for path in COMMON if path != ROOT / "common/__init__.py"])
+def test_common_imports_only_from_earlier_entries(path):
+    own = path.relative_to(ROOT).parts[1].removesuffix(".py")
+    imported = {module.split(".")[1] for module, _, _ in project_imports(path)}
+    assert imported <= set(COMMON_ORDER[: COMMON_ORDER.index(own) + 1])
+
+
+def test_the_map_of_common_names_its_entries():
     entries = {path.relative_to(ROOT / "common").parts[0] for path in COMMON}
-    assert len(entries) < 20
     assert [entry for entry in entries if not entry.startswith("_") and entry not in common.__doc__] == []
 
 
 @pytest.mark.parametrize("script", ["infer.py", "score.py"])
 def test_infer_and_score_know_no_task(script):
     nodes = ast.walk(tree_of(ROOT / script))
-    assert not {node.value for node in nodes if isinstance(node, ast.Constant)} & TASKS.keys()
+    assert not {node.value for node in nodes if isinstance(node, ast.Constant)} & set(TASKS)
     assert not imports_of(ROOT / script) & {
         f"tasks.{task}{end}" for task in TASKS for end in ("", ".inference", ".scoring")
     }

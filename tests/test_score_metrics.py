@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from importlib.util import find_spec
 from unittest.mock import Mock
 
@@ -26,9 +27,9 @@ from tasks.scoring.waveform import segmental_snr, windowed_frames
 from tasks.svc.scoring import buzz, unvoiced_periodicity
 from tasks.vqvae.abx import Triphone, abx_error, dtw_distances, frames_of, has_triplet
 
-needs_extra = pytest.mark.skipif(
-    not all(map(find_spec, ("speechmos", "distillmos", "resemblyzer"))), reason="needs requirements-metrics.txt"
-)
+HAS_EXTRA = all(map(find_spec, ("speechmos", "distillmos", "resemblyzer")))
+# CI installs the extra, so there its absence is a failure.
+needs_extra = pytest.mark.skipif(not HAS_EXTRA and not os.environ.get("CI"), reason="needs `make setup-metrics`")
 
 
 def test_each_score_has_a_direction():

@@ -9,7 +9,6 @@ import torch
 import torchaudio
 from support import (
     arguments,
-    assert_infers_and_scores,
     assert_resumes_exactly,
     assert_same,
     count,
@@ -276,7 +275,7 @@ def test_musdb_uses_its_usual_validation_tracks(tmp_path, final):
     assert [item.name for item in tests] == ["Unseen"]
 
 
-def test_paper_trains_and_loads_back(tmp_path):
+def test_a_quantised_paper_model_loads_back(tmp_path):
     flags = (
         f"--dataset demo --output_dir {tmp_path} --preset paper --width 4 --max_steps 2 --batch_size 1 --num_threads 1"
     )
@@ -287,12 +286,6 @@ def test_paper_trains_and_loads_back(tmp_path):
     np.testing.assert_allclose(
         sum(load(tmp_path / "a" / f"{name}.wav")[0] for name in SOURCES), hiss(2, 100), atol=1e-6
     )
-
-
-@pytest.mark.parametrize(("preset", "flags"), [("small", ""), ("paper", "--batch_size 1 --ema --slow_ema")])
-def test_each_preset_resumes_bit_for_bit_infers_and_scores(short_sets, tmp_path, preset, flags):
-    run = assert_resumes_exactly("separate", tmp_path, f"--dataset {short_sets / 'songs'} {flags}", 4, preset)
-    assert_infers_and_scores("separate", run, short_sets, tmp_path)
 
 
 @pytest.mark.slow
