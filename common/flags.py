@@ -150,10 +150,10 @@ def _model_defaults(task: str, presets: list[Args], name: str | None, init_from:
     chosen = [preset for preset in fitting if name in (None, preset.preset)]
     require(chosen, f"{problem} use --preset {fitting[0].preset}")
     checkpoint.require_own_network(init_from, chosen[0].network)
-    return replace(chosen[0], model=checkpoint.config_from(chosen[0].network, stored["settings"]))
+    return replace(chosen[0], init_from=init_from, model=checkpoint.config_from(chosen[0].network, stored["settings"]))
 
 
-def _run_defaults(task: str, presets: list[Args], name: str, history: History, import_model: Callable) -> Args:
+def _run_defaults(presets: list[Args], name: str, history: History) -> Args:
     """The preset `name` with the network and the settings of a run, including those that are no flags."""
     entry = history.at(history.step)
     last = history.folder / "last"
@@ -165,13 +165,8 @@ def _run_defaults(task: str, presets: list[Args], name: str, history: History, i
     if has_model and preset.network.__name__ == stored["model"]:
         checkpoint.require_own_network(str(last), preset.network)
         settings |= {key: value for key, value in stored["settings"].items() if checkpoint.PATH_ALIAS not in str(value)}
-
-    init_from = entry["flags"].get("init_from")
-    if init_from and has_model:  # scripts take speakers or sources from it, and the original may have moved or changed
-        init_from = str(last)
-    elif init_from:
-        init_from = import_model(init_from)
-        preset = _model_defaults(task, presets, name, init_from)
+    # Scripts take speakers or sources from --init_from, and the original may have moved or changed.
+    init_from = str(last) if has_model and entry["flags"].get("init_from") else None
     names = {item.name for item in fields(preset.model) if item.metadata.get("cmd", True) or item.name in settings}
     return replace(preset, model=_with_values(preset.model, settings, names), init_from=init_from)
 
@@ -208,13 +203,14 @@ def parse(
     follows_record = bool(recorded) and name in (None, run_preset)
     init_from = peek_flag(words, "init_from")
     if follows_record:
-        if init_from:
+        defaults = _run_defaults(choices, run_preset if run_preset in presets else defaults.preset, history)
+        if recorded.get("init_from") and not defaults.init_from:  # it was killed before it wrote last/
+            base = _model_defaults(task, [defaults], None, import_model(init_from or recorded["init_from"]))
+            defaults = replace(base, model=replace(base.model, **own_flags(defaults.model)))
+        elif init_from:
             print_in_main_process(f"--init_from {init_from} is not read, because the run has weights of its own.")
-        name = run_preset if run_preset in presets else defaults.preset
-        defaults = _run_defaults(task, choices, name, history, import_model)
     elif init_from:
-        init_from = import_model(init_from)
-        defaults = replace(_model_defaults(task, choices, name, init_from), init_from=init_from)
+        defaults = _model_defaults(task, choices, name, import_model(init_from))
     if "max_minutes" in given:
         defaults = replace(defaults, max_steps=None)
 
@@ -223,7 +219,8 @@ def parse(
         left_out = _NOT_KEPT | _BUDGET if given & _BUDGET else _NOT_KEPT
         defaults = _with_values(defaults, recorded, without_record.keys() - left_out)
     if recorded:  # the latest repository holds at any step and preset, and only a command can ask for a public one
-        repository = {key: history.entries[-1]["flags"].get(key) or None for key in ("hub_model_id", "hub_private")}
+        latest = history.entries[-1]["flags"]
+        repository: dict[str, Any] = {key: latest.get(key) or None for key in ("hub_model_id", "hub_private")}
         defaults = replace(defaults, resumes=True, **repository)
     if config_path:  # the network, and so the list of flags, is known only here
         read_config_file(Path(config_path), known=set(as_flags(defaults)))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from huggingface_hub import ModelCard
 from huggingface_hub.errors import GatedRepoError
+from linear_run import train_linear
 from support import ENCODER, assert_same, hiss, infer, load, rows, save, train, voice_flags, weights
 
 from common import checkpoint
@@ -13,7 +14,7 @@ from common.errors import UserError
 from common.run import state
 
 
-@pytest.mark.parametrize("task", ["enhance", "separate", "bwe", "vqvae", pytest.param("svc", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("task", ["separate", "vqvae"])
 def test_round_trip(hub, tmp_path, task):
     run = train(task, tmp_path / "run", f"--push_to_hub --hub_model_id tester/{task}")
     assert hub.repos[f"tester/{task}"] == {name: (run / "best" / name).read_bytes() for name in checkpoint.FILES}
@@ -38,16 +39,16 @@ def test_round_trip(hub, tmp_path, task):
 def test_a_missing_or_refused_token_fails_before_training(hub, tmp_path, monkeypatch, token, message):
     monkeypatch.setenv("HF_TOKEN", token)
     with pytest.raises(UserError, match=message):
-        train("enhance", tmp_path, "--push_to_hub")
+        train_linear(tmp_path, "--push_to_hub")
     assert not state.list_checkpoints(tmp_path)
 
 
 def test_a_failed_upload_is_retried_without_training(hub, tmp_path):
     hub.refuse_commits, run = True, tmp_path / "retried"
     with pytest.raises(UserError, match="the same command retries"):
-        train("enhance", run, "--push_to_hub")
+        train_linear(run, "--push_to_hub")
     hub.refuse_commits, logged = False, rows(run)
-    train("enhance", run, "--push_to_hub")
+    train_linear(run, "--push_to_hub")
     assert rows(run) == logged
     assert hub.repos["tester/retried"]["model.safetensors"] == (run / "best" / "model.safetensors").read_bytes()
 

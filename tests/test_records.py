@@ -140,6 +140,14 @@ def test_a_fine_tuning_resumes_exactly_after_its_model_is_gone_and_its_data_has_
     assert recorded(run)["init_settings"] == base_settings
 
 
+def test_a_fine_tuning_that_was_killed_before_it_wrote_last_resumes_from_its_moved_base(tmp_path):
+    base = train_linear(tmp_path / "base")
+    run = train_linear(tmp_path / "run", f"--init_from {base}")
+    shutil.rmtree(run / "last")
+    train_linear(run, f"--init_from {base.rename(tmp_path / 'moved')} --max_steps 5")
+    assert [row["step"] for row in rows(run, "valid/loss")] == [4, 5]
+
+
 def test_a_flat_folder_that_is_renamed_is_refused_as_another_speaker(short_sets, tmp_path):
     data = shutil.copytree(short_sets / "speech/alto", tmp_path / "alto")
     run = train("vqvae", tmp_path / "run", f"--dataset {data} --max_steps 1")

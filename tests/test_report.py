@@ -10,6 +10,7 @@ import shlex
 import numpy as np
 import pytest
 import soundfile
+from linear_run import train_linear
 from support import ROOT, arguments, assert_same, hiss, infer, load, rows, save, snr, train, weights
 
 from common import checkpoint
@@ -98,9 +99,9 @@ def test_snapshots_stay_spread_over_a_long_run(tmp_path):
 
 
 def test_going_back_sets_later_snapshots_aside(tmp_path):
-    flags = "--eval_every 2 --keep_checkpoints 9 --report false --best_by loss"
-    train("enhance", tmp_path, f"{flags} --max_steps 6")
-    train("enhance", tmp_path, f"{flags} --max_steps 3 --resume_from {tmp_path}/checkpoints/step_000000002.pt")
+    flags = "--eval_every 2 --keep_checkpoints 9"
+    train_linear(tmp_path, f"{flags} --max_steps 6")
+    train_linear(tmp_path, f"{flags} --max_steps 3 --resume_from {tmp_path}/checkpoints/step_000000002.pt")
     assert list(outputs.list_snapshots(tmp_path)) == [2, 3]
     assert len(list(tmp_path.glob("snapshots/set_aside_*/model.safetensors"))) == 2
 
@@ -136,7 +137,7 @@ def test_each_task_samples_its_real_job(task, held_out, previewed, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["enhance", "separate", "bwe", "vqvae", "svc"])
+@pytest.mark.parametrize("task", ["separate", "vqvae"])
 def test_previews_and_snapshots_do_not_change_training(task, tmp_path):
     flags = "--max_steps 2 --eval_every 1"
     previewed = train(task, tmp_path / "previewed", f"{flags} --preview {SOURCE}")

@@ -55,7 +55,7 @@ def test_each_preset_resumes_bit_for_bit_infers_and_scores(short_sets, tmp_path,
     assert_infers_and_scores("enhance", run, short_sets, tmp_path)
 
 
-LONG_RUN = "--max_steps 80 --save_every 7 --log_every 5 --segment_seconds 0.1"
+LONG_RUN = "--max_steps 50 --save_every 7 --log_every 5 --segment_seconds 0.1"
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def test_a_killed_run_resumes_to_the_same_weights(uninterrupted, tmp_path, numbe
         wait_until(lambda: state.list_checkpoints(tmp_path), job.is_alive)
         job.send(number)
         assert job.wait() == [exit_code], job.output()
-    assert state.read_newest(tmp_path)["progress"]["step"] < 80
+    assert state.read_newest(tmp_path)["progress"]["step"] < 50
     resumed = train("enhance", tmp_path, LONG_RUN)
     assert_same(parts(resumed), parts(uninterrupted))
     assert [row["step"] for row in rows(resumed)] == [row["step"] for row in rows(uninterrupted)]

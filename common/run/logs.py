@@ -249,9 +249,12 @@ class Logger:
             if "mlflow" in args.report_to:
                 import mlflow
 
-                query = f"attributes.run_name = '{run_id}'"
-                found = mlflow.search_runs(filter_string=query, search_all_experiments=True, output_format="list")
-                mlflow_id = found[0].info.run_id if found else None
+                if mlflow.get_experiment_by_name(args.tracker_project):
+                    query = f"attributes.run_name = '{run_id}'"
+                    found = mlflow.search_runs(
+                        None, query, experiment_names=[args.tracker_project], output_format="list"
+                    )
+                    mlflow_id = found[0].info.run_id if found else None
             options = {
                 "wandb": {"id": run_id, "name": run_id, "resume": "allow", "dir": str(args.output_dir)},
                 "trackio": {"name": run_id, "resume": "allow"},
