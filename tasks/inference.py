@@ -65,8 +65,8 @@ def build_job(stages: Sequence[tuple[AudioModel, str]], flags: Flags) -> Job:
     options = [select(task_module(task, "inference").Options, flags, all_flags=flags) for task in tasks]
     helpers = [task for each in options for task in each.helper_tasks()]
     readers = [task_module(task, "inference").Options for task in tasks + helpers]
-    for name in unread_flags(flags, readers, "inference"):
-        raise UserError(f"--{name} does not apply to a model for {' or '.join(tasks)}")
+    unread = [f"--{name}" for name in unread_flags(flags, readers, "inference")]
+    require(not unread, f"{' or '.join(unread)} does not apply to a model for {' or '.join(tasks)}")
 
     job, *later_jobs = [
         task_module(task, "inference").make_job(model, each)

@@ -6,7 +6,7 @@ Released weights, by name, Hub id or file, are converted once, into a cached mod
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -18,12 +18,10 @@ from torch import nn
 
 import models
 from common import checkpoint
-from common.checkpoint import load_model
 from common.errors import UserError, as_user_error, first_line, require, warn
 from common.files import write_text
 from common.run import state
 from common.run.report import converted_card
-from common.run.state import part_path
 from models import convert
 from models.convert import Converted, demucs, mdctgan
 from models.hdemucs import BUNDLES
@@ -31,14 +29,14 @@ from models.hdemucs import BUNDLES
 VERSION = 1  # part of each cached folder's name; raise it when a converter's result changes
 
 
-def load_checkpoint(checkpoint: str, device: str | None = None, network_file: Path | None = None) -> tuple[Any, str]:
+def load_checkpoint(name: str, device: str | None = None, network_file: Path | None = None) -> tuple[Any, str]:
     """The model, ready for inference, and its task. Classes in `network_file` go before the project's own."""
     networks = models.networks()
     if network_file:
         file = network_file.expanduser().resolve()
         require(file.is_file() and file.suffix == ".py", f"--network_file {network_file} is not a Python file")
         networks |= _networks_in(file)
-    return load_model(resolve_checkpoint(checkpoint), networks, device)
+    return checkpoint.load_model(resolve_checkpoint(name), networks, device)
 
 
 @cache
@@ -73,23 +71,26 @@ def resolve_checkpoint(name: str) -> str:
         has_own_model = any((path / folder / checkpoint.WEIGHTS).exists() for folder in (".", "best", "last"))
         if file is None or has_own_model:
             return name
-        with _reporting_bad_file(name):
-            digest = _digest(file)
+        with _reporting_bad_file(name):  # an mdctGAN's conversion also depends on the factor in its folder's name
+            digest = _digest(convert.files_read(file), salt=str(mdctgan.named_factor(file)))
         return _cached(f"{file.stem}-{digest}", file.name, partial(_convert_file, file, name))
 
     base_name, at, revision = name.partition("@")
     pin = at + revision  # empty, or @REVISION
     for short_name, hub_id in demucs.HUB_IDS.items():
         if base_name.casefold() in (short_name, hub_id.casefold()):
-            return _cached(short_name + pin, hub_id + pin, partial(_fetch_demucs, short_name, pin), hub_id)
+            fetch = partial(_fetch, hub_id + pin, [f"{short_name}.yaml", "*.safetensors"])
+            return _cached(short_name + pin, hub_id + pin, fetch, hub_id)
     if name in BUNDLES:
-        return _cached(name, f"torchaudio's {name}", partial(_fetch_bundle, name))
+        fetch_bundle = as_user_error(f"{name} could not be fetched")(demucs.convert_bundle)
+        return _cached(name, f"torchaudio's {name}", partial(fetch_bundle, name))
     if base_name == mdctgan.HUB_ID or base_name.startswith(f"{mdctgan.HUB_ID}/"):
         choices = [f"{mdctgan.HUB_ID}/{folder}" for folder in mdctgan.HUB_FOLDERS]
         problem = "mdctGAN has a model each for 24, 16, 12 and 8 kHz input"
         require(base_name in choices, f"{problem}: give {', '.join(choices)}")
         folder = Path(base_name).name
-        return _cached(folder + pin, name, partial(_fetch_mdctgan, folder, pin), mdctgan.HUB_ID)
+        files = [f"{folder}/{mdctgan.GENERATOR_FILE}", f"{folder}/{mdctgan.DISCRIMINATOR_FILE}"]
+        return _cached(folder + pin, name, partial(_fetch, mdctgan.HUB_ID + pin, files), mdctgan.HUB_ID)
     return name
 
 
@@ -99,12 +100,10 @@ def _convert_run_checkpoint(file: Path) -> str:
     def write(folder: Path) -> None:
         saved = state.read(file)
         if saved["parts"].get("critic"):
-            checkpoint.save_weights(part_path(folder, "critic"), saved["parts"]["critic"])
+            checkpoint.save_weights(state.part_path(folder, "critic"), saved["parts"]["critic"])
         state.save_as_model(saved, folder, digests=file.parent.parent / "last" / checkpoint.TRAINED_ON)
 
-    with file.open("rb") as stream:
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()[:12]
-    return checkpoint.cached_model(f"{file.stem}-{digest}", write)
+    return checkpoint.cached_model(f"{file.stem}-{_digest([file])}", write)
 
 
 @contextmanager
@@ -120,10 +119,9 @@ def _reporting_bad_file(name: str) -> Iterator[None]:
         raise UserError(f"no model at {name}: it is not laid out as a released file ({first_line(error)})") from None
 
 
-def _digest(file: Path) -> str:
-    """A hash of all that a conversion depends on: the files' content, and the factor in an mdctGAN folder's name."""
-    digest = hashlib.sha256(str(mdctgan.named_factor(file)).encode())
-    for path in convert.files_read(file):
+def _digest(files: Iterable[Path], salt: str = "") -> str:
+    digest = hashlib.sha256(salt.encode())
+    for path in files:
         with path.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()[:12]
@@ -134,23 +132,11 @@ def _convert_file(file: Path, name: str) -> Converted:
         return convert.convert(file)
 
 
-def _fetch_demucs(name: str, pin: str) -> Converted:
-    hub_id = demucs.HUB_IDS[name]
-    file = checkpoint.download(hub_id + pin, [f"{name}.yaml", "*.safetensors"]) / f"{name}.yaml"
-    require(file.is_file(), f"{hub_id} on the Hub has no {file.name}: download its weights, and give that file")
+def _fetch(hub_id: str, files: list[str]) -> Converted:
+    """Downloads these files, and converts the first."""
+    file = checkpoint.download(hub_id, files) / files[0]
+    require(file.is_file(), f"{hub_id} on the Hub has no {files[0]}: download its weights, and give that file")
     return _convert_file(file, hub_id)
-
-
-def _fetch_mdctgan(folder: str, pin: str) -> Converted:
-    files = [f"{folder}/{mdctgan.GENERATOR_FILE}", f"{folder}/{mdctgan.DISCRIMINATOR_FILE}"]
-    file = checkpoint.download(mdctgan.HUB_ID + pin, files) / files[0]
-    require(file.is_file(), f"{mdctgan.HUB_ID} on the Hub has no {files[0]}: download a generator, and give that file")
-    return _convert_file(file, f"{mdctgan.HUB_ID}/{folder}")
-
-
-def _fetch_bundle(name: str) -> Converted:
-    with as_user_error(f"{name} could not be fetched"):
-        return demucs.convert_bundle(name)
 
 
 def _cached(key: str, origin: str, fetch: Callable[[], Converted], hub_id: str | None = None) -> str:
@@ -171,7 +157,7 @@ def _save_converted(folder: Path, converted: Converted, origin: str, hub_id: str
         config[checkpoint.CONVERTED_FROM] = hub_id
     write_text(folder / checkpoint.CARD, converted_card(config, origin))
     for name, weights in converted.parts.items():
-        checkpoint.save_weights(part_path(folder, name), weights)
+        checkpoint.save_weights(state.part_path(folder, name), weights)
     checkpoint.save_model(folder, config, model.state_dict(), record={})
 
     print(f"Converted {origin} to the model folder {folder}.\n{converted.licence}", file=sys.stderr)

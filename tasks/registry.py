@@ -5,7 +5,7 @@ tasks/TASK/scoring.py defines `Options` and `make_test(systems, options)`.
 The fields of an `Options` are the task's flags, and their comments are the text of --help.
 """
 
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from importlib import import_module
 from typing import Any, Literal
 
@@ -53,7 +53,7 @@ def parse_command(command: type, part: Part, description: str | None, words: lis
     groups: dict[str, list[str]] = {}
     declared: set[str] = set()
     for task in TASKS:
-        for options in filter(is_dataclass, reversed(task_module(task, part).Options.__mro__)):
+        for options in reversed(task_module(task, part).Options.__mro__[:-1]):  # all but `object`
             names = [name for name in flag_names(options) if name not in declared]
             if names:
                 group = parser.add_arguments(options, dest=task if options.__name__ == "Options" else options.__name__)
