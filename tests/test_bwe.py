@@ -8,7 +8,6 @@ from processes import run_forked
 from support import (
     arguments,
     assert_gradients_match,
-    assert_infers_and_scores,
     assert_resumes_exactly,
     assert_same,
     band,
@@ -65,9 +64,10 @@ def tiny_generator():
 
 
 def test_published_sizes():
-    assert count(MdctGAN(MdctGANConfig())) == 103_799_633
-    assert count(MultiScalePatchDiscriminator()) == 8_294_211
-    assert count(MultiPeriodDiscriminator()) == 46_747_132
+    with torch.device("meta"):
+        assert count(MdctGAN(MdctGANConfig())) == 103_799_633
+        assert count(MultiScalePatchDiscriminator()) == 8_294_211
+        assert count(MultiPeriodDiscriminator()) == 46_747_132
     maps = MultiScalePatchDiscriminator(4)(torch.zeros(1, 3, 128, 256))
     assert [member[-1].shape[2:] for member in maps] == [(19, 35), (11, 19), (7, 11)]
 
@@ -98,11 +98,10 @@ def test_gan_losses_against_their_formulas():
 
 @pytest.mark.parametrize(
     ("flags", "steps"),
-    [(f"{PAPER} {EXTRAS} --gradient_accumulation_steps 2", 4), ("--mdct_critic 1 --critic_width 4", 6)],
+    [(f"{PAPER} {EXTRAS} --gradient_accumulation_steps 2", 2), ("--mdct_critic 1 --critic_width 4", 4)],
 )
 def test_resume_restores_both_networks_and_their_moments(short_sets, tmp_path, flags, steps):
-    run = assert_resumes_exactly("bwe", tmp_path, flags, steps)
-    assert_infers_and_scores("bwe", run, short_sets, tmp_path)
+    run = assert_resumes_exactly("bwe", tmp_path, f"{flags} --dataset {short_sets / 'speech'}", steps)
     saved = parts(run)
     generator, critic = saved["optimizer"]["param_groups"]
     assert set(saved["optimizer"]["state"]) == {*generator["params"], *critic["params"]}

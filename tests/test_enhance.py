@@ -27,8 +27,9 @@ def test_small_learns_and_score_runs_the_inference_of_infer(enhancer, tmp_path):
     assert speech_scores(clean, estimate, demo.RATE) == pytest.approx(first["model"], abs=1e-3)
 
 
-def test_small_trains_at_48_khz(tmp_path):
-    run = train("enhance", tmp_path, "--sample_rate 48000 --noise_dataset demo")
+def test_small_trains_at_48_khz(short_sets, tmp_path):
+    flags = f"--sample_rate 48000 --dataset {short_sets}/speech --noise_dataset {short_sets}/noise --max_steps 1"
+    run = train("enhance", tmp_path, flags)
     assert load(next(run.glob("samples/*enhanced.wav")))[1] == 48000
 
 

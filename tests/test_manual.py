@@ -44,9 +44,8 @@ def test_the_copied_and_changed_script_trains_resumes_and_scores(tmp_path):
         elif kind == "diff":
             (tree / "train_mine.py").write_text(edited((tree / "train_mine.py").read_text(), text))
         else:
-            text = text.replace(
-                "train_mine.py --dataset", "train_mine.py --num_threads 1 --dataset"
-            )  # tests share cores
+            quick = "--num_threads 1 --max_eval_files 1 --report false"
+            text = text.replace("train_mine.py --dataset", f"train_mine.py {quick} --dataset")
             result = subprocess.run(["bash", "-ec", text], cwd=tree, env=environment, capture_output=True, text=True)
             assert result.returncode == 0, result.stdout + result.stderr
             said += result.stdout

@@ -35,9 +35,10 @@ def test_a_stored_model_gives_its_stored_output(folder, tmp_path):
         assert (np.abs(found - expected) < 0.01 * expected.std()).mean() > 0.99
 
 
-def test_a_stored_run_resumes(tmp_path):
+def test_a_stored_run_resumes_and_sets_aside_a_best_model_of_other_mixtures(tmp_path):
     run = shutil.copytree(FIXTURES / "run", tmp_path / "run")
-    train("enhance", run, f"--dataset {FIXTURES / 'input.wav'} --noise_dataset {FIXTURES / 'input.wav'} --points 4")
+    audio = f"--dataset {FIXTURES / 'input.wav'} --noise_dataset {FIXTURES / 'input.wav'}"
+    train("enhance", run, f"{audio} --points 4 --valid_seconds 15")  # the flags that it began with
     assert [row["step"] for row in rows(run, "loss")] == [1, 2, 4]
-    (earlier_best,) = run.glob("set_aside_*best")  # its scores are of other mixtures
+    (earlier_best,) = run.glob("set_aside_*best")
     assert_same(weights(run, earlier_best.name), weights(FIXTURES / "run", "best"))

@@ -172,7 +172,8 @@ class History:
         # A flag that the record lacks had its default. A data set may move, since its audio is compared anyway.
         defaults = {name: getattr(type(args), name, []) for name in names if not name.endswith("dataset")}
         old = json.loads(json.dumps(defaults, default=str)) | self.entries[0]["flags"]
-        if all(old[name] == entry["flags"][name] for name in defaults):
+        was_mixed = old.get("noise_dataset")  # that release drew other mixtures from the same flags
+        if not was_mixed and all(old[name] == entry["flags"][name] for name in defaults):
             self.entries[0].setdefault("validation", entry["validation"])
 
     def record(self, run: Path, entry: Entry, is_finished: bool) -> None:
