@@ -64,10 +64,9 @@ def tiny_generator():
 
 
 def test_published_sizes():
-    with torch.device("meta"):
-        assert count(MdctGAN(MdctGANConfig())) == 103_799_633
-        assert count(MultiScalePatchDiscriminator()) == 8_294_211
-        assert count(MultiPeriodDiscriminator()) == 46_747_132
+    assert count(MdctGAN(MdctGANConfig())) == 103_799_633
+    assert count(MultiScalePatchDiscriminator()) == 8_294_211
+    assert count(MultiPeriodDiscriminator()) == 46_747_132
     maps = MultiScalePatchDiscriminator(4)(torch.zeros(1, 3, 128, 256))
     assert [member[-1].shape[2:] for member in maps] == [(19, 35), (11, 19), (7, 11)]
 

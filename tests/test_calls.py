@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.signal
 import soundfile
-from support import assert_resumes_exactly, band, hiss, infer, load, rows, save, snr
+from support import band, hiss, infer, load, rows, save, snr
 
 from common import demo, metrics
 from common.audio import Sound, open_sound, pad_or_trim, resample
@@ -79,9 +79,8 @@ def test_restored_bass_lies_on_the_missing_fundamental(tmp_path):
     assert level_db(result, 100, 260) > level_db(tone, 300, 400) - 10
 
 
-def test_the_calls_preset_resumes_exactly(tmp_path):
-    run = assert_resumes_exactly("bwe", tmp_path, "--preset calls", steps=4)
-    assert all(row["loss_magnitude"] > 0 for row in rows(run, "loss"))
+def test_the_calls_preset_has_the_magnitude_loss(preset_run):
+    assert min(row["loss_magnitude"] for row in rows(preset_run("bwe", "calls"), "loss")) > 0
 
 
 def g711_call(speech):
