@@ -199,7 +199,3 @@ class PitchedUnits(FsqAutoencoder):
         envelopes, pitch, voicing = self.predict_frames(self.digits(units), speakers).split(FRAME_SIZES, -1)
         f0 = (self.mean_pitch[speaker] + pitch.clamp(-MAX_OCTAVES, MAX_OCTAVES)).exp2()
         return self.synthesise(self.sharpened(envelopes), f0[..., 0], voicing[..., 0])
-
-    def infer(self, wave: Tensor, speaker: int) -> Tensor:
-        """Converts speech (B, 320 * U) to the voice of the speaker with this index, by way of its units."""
-        return self.decode(self.encode(wave), speaker)

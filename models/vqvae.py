@@ -358,10 +358,6 @@ class VQVAE(nn.Module):
         folds = torchaudio.functional.mu_law_decoding(classes, CLASSES).unflatten(0, (batch, -1))  # (B, N, samples)
         return join(folds[..., WARM_UP * HOP :])[:, : frames * HOP]
 
-    def infer(self, wave: Tensor, speaker: int) -> Tensor:
-        """Converts speech (B, 320 * U) to the voice of the speaker with this index, by way of its units."""
-        return self.decode(self.encode(wave), speaker)
-
 
 def join(folds: Tensor) -> Tensor:
     """Cross-fades folds (B, N, samples) that overlap by `FADE` frames into one signal for each example.

@@ -40,6 +40,7 @@ from common.audio import Sound, resample
 from common.data import folder_items
 from common.errors import UserError
 from models import features
+from models.layers import slice_segments
 from models.sovits import SoVits, SoVitsConfig
 from models.sovits_parts import Attention
 from models.synthesiser import pulses
@@ -148,7 +149,7 @@ def test_synthesising_a_stretch_gives_the_harmonics_of_the_whole():
     whole = model(batch, torch.tensor([0]), 40).harmonics
     for start in (0, 13, 20):
         stretch = model(batch, torch.tensor([start]), 20).harmonics[:, :-HOP]  # the last frame has no pitch to glide to
-        torch.testing.assert_close(stretch(whole, torch.tensor([start * HOP]), 19 * HOP))
+        torch.testing.assert_close(stretch, slice_segments(whole, torch.tensor([start * HOP]), 19 * HOP))
 
 
 def test_padding_changes_no_loss():

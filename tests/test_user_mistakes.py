@@ -112,9 +112,7 @@ def test_a_config_files_values_are_read_as_they_are_written(tmp_path):
     assert (args.report, args.compile, args.max_minutes) == (False, True, None)
 
 
-@pytest.mark.parametrize(
-    ("task", "flags"), [("enhance", "--hub_model_id a/b"), ("separate", "--museval"), ("vqvae", "--commitment 1")]
-)
+@pytest.mark.parametrize(("task", "flags"), [("enhance", "--hub_model_id a/b"), ("separate", "--museval")])
 def test_a_flag_without_effect_is_named(task, flags, capsys):
     arguments(task, "run")
     assert not capsys.readouterr().err

@@ -76,7 +76,8 @@ def check_restored_singers(run: Run, features: FeatureCache) -> None:
     """Refuses to resume with another encoder. If the audio has been corrected since, the singers are stored again."""
     if run.audio_changed:
         store_singers(run.model, run.data.train, features)
-    if run.audio_changed or hasattr(run.model.config, "content_digest"):  # `Run` has compared a digest already
+        return
+    if hasattr(run.model.config, "content_digest"):  # which `Run` has compared already
         return
     for singer, phrases in _phrases_by_singer(run.model, run.data.train, features).items():
         first_frame = torch.tensor(phrases[0].content(0, slice(1))).float()  # every matching set has it somewhere
