@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -61,6 +61,8 @@ class VoiceConverter(AudioModel, Protocol):
     def singer_axes(self) -> dict[str, int]:
         """For --init_from only: the name of each tensor that holds one slice per singer, and the axis."""
 
+    def __hash__(self) -> int: ...  # it comes with nn.Module
+
 
 @runtime_checkable
 class PredictsPitch(Protocol):
@@ -103,7 +105,7 @@ def whole_octaves(from_hertz: float, to_hertz: float) -> int:
 
 
 @lru_cache(maxsize=1)  # programs make a job for each singer or transposition
-def encoder_of(model: Any, new_name: str | None = None) -> ContentEncoder:
+def encoder_of(model: VoiceConverter, new_name: str | None = None) -> ContentEncoder:
     """Loads the speech encoder that a model was trained with. `new_name` is its place, if it has moved."""
     device = device_of(model)
     encoder = load_encoder(model.config, new_name or model.config.content_model, device, has_bf16(device))
