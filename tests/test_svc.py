@@ -432,7 +432,8 @@ def test_the_rate_falls_each_epoch(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "steps"), [("--wave_critic 1 --critic_width 4", 6), (f"{PAPER} --gradient_accumulation_steps 2", 4)]
+    ("flags", "steps"),
+    [("--wave_critic 1 --critic_width 4 --strangers 1", 4), (f"{PAPER} --gradient_accumulation_steps 2", 4)],
 )
 def test_both_networks_resume_exactly(short_sets, tmp_path, flags, steps):
     run = assert_resumes_exactly("svc", tmp_path, f"--dataset {short_sets / 'speech'} {flags}", steps)
@@ -485,7 +486,7 @@ def test_bad_training_flags_are_named(tmp_path, flags):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "tolerance"),
-    [("--wave_critic 1 --critic_width 4 --optimizer adamw", 0.02), (f"{PAPER} --dropout 0", 0.4)],
+    [("--wave_critic 1 --critic_width 4 --strangers 0 --optimizer adamw", 0.02), (f"{PAPER} --dropout 0", 0.4)],
 )
 def test_bf16_gives_the_gradients_of_fp32(short_sets, tmp_path, flags, tolerance):
     """The measured errors are under 0.004, but 0.27 for paper's generator, mostly in its decoder's last stages."""

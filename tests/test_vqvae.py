@@ -159,15 +159,15 @@ train_vqvae.main(args)
 def test_two_processes_end_with_one_codebook_that_saw_all_data(tmp_path):
     (tmp_path / "watched.py").write_text(WATCHED)
     flags = f"{PAPER} --gradient_accumulation_steps 2 --max_eval_files 2"
-    run_forked(tmp_path / "watched.py", words("vqvae", tmp_path, flags), processes=2)
-    (seen, book), (other_seen, other_book) = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
+    run_forked(tmp_path / "watched.py", words("vqvae", tmp_path / "run", flags), processes=2)
+    (seen, book), (other_seen, other_book) = (torch.load(tmp_path / f"run/rank{rank}.pt") for rank in (0, 1))
     assert not torch.equal(seen[0], other_seen[0])
     assert_same(book, other_book)
     replayed = Codebook(VQVAEConfig(codes=16, code_width=4, restart_after=2))
     for both in zip(seen, other_seen, strict=True):
         replayed(torch.cat(both))
     assert_same(replayed.state_dict(), book)
-    assert_same(weights(tmp_path)["codebook.sums"], book["sums"])
+    assert_same(weights(tmp_path / "run")["codebook.sums"], book["sums"])
 
 
 @pytest.mark.parametrize(
