@@ -28,4 +28,4 @@ def load(
     """
     from .api import Model  # imports torch, which `fivefold --help` need not wait for
 
-    return Model(checkpoint, device, network_file, options)
+    return Model(checkpoint, device, network_file, **options)

@@ -134,7 +134,9 @@ class LiveStream:
 class Model:
     """What `fivefold.load` returns. `task` names its task, and `network` is the torch module, with its `config`."""
 
-    def __init__(self, checkpoint: Place, device: str | None, network_file: Place | None, options: Flags) -> None:
+    def __init__(
+        self, checkpoint: Place, device: str | None = None, network_file: Place | None = None, **options: Any
+    ) -> None:
         self.checkpoint = fspath(checkpoint)
         self.options = as_flags(options)
         self.network_file = Path(network_file) if network_file else None

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torchaudio
 from authors import HYBRID, SOURCES, TRANSFORMER, demucs_safetensors, run_script, save_demucs_pickle, segment
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard, constants, create_repo, upload_folder
 from support import ENCODER, ROOT, arguments, assert_same, hiss, infer, load, save, score, snr, weights
 
 import train_bwe
@@ -92,7 +92,7 @@ def test_a_converted_folder_can_be_pushed_and_used_from_the_hub(htdemucs):
     card = ModelCard.load(folder / "README.md")
     assert card.data.tags == ["separate"]
     assert "from adefossez/HTDemucs" in card.text and "for research only" in card.text
-    hub_client.upload(folder, hub_client.create("tester/converted", private=False), checkpoint.FILES)
+    upload_folder(folder_path=folder, repo_id=create_repo("tester/converted").repo_id)
     assert_same(load_checkpoint("tester/converted", "cpu")[0].state_dict(), htdemucs.state_dict())
 
 

@@ -109,6 +109,7 @@ def test_the_commands_work_from_another_folder(home, tmp_path):
     np.testing.assert_allclose(load(out / "input.wav")[0], load(tmp_path / "input.wav")[0], atol=1e-6)
 
     flags = "--dataset demo --init_from pretrained/enhance --snr -5 5 --max_steps 2 --batch_size 1 --max_eval_files 1"
+    flags += " --valid_seconds 0.5 --report false"
     launcher = [*rendezvous(), "--num-processes=2"]
     said = run(
         command, "train", "enhance", *flags.split(), *launcher, "--output_dir", out, "--num_threads", 1, cwd=home
@@ -135,8 +136,12 @@ def test_the_command_explains_itself_and_its_errors(home):
 def test_a_copied_script_with_its_own_network_trains_resumes_and_loads(home, fivefold, tmp_path):
     command, script, out = home / ".venv/bin/fivefold", home / "train_mine.py", tmp_path / "run"
     run(command, "copy", "enhance", script.name, cwd=home)
-    network = "class Inverter(BandSplit):\n    def infer(self, wave):\n        return -self(wave)\n\n\nPRESETS = {"
-    edited = script.read_text().replace("network=BandSplit", "network=Inverter").replace("PRESETS = {", network)
+    network = (
+        "class Inverter(bandsplit.BandSplit):\n    def infer(self, wave):\n        return -self(wave)\n\n\nPRESETS = {"
+    )
+    edited = (
+        script.read_text().replace("network=bandsplit.BandSplit", "network=Inverter").replace("PRESETS = {", network)
+    )
     script.write_text(edited)
     assert "File exists" in run(command, "copy", "enhance", script.name, cwd=home, status=1).stderr
     assert script.read_text() == edited
