@@ -1,6 +1,6 @@
 """The cache: a safetensors file for each result, named by a hash of all that it depends on. It is safe to delete.
 
-`cached` serves decoded audio, checks of it and features. Training crops its examples from the audio, as `Clip`s.
+`cached` serves decoded audio, checks of it and features. Each `Recording` is decoded once, into a `Clip`.
 """
 
 import hashlib
@@ -79,12 +79,6 @@ def _write_entries(compute: Compute, lock: Path, jobs: list[tuple[str, Any]]) ->
     return sizes
 
 
-def _require_space(title: str, folder: Path, needed_bytes: float) -> None:
-    free_bytes = shutil.disk_usage(folder).free
-    need = f"{title} needs about {needed_bytes / 1e6:,.0f} MB more in {cache_root()}"
-    require(needed_bytes <= free_bytes, f"{need}, which has only {free_bytes / 1e6:,.0f} MB free: {_REMEDY}")
-
-
 def _build(title: str, lock: Path, jobs: list[tuple[str, Any]], compute: Compute, parallel: bool) -> None:
     """Writes an entry for each (path, input). It stops early if they would not fit on the disk."""
     jobs = sorted(jobs, key=lambda job: job[0])  # by hash, so that the first ones are a random sample
@@ -104,7 +98,10 @@ def _build(title: str, lock: Path, jobs: list[tuple[str, Any]], compute: Compute
             sizes += written
             bar.update(len(written))
             if len(sizes) == SAMPLED_ENTRIES:
-                _require_space(title, lock.parent, statistics.median(sizes) * (len(jobs) - len(sizes)))
+                needed_mb = statistics.median(sizes) * (len(jobs) - len(sizes)) / 1e6
+                free_mb = shutil.disk_usage(lock.parent).free / 1e6
+                problem = f"{title} needs about {needed_mb:,.0f} MB more in {cache_root()}"
+                require(needed_mb <= free_mb, f"{problem}, which has only {free_mb:,.0f} MB free: {_REMEDY}")
 
 
 def cached(
@@ -115,7 +112,7 @@ def cached(
     The keys and `settings` are hashed as JSON, and together must cover all that `compute` depends on.
     `title` names the work, as in "Decoding". With `parallel`, `compute` must be a function that can be pickled.
     """
-    folder = cache_root() / f"{title.lower()}_{short_hash([VERSION, settings])}"
+    folder = f"{cache_root()}/{title.lower()}_{short_hash([VERSION, settings])}"
     paths = [f"{folder}/{name[:2]}/{name}.safetensors" for name in (short_hash(key) for key, _ in inputs)]
     entries = {path: _open_entry(path) for path in paths}
     missing = {path: value for path, (_, value) in zip(paths, inputs, strict=True) if not entries[path]}
@@ -123,12 +120,12 @@ def cached(
         try:
             for subfolder in set(map(os.path.dirname, missing)):
                 os.makedirs(subfolder, exist_ok=True)
-            lock = filelock.FileLock(folder / "lock").acquire()
+            lock = filelock.FileLock(Path(folder, "lock")).acquire()
         except OSError as error:
             raise UserError(f"the cache in {cache_root()} cannot be written ({error}): {_REMEDY}") from None
         with lock:
             jobs = [(path, value) for path, value in missing.items() if not _open_entry(path)]
-            _build(title, folder / "lock", jobs, compute, parallel)
+            _build(title, Path(folder, "lock"), jobs, compute, parallel)
         entries |= {path: _open_entry(path) for path in missing}
     return [entries[path] for path in paths]  # type: ignore[misc]
 
@@ -244,10 +241,11 @@ def _decode(rate: int, channels: int, recording: Recording) -> tuple[Arrays, dic
     def hashed_blocks() -> Blocks:
         """Takes the hash of `Stats.digest` on the way, so that the file is decoded only once."""
         for block in original.blocks():
-            digest.update(block.T.tobytes())
+            digest.update(np.ascontiguousarray(block.T).data)
             yield block
 
-    with tempfile.TemporaryFile(dir=cache_root()) as spool:  # a recording may be larger than the memory
+    # A recording may be larger than the memory, so one of several pieces goes through a file.
+    with tempfile.SpooledTemporaryFile(2 * PIECE * channels, dir=str(cache_root())) as spool:
         try:
             original = recording.open(warnings.append)
             sound = replace(original, blocks=hashed_blocks).to(rate, channels)
@@ -256,12 +254,14 @@ def _decode(rate: int, channels: int, recording: Recording) -> tuple[Arrays, dic
                 # A power-of-two scale keeps 16-bit sources exact, and very quiet or loud ones precise.
                 peak = max(np.abs(piece).max(), 1e-20)
                 scales.append(2.0 ** (math.ceil(math.log2(peak)) - 15))
-                spool.write(np.rint(piece.T / scales[-1]).clip(-32768, 32767).astype(np.int16).tobytes())
+                pcm = np.rint(piece.T / scales[-1]).clip(-32768, 32767).astype(np.int16, order="C")
+                spool.write(pcm.data)
             require(stats.samples, "it holds no samples")
         except UserError as error:
             return {}, {"problem": str(error)}
-        spool.flush()
-        pcm = np.memmap(spool, np.int16, "r", shape=(stats.samples, channels))
+        if len(scales) > 1:
+            spool.flush()
+            pcm = np.memmap(spool, np.int16, "r", shape=(stats.samples, channels))
     description = {
         "samples": stats.samples,
         "stored_samples": stats.samples,

@@ -73,6 +73,7 @@ class Row(Item[Recording]):
 
     key: Hashable  # the same in all the rows of an item
     path: PurePosixPath = field(default_factory=PurePosixPath)  # a file's path, without the folders of splits
+    is_listed: bool = False  # a line of metadata names this file
 
 
 def join_rows(rows: Iterable[Row]) -> list[Item[Recording]]:
@@ -82,9 +83,10 @@ def join_rows(rows: Iterable[Row]) -> list[Item[Recording]]:
         item = items.setdefault(row.key, row)
         if item is row:
             continue
-        for role in row.parts.keys() & item.parts.keys():
-            raise UserError(f"{row.parts[role]} and {item.parts[role]} are both {role} of {row.name}: remove one")
-        item.parts |= row.parts
+        for role, recording in row.parts.items():
+            if role in item.parts:
+                raise UserError(f"{recording} and {item.parts[role]} are both {role} of {row.name}: remove one")
+            item.parts[role] = recording
         item.split_names += row.split_names
         if row.is_labelled:
             item.group = row.group
@@ -151,22 +153,24 @@ class Folder:
 
     root: Path
     name: str  # the speaker or song of the files that lie in no folder of their own
-    paths: list[PurePosixPath]  # all the files, from the root, in a fixed order
-    audio: list[PurePosixPath]  # those that are taken for audio
+    audio: list[PurePosixPath]  # from the root, in a fixed order
+    others: list[PurePosixPath]  # the files that are not taken for audio
 
     @classmethod
-    def of(cls, root: Path, name: str, paths: list[PurePosixPath]) -> "Folder":
-        return cls(root, name, paths, [path for path in paths if path.suffix.lower() in EXTENSIONS])
+    def of(cls, root: Path, name: str, files: Iterable[str]) -> "Folder":
+        folder = cls(root, name, [], [])
+        for path in map(PurePosixPath, files):
+            (folder.audio if path.suffix.lower() in EXTENSIONS else folder.others).append(path)
+        return folder
 
     @classmethod
     def scan(cls, source: Path) -> "Folder":
         """Lists a folder. A single file is tried as audio, whatever it is called."""
         if not source.is_dir():
-            paths = [PurePosixPath(source.name)]
-            return cls(source.parent, source.parent.resolve().name, paths, paths)
+            return cls(source.parent, source.parent.resolve().name, [PurePosixPath(source.name)], [])
         depth = len(source.parts)
-        paths = [PurePosixPath("/".join(file.parts[depth:])) for file in all_files(source, _is_written_by_run)]
-        return cls.of(source, source.resolve().name, paths)
+        files = ["/".join(file.parts[depth:]) for file in all_files(source, _is_written_by_run)]
+        return cls.of(source, source.resolve().name, files)
 
 
 def _is_stem_file(path: PurePosixPath) -> bool:
@@ -202,12 +206,12 @@ def find_splits(paths: Sequence[PurePosixPath], layout: Layout) -> list[tuple[Pu
     """For each file, its path without the folders of splits, and the names of those folders, at any depth."""
     subfolders = defaultdict(set)
     may_be_content = defaultdict(set)  # a song may have any title, and a train is a kind of noise
-    for path in paths:
-        for depth, name in enumerate(path.parts[:-1]):
-            subfolders[path.parts[:depth]].add(name)
-            is_song = layout == "songs" and depth == len(path.parts) - 2 and not _is_stem_file(path)
+    for folders, is_stem_file in {(path.parts[:-1], _is_stem_file(path)) for path in paths}:
+        for depth, name in enumerate(folders):
+            subfolders[folders[:depth]].add(name)
+            is_song = layout == "songs" and depth == len(folders) - 1 and not is_stem_file
             if is_song or (layout == "noise" and name.lower() == "train"):
-                may_be_content[path.parts[:depth]].add(name)
+                may_be_content[folders[:depth]].add(name)
     splits = {parent: _split_folders(names, may_be_content[parent]) for parent, names in subfolders.items()}
     # Folders such as clean_trainset and noisy_trainset stay in the path, which needs their roles.
     with_roles = {parent for parent, names in splits.items() if any("noisy" in name.lower() for name in names)}

@@ -137,11 +137,12 @@ class _Repository:
         name = "datasets--" + self.id.replace("/", "--")
         return Path(huggingface_hub.constants.HF_HUB_CACHE, name, "snapshots", self.commit)
 
-    def folder(self) -> Folder:
-        """The files, in the order in which a copy of the repository would be listed."""
-        paths = [path for path in map(PurePosixPath, self.files) if not any(part[0] == "." for part in path.parts)]
-        paths.sort(key=lambda path: (path.parts[:-1], path.name))
-        return Folder.of(self.root, self.id.rpartition("/")[2], paths)
+    def folder(self, top: str = "") -> Folder:
+        """The files below a top-level folder, or all of them, in the order in which a copy would be listed."""
+        prefix = top and f"{top}/"
+        files = [file.removeprefix(prefix) for file in self.files if file.startswith(prefix) and "/." not in f"/{file}"]
+        files.sort(key=lambda file: (file.split("/")[:-1], file))
+        return Folder.of(self.root / top, top or self.id.rpartition("/")[2], files)
 
     def fetch(self, files: Iterable[Path]) -> None:
         """Downloads those of these files, below `root`, that the repository has, unless they are all there."""
@@ -236,15 +237,20 @@ def _table_rows(request: _Request, location: Path | str, folder: Path) -> list[R
 
 def _folder_rows(request: _Request, folder: Folder) -> list[Row]:
     """The rows of a folder's audio files, as its metadata amends them."""
-    if not folder.audio:
-        return []
-    folders.report_other_files(request.location, set(folder.paths) - {*folder.audio, *tables.metadata_files(folder)})
+    metadata = tables.metadata_files(folder)
+    folders.report_other_files(request.location, set(folder.others) - set(metadata))
     rows = folders.file_rows(folder, request.layout)
-    return tables.apply_metadata(rows, folder, request.layout, request.columns, request.needs_speakers)
+    paths = [folder.root / path for path in metadata]
+    found = [
+        tables.Table(tables.read_table(path), str(path), request.columns, request.needs_speakers) for path in paths
+    ]
+    return tables.apply_metadata(rows, folder, found, request.layout) if found else rows
 
 
 def _shards(folder: Folder) -> list[PurePosixPath]:
-    return [path for path in folder.paths if path.suffix in tables.SHARD_EXTENSIONS and path.stem.lower() != "metadata"]
+    return [
+        path for path in folder.others if path.suffix in tables.SHARD_EXTENSIONS and path.stem.lower() != "metadata"
+    ]
 
 
 def _local_rows(request: _Request, is_only_source: bool) -> list[Row]:
@@ -253,8 +259,8 @@ def _local_rows(request: _Request, is_only_source: bool) -> list[Row]:
     if path.is_file() and path.suffix.lower() in tables.TABLE_FORMATS:
         return _table_rows(request, path, path.parent)
     folder = Folder.scan(path)
-    if not folder.audio and _shards(folder):
-        return _table_rows(request, path, path)
+    if not folder.audio:
+        return _table_rows(request, path, path) if _shards(folder) else []
     if is_only_source:  # among several, the flags may be meant for another
         require(not request.config, f"{request.location} holds audio files, so it has no --dataset_config")
         if request.columns.get("speaker") or request.columns.get("split"):
@@ -267,12 +273,12 @@ def _hub_rows(request: _Request, repository: _Repository) -> list[Row]:
     folder = repository.folder()
     if folder.audio and not any(named_split(str(path)) for path in _shards(folder)):
         name = request.config  # a repository of audio files keeps a configuration in a folder of its name
-        if name and (paths := [path.relative_to(name) for path in folder.paths if path.is_relative_to(name)]):
-            folder = Folder.of(folder.root / name, name, paths)
+        if name and any(file.startswith(f"{name}/") for file in repository.files):
+            folder = repository.folder(name)
         else:
             require(name in (None, "default"), f"{request.location} holds audio files, but no folder called {name}")
-        repository.fetch(folder.root / path for path in tables.metadata_files(folder))
         if folder.audio:
+            repository.fetch(folder.root / path for path in tables.metadata_files(folder))
             return _folder_rows(request, folder)
     if any(marker in repository.files for marker in _SAVED_MARKERS):
         repository.fetch(repository.root / file for file in repository.files)

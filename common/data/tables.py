@@ -357,91 +357,87 @@ def table_rows(table: Table, layout: Layout, folder: Path) -> list[Row]:
 
 def metadata_files(folder: Folder) -> list[PurePosixPath]:
     """The tables that describe a folder. A workbook counts only where it has not been saved in another format."""
-    found = [path for path in folder.paths if path.stem.lower() == "metadata" and path.suffix.lower() in TABLE_FORMATS]
+    found = [path for path in folder.others if path.stem.lower() == "metadata" and path.suffix.lower() in TABLE_FORMATS]
     saved = {path.parent for path in found if path.suffix.lower() not in _WORKBOOKS}
     return [path for path in found if path.suffix.lower() not in _WORKBOOKS or path.parent not in saved]
 
 
-def _line_row(files: dict[str, Row], group: str, key: object) -> Row:
+def _line_row(files: dict[str, Row], group: str) -> Row:
     """The pair or song of a metadata line that names a file for each role. It is named after its input."""
     first = files.get("noisy") or files.get("mixture") or next(iter(files.values()))
-    path = first.path
-    is_named_by_folder = path.stem.lower() in files and len(path.parts) > 1  # as SONG/vocals.wav
-    name = str(path.parent if is_named_by_folder else path.with_suffix(""))
+    is_named_by_folder = first.path.stem.lower() in files and len(first.path.parts) > 1  # as SONG/vocals.wav
+    name = str(first.path.parent if is_named_by_folder else first.path.with_suffix(""))
     parts = {role.lower(): next(iter(files[role].parts.values())) for role in sorted(files)}
-    return Row(name, group if "clean" in parts else name, parts, split_names=first.split_names, key=key)
+    return Row(name, group if "clean" in parts else name, parts, split_names=first.split_names, key=object())
 
 
-def apply_metadata(
-    rows: list[Row], folder: Folder, layout: Layout, chosen: dict[str, str], needs_speakers: bool
-) -> list[Row]:
-    """Gives the rows of a folder's files the speakers and splits of its metadata, as in an AudioFolder.
+def _locate(path: Path) -> str:
+    """What is compared of a file's path."""
+    return normalise_name(os.path.abspath(path))
 
-    Where the metadata gives those, the files that it omits are left out. Where its lines name several files, as pairs
-    or songs, those lines are the rows.
+
+def _label_files(table: Table, files: dict[str, Row], folder: Folder, layout: Layout) -> tuple[list[Row], bool]:
+    """Gives the files the speakers and splits of their lines, in place.
+
+    Returns a row for each line whose files all exist, and whether the table gives labels that every file needs.
     """
+    columns, labels = table.assign_roles(list(filter(_FILE_NAME.search, table.columns)) or table.audio_columns())
+    remedy = "add one, or rename the table"
+    require(columns, f"{table.title} has no file_name column, only {', '.join(table.columns)}: {remedy}")
+    if not any(labels["speaker"]) and len({row.path.parent for row in files.values()}) == 1:
+        table.require_one_speaker([])
 
-    def locate(path: PurePosixPath) -> str:
-        return normalise_name(os.path.abspath(folder.root / path))
+    lines = []
+    missing = []
+    cell_lists = map(table.texts, columns.values())
+    for speaker, split, *cells in zip(labels["speaker"], labels["split"], *cell_lists, strict=True):
+        names = {role: cell.replace("\\", "/") for role, cell in zip(columns, cells, strict=True) if cell}
+        found = {role: row for role in names if (row := files.get(_locate(Path(table.title).parent / names[role])))}
+        missing += [name for role, name in names.items() if role not in found]
+        for row in found.values():
+            row.is_listed = True
+            if speaker and layout != "songs":
+                row.group = speaker
+                row.wrapper = None
+                row.is_labelled = True
+            if split:  # it settles a folder whose name is unknown
+                row.split_names = (*filter(named_split, row.split_names), split)
+        if found and len(found) == len(names):
+            lines.append(_line_row(found, speaker or folder.name))
 
-    tables = metadata_files(folder)
-    if not tables:
-        return rows
-    by_path = dict(zip(map(locate, folder.audio), rows, strict=True))
-    is_one_folder = len({row.path.parent for row in rows}) == 1
-    lines: list[Row] = []
-    named: set[str] = set()  # the files that any line names
-    labelled_folders = set()  # those of the tables that give speakers or splits
-    for path in tables:
-        table = Table(read_table(folder.root / path), str(folder.root / path), chosen, needs_speakers)
+    has_labels = any(labels["split"]) or (layout == "speech" and any(labels["speaker"]))
+    problem = f"{table.title} names no file that exists, such as {listing(missing, 1)}"
+    require(lines or not has_labels, f"{problem}: give paths from its folder")
+    if missing:
+        warn_in_main_process(f"{folder.root} lacks {len(missing)} files that its metadata names: {listing(missing)}")
+    return lines, has_labels
+
+
+def apply_metadata(rows: list[Row], folder: Folder, tables: list[Table], layout: Layout) -> list[Row]:
+    """Amends the rows of a folder's files by the tables that describe them, as in an AudioFolder.
+
+    Files that a table of speakers or splits omits are left out. Lines that name whole pairs or songs replace the rows.
+    """
+    paths = [folder.root / path for path in folder.audio]
+    files = dict(zip(map(_locate, paths), rows, strict=True))
+    lines = []
+    labelled_folders = set()
+    for table in tables:
         if not len(table.dataset):
             warn_in_main_process(f"{table.title} is taken for transcripts, so the folders name the speakers and splits")
             continue
-        columns, labels = table.assign_roles(list(filter(_FILE_NAME.search, table.columns)) or table.audio_columns())
-        remedy = "add one, or rename the table"
-        require(columns, f"{table.title} has no file_name column, only {', '.join(table.columns)}: {remedy}")
-        if is_one_folder and not any(labels["speaker"]):
-            table.require_one_speaker([])
-
-        missing = []
-        lines_before = len(lines)
-        cell_lists = map(table.texts, columns.values())
-        for speaker, split, *cells in zip(labels["speaker"], labels["split"], *cell_lists, strict=True):
-            names = {role: cell.replace("\\", "/") for role, cell in zip(columns, cells, strict=True) if cell}
-            places = {role: locate(path.parent / name) for role, name in names.items()}
-            files = {role: by_path[place] for role, place in places.items() if place in by_path}
-            named.update(places.values())
-            missing += [name for role, name in names.items() if role not in files]
-            for row in files.values():
-                if speaker and layout != "songs":
-                    row.group = speaker
-                    row.wrapper = None
-                    row.is_labelled = True
-                if split:  # it settles a folder whose name is unknown
-                    row.split_names = (*filter(named_split, row.split_names), split)
-            if files and len(files) == len(names):
-                lines.append(_line_row(files, speaker or folder.name, key=len(lines)))
-
-        if any(labels["split"]) or (layout == "speech" and any(labels["speaker"])):
-            problem = f"{table.title} names no file that exists, such as {listing(missing, 1)}"
-            require(len(lines) > lines_before, f"{problem}: give paths from its folder")
-            labelled_folders.add(path.parent)
-        if missing:
-            problem = f"lacks {len(missing)} files that its metadata names"
-            warn_in_main_process(f"{folder.root} {problem}: {listing(missing)}")
+        own_lines, has_labels = _label_files(table, files, folder, layout)
+        lines += own_lines
+        if has_labels:
+            labelled_folders.add(Path(table.title).parent)
 
     has_sets = layout in ("pairs", "songs") and any(len(line.parts) > 1 for line in lines)
-    files_rows = list(zip(folder.audio, rows, strict=True))
-    if has_sets:
-        omitted = [str(path) for path in folder.audio if locate(path) not in named]
-        kept = lines
-    else:  # a line for one file of a pair or a song keeps the others too
-        keys = {
-            row.key for path, row in files_rows if locate(path) in named or labelled_folders.isdisjoint(path.parents)
-        }
-        omitted = [str(path) for path, row in files_rows if row.key not in keys]
-        kept = [row for row in rows if row.key in keys]
-    if omitted:
+    is_kept = [row.is_listed for row in rows]
+    if not has_sets:  # a line for one file of a pair or a song keeps the others too
+        keys = {row.key for row in rows if row.is_listed}
+        keys |= {row.key for path, row in zip(paths, rows, strict=True) if labelled_folders.isdisjoint(path.parents)}
+        is_kept = [row.key in keys for row in rows]
+    if omitted := [str(path) for path, kept in zip(folder.audio, is_kept, strict=True) if not kept]:
         problem = f"{len(omitted)} files are left out, as its metadata omits them"
         warn_in_main_process(f"{folder.root}: {problem}: {listing(omitted)}")
-    return kept
+    return lines if has_sets else list(itertools.compress(rows, is_kept))
