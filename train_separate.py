@@ -21,8 +21,8 @@ import torch
 from torch import Tensor
 
 from common import checkpoint, data, launch
+from common.args import require_positive
 from common.errors import plain_errors, require, warn
-from common.flags import require_positive
 from common.optim import EMA, make_optimizer, using_weights
 from common.run import Run, state
 from models import bandsplit, hdemucs, htdemucs

@@ -121,10 +121,11 @@ def choose_sources(items: list[Item], wanted: Sequence[str]) -> list[str]:
 
     They are those `wanted`, or if that is empty, all that the files name, except for sums of other stems.
     """
+    wanted = [name.lower() for name in wanted]
     for item in items:
         _set_aside_sums(item, wanted)
         _merge_stems(item, wanted)
-    names = list(wanted) or sorted({role for item in items for role in item.parts} - {"mixture"})
+    names = wanted or sorted({role for item in items for role in item.parts} - {"mixture"})
     require(len(names) > 1, f"separation needs two sources or more, as <song>/<source>.wav, not {names}")
     require_roles(items, names, "add the stems (silent ones will do), or remove those songs")
     for item in items:
