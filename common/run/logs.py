@@ -179,7 +179,7 @@ class History:
     def record(self, run: Path, entry: Entry, is_finished: bool) -> None:
         """Says what a command changes, and appends it. A finished run records only its Hub repository."""
         old = self.at(entry["from_step"])["flags"]
-        unremarkable = r"output_dir|config_path|\w+_from" + (r"|report|\w*hub\w*" if is_finished else "")
+        unremarkable = r"output_dir|config_path|hub_private|\w+_from" + (r"|report|\w*hub\w*" if is_finished else "")
         changes = ", ".join(
             f"{format_flag(name, value)} (was {format_flag(name, old[name]).partition(' ')[2] or 'empty'})"
             for name, value in entry["flags"].items()
