@@ -21,7 +21,7 @@ SOURCE += sorted(ROOT.glob("package/*.py"))
 ALL_BUT_TESTS = SOURCE + sorted(ROOT.glob("benchmarks/**/*.py"))
 COMMON_ORDER = [
     *("errors", "files", "args", "audio", "demo", "data", "metrics", "score_summary"),
-    *("hub", "checkpoint", "launch", "optim", "gan", "run", "flags"),
+    *("checkpoint", "hub", "run", "launch", "optim", "gan", "flags"),
 ]
 LAYERS = {"common", "models", "tasks"}
 

@@ -22,6 +22,7 @@ from support import (
     words,
 )
 
+from common.checkpoint import without_time_order
 from common.run import state
 
 WATCHED = """
@@ -41,9 +42,10 @@ def rows(rate, channels, recording):
     return decode(rate, channels, recording)
 
 
-def spoiled(model, network, batch):
-    steps.append(network)
-    return loss(model, network, batch) * (torch.nan if rank == 1 and len(steps) == 2 else 1)
+def spoiled(model, batch, args):
+    steps.append(model)
+    factor = torch.nan if rank == 1 and len(steps) == 2 else 1
+    return {name: value * factor for name, value in loss(model, batch, args).items()}
 
 
 cache._decode, args.objective = rows, spoiled
@@ -141,5 +143,5 @@ def test_paper_takes_two_steps_to_the_same_weights_in_two_processes(short_sets, 
     assert state.read_newest(run)["progress"]["samples"] == 2 * 2
     first, second = (torch.load(run / f"rank_{rank}.pt") for rank in (0, 1))
     assert_same(first, second)
-    assert_same(first["model"], weights(run))
+    assert_same(without_time_order(first["model"]), weights(run))
     assert (run / "report.html").exists()
