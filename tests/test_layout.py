@@ -87,6 +87,39 @@ def test_common_imports_only_from_earlier_entries(path):
     assert imported <= set(COMMON_ORDER[: COMMON_ORDER.index(own) + 1])
 
 
+def lines_of(paths):
+    return sum(len(path.read_text("utf-8").splitlines()) for path in paths)
+
+
+@pytest.mark.parametrize("name", TRAINING_SCRIPTS)
+def test_a_script_is_short_and_imports_few_of_the_projects_modules(name):
+    path = ROOT / f"{name}.py"
+    assert lines_of([path]) <= 300
+    assert len({module for module, _, _ in project_imports(path)}) <= 16
+
+
+def test_common_and_the_whole_project_keep_to_their_budgets():
+    assert lines_of(COMMON) <= 5200
+    assert lines_of(ALL_BUT_TESTS) <= 20_500
+
+
+def names_used_by(script):
+    """(module, name) for all that a script imports from the project, or takes from a module that it imports."""
+    attributes = [node for node in ast.walk(tree_of(script)) if isinstance(node, ast.Attribute)]
+    for module, name, local_name in project_imports(script):
+        if name:
+            yield module, name
+        else:
+            yield from ((module, node.attr) for node in attributes if ast.unparse(node.value) == local_name)
+
+
+def test_the_scripts_use_exactly_the_documented_interface():
+    _, _, section = (ROOT / "docs/modify.md").read_text("utf-8").partition("\n## The public interface\n")
+    rows = [re.findall(r"`([\w.]+)`", line) for line in section.splitlines() if line.startswith("| `")]
+    documented = {(module, name) for module, *names in rows for name in names}
+    assert {pair for name in TRAINING_SCRIPTS for pair in names_used_by(ROOT / f"{name}.py")} == documented
+
+
 def test_the_map_of_common_names_its_entries():
     entries = {path.relative_to(ROOT / "common").parts[0] for path in COMMON}
     assert [entry for entry in entries if not entry.startswith("_") and entry not in common.__doc__] == []
