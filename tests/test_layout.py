@@ -146,7 +146,7 @@ def test_common_names_no_network_and_owns_no_update(path):
 
 def files_reached_from(script):
     """The script, and the project's files that it imports, directly or through others."""
-    reached, waiting = set(), [script]
+    reached, waiting = set(), [script, ROOT / "models/retired.py"]  # which `tasks.parse` gives every script
     while waiting:
         path = waiting.pop()
         if path.exists() and path not in reached:
