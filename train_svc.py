@@ -76,9 +76,8 @@ def make_example(item: data.Item, rng: np.random.Generator, features: svc.Featur
     # wave (T,); f0, voicing, loudness, phase and the padding mask (N,); envelope and aperiodicity (N, P);
     # content (N, width), from the recording or from one of its perturbed copies.
     example = phrase.crop(first, args.frames, rng)
-    # White noise drives the synthesis. Stored runs without a loss on the waveform drew none from `rng`.
-    noise_rng = rng if args.mel_weight or args.wave_critic else rng.spawn(1)[0]
-    example["noise"] = noise_rng.standard_normal(args.frames * HOP, np.float32)
+    # White noise drives the synthesis. New noise is slow to draw, so it is drawn only for the losses on the waveform.
+    example["noise"] = svc.white_noise(args.frames * HOP, rng, is_new=bool(args.mel_weight or args.wave_critic))
     example["singer"] = args.model.singers.index(item.group)
     example["contour_scale"] = np.float32(rng.uniform(0.8, 1.2))  # augments the input of so-vits-svc's F0 predictor
     example["segment_start"] = rng.integers(max(length - args.judged_frames, 0) + 1)

@@ -11,7 +11,7 @@ scoring.py     validation, and the test that score.py runs
 """
 
 from models.features import ContentEncoder
-from tasks.svc.data import FeatureCache, load_data
+from tasks.svc.data import FeatureCache, load_data, white_noise
 from tasks.svc.inference import AnalysedVocal, VoiceConverter
 from tasks.svc.scoring import convert_to_voices, perturbed_mel_distance, reconstruction_scores, report_samples
 from tasks.svc.training import (
@@ -37,4 +37,5 @@ __all__ = [
     "reconstruction_scores",
     "report_samples",
     "store_singers",
+    "white_noise",
 ]

@@ -5,7 +5,7 @@ Axes: T samples, N frames.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,7 @@ SILENCE_SHARE = 0.01  # a frame is silent below this fraction of the RMS of the 
 
 VERSION = 1  # part of the cache's key: raise it when the extraction of features changes
 _MAX_CONTENT = 6e4  # content features are clipped to this, just inside the range of float16
+_NOISE_OFFSETS = 2**20  # places in the table at which an example's noise may begin
 _COPY_POINTS = 128  # points in the envelopes from which perturbed copies are made, if the model reads none
 
 
@@ -111,6 +112,19 @@ def _cut_at_quietest(region: slice, rms: np.ndarray, min_frames: int, max_frames
 def read_normalised(clip: Clip, start: int = 0, samples: int | None = None) -> np.ndarray:
     """Reads part of a phrase as (T,), with the gain that normalises the whole recording that it was cut from."""
     return clip.read(start, samples)[0] * np.float32(normalising_gain(clip.std, clip.peak))
+
+
+@cache
+def _noise_table(samples: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(samples + _NOISE_OFFSETS, np.float32)
+
+
+def white_noise(samples: int, rng: np.random.Generator, is_new: bool) -> np.ndarray:
+    """Gaussian noise (samples,): drawn from `rng`, or else a random part of a table, which takes no draw from it."""
+    if is_new:
+        return rng.standard_normal(samples, np.float32)
+    start = rng.spawn(1)[0].integers(_NOISE_OFFSETS)
+    return _noise_table(samples)[start : start + samples]
 
 
 @dataclass
