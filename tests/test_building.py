@@ -39,9 +39,8 @@ class MemoryCap(TorchDispatchMode):
     ],
 )
 def test_sizes_that_are_too_large_together_are_refused_before_allocating(task, flags, tmp_path):
-    args = arguments(task, tmp_path, flags)
     with MemoryCap(), pytest.raises(UserError, match="need over 2,000,000,000 parameters"):
-        checkpoint.build(args.network, args.model)
+        arguments(task, tmp_path, flags)
 
 
 @pytest.mark.parametrize(
