@@ -3,7 +3,7 @@
     python export.py pretrained/enhance --output enhance.onnx
 
 The graph takes `frame` (1, hop) and `state`, which is zeros at the start, and gives `output` and `next_state`.
-docs/live.md has a program that runs it.
+docs/inference.md has a program that runs it.
 """
 
 from dataclasses import dataclass

@@ -1,7 +1,8 @@
 """Each importer against the outputs of the authors' own code, for seeded weights in the authors' own container.
 
 The vectors are read from FIVEFOLD_VECTORS, or else from the folder `vectors` beside FIVEFOLD_DATA.
-docs/checkpoints.md describes them.
+They are not published. That folder holds seeded.py, which makes the weights, and for each model NAME.seeded.json (their
+statistics), NAME.keys.json (the full-size shapes) and NAME.io.safetensors.
 """
 
 import json
@@ -40,7 +41,7 @@ def vectors():
     data = os.environ.get("FIVEFOLD_DATA")
     folder = os.environ.get("FIVEFOLD_VECTORS") or (data and Path(data).parent / "vectors")
     if not folder or not Path(folder).is_dir():
-        pytest.skip("needs the originals' outputs: set FIVEFOLD_VECTORS to the folder described in docs/checkpoints.md")
+        pytest.skip("needs the originals' outputs: set FIVEFOLD_VECTORS to the folder that this file describes")
     return Path(folder)
 
 

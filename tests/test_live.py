@@ -196,7 +196,7 @@ def test_the_manuals_program_gives_the_result_of_infer_from_the_exported_file(pa
     assert session.get_modelmeta().custom_metadata_map == {"sample_rate": "48000", "delay_samples": "1440"}
     assert str(ROOT).encode() not in file.read_bytes()
 
-    program = re.findall(r"```python\n(.*?)```", (ROOT / "docs/live.md").read_text(), re.DOTALL)[-1]
+    program = re.findall(r"```python\n(.*?)```", (ROOT / "docs/inference.md").read_text(), re.DOTALL)[-1]
     assert len([line for line in program.splitlines() if line]) <= 20
     (tmp_path / "denoise.py").write_text(program)
     save(tmp_path / "noisy.wav", np.pad(pair[1][:100_001], (5000, 0)), 48000, "PCM_16")
