@@ -1,7 +1,7 @@
 """The manual's worked example is carried out, and its links and flags must exist."""
 
-import ast
 import importlib
+import inspect
 import json
 import os
 import re
@@ -17,6 +17,7 @@ import infer
 import score
 from common import checkpoint
 from common.flags import parse
+from common.run import Run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("pretrained/*/README.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -62,20 +63,13 @@ def test_the_copied_and_changed_script_trains_resumes_and_scores(tmp_path):
     assert scores["model"]["si_sdr"] > scores["baseline"]["si_sdr"] + 1
 
 
-def test_the_walk_through_shows_the_loop_as_it_is():
-    ((_, shown),) = blocks(ROOT / "docs/code.md")
-    script = (ROOT / "train_vqvae.py").read_text()
-    main = next(node for node in ast.parse(script).body if getattr(node, "name", "") == "main")
-    assert list(map(ast.unparse, ast.parse(shown).body)) == list(map(ast.unparse, main.body[-2:]))
-
-
-def test_the_walk_through_lists_names_that_exist():
-    table = (ROOT / "docs/code.md").read_text().partition("## What a script takes")[2]
-    listed = re.findall(r"^\| (`.*?) \| (.*) \|$", table, re.MULTILINE)
-    assert len(listed) > 5
-    for modules, names in listed:
-        offered = [dir(importlib.import_module(f"common.{name}")) for name in re.findall(r"`(\w+)`", modules)]
-        assert set(re.findall(r"`(\w+)", names)) <= set().union(*offered)
+def test_the_calls_of_run_that_the_manual_lists_exist():
+    table = (ROOT / "docs/modify.md").read_text().partition("| Call | Does |")[2].partition("\n\n")[0]
+    calls = re.findall(r"`(\w+)\((.*?)\)`", table)
+    assert len(calls) > 10
+    for name, arguments in calls:
+        parameters = list(inspect.signature(getattr(Run, name)).parameters)[1:]
+        assert len(re.findall(r"[\w=]+", arguments)) <= len(parameters)
 
 
 @each_page
