@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from common.errors import plain_errors, require, warn
-from common.files import write_text
+from common.files import require_replaceable, write_text
 from common.flags import Parser, require_positive
 
 from . import peers
@@ -69,6 +69,7 @@ class Args:
     threads: int = 1  # number of CPU threads, for our scripts and for the peers
     seconds: float = 10.0  # shortest time for which each case's training steps are timed
     json: Path | None = None  # also write all figures to this JSON file
+    overwrite: bool = False  # let --json replace a file that it did not write
 
 
 def apart(work: Callable[..., Figures], *arguments: Any) -> Figures:
@@ -140,9 +141,15 @@ def print_comparisons(name: str, ours: Figures) -> None:
             print(markdown_row([name, rival, MEASURES[key], f"{ours[key]:.3g}", f"{theirs[key]:.3g}", f"{ratio:.2f}"]))
 
 
+def is_report(path: Path) -> bool:
+    """Whether an earlier --json wrote this file."""
+    return json.loads(path.read_bytes()).keys() == {"machine", "cases"}
+
+
 def main(args: Args) -> None:
     require(set(args.cases) <= set(CASES), f"--cases takes any of {', '.join(CASES)}")
     require_positive(args, "threads", "seconds")
+    require_replaceable([args.json] if args.json else [], is_report, args.overwrite)
     os.environ["OMP_NUM_THREADS"] = str(args.threads)  # the peers have no flag for their threads
     print(machine(args.threads))
 

@@ -3,7 +3,7 @@
 python -m common.demo FOLDER    writes the synthetic test audio, to try infer.py on
 """
 
-import sys
+import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -114,9 +114,10 @@ def recordings(layout: str, split: str) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def render(target: Path, layout: str, split: str) -> None:
-    """Writes one layout and split into the folder `target`, as 16-bit WAV files."""
+    """Writes one layout and split into the folder `target`, as 16-bit WAV files. It replaces no file."""
     for name, audio in recordings(layout, split):
-        write([target / f"{name}.wav"], Sound.of(audio, RATE), "wav16")
+        if not (path := target / f"{name}.wav").exists():
+            write([path], Sound.of(audio, RATE), "wav16")
 
 
 def folder(layout: str, split: str) -> Path:
@@ -135,5 +136,7 @@ def folder(layout: str, split: str) -> Path:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Writes the synthetic test audio, to try infer.py on.")
+    parser.add_argument("folder", type=Path)
     for kind in ("pairs", "speech", "songs"):
-        render(Path(sys.argv[1]) / kind, kind, "test")
+        render(parser.parse_args().folder / kind, kind, "test")

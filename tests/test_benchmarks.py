@@ -11,6 +11,7 @@ from torch import nn
 
 from benchmarks import __main__ as benchmark
 from benchmarks import clocks, scripts
+from common.errors import UserError
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,12 @@ def test_a_peer_that_is_not_installed_is_left_out(capsys, monkeypatch):
     monkeypatch.setattr(benchmark, "apart", absent)
     assert not benchmark.rivals("separate/paper", {}, benchmark.Args())
     assert "benchmarks/requirements.txt" in capsys.readouterr().err
+
+
+def test_the_figures_replace_no_other_file(tmp_path):
+    (tmp_path / "mine.json").write_text("{}")
+    with pytest.raises(UserError, match="would be replaced"):
+        benchmark.main(benchmark.Args(json=tmp_path / "mine.json"))
 
 
 @pytest.mark.slow

@@ -246,3 +246,44 @@ def test_the_card_says_when_one_source_is_named_for_both(record, trained, tmp_pa
     record("set/1.wav set/2.wav")
     assert "Training on 2 files" in trained(f"--dataset set --valid_dataset {tmp_path}/set/", "vqvae")
     assert "the scores are on training audio" in (tmp_path / "run/last/README.md").read_text()
+
+
+@pytest.mark.parametrize("name", ["test.tsv", "testing_list.txt", "filelists/eval.txt"])
+def test_a_folder_whose_test_split_is_only_listed_is_refused(touch, found, name):
+    folder = touch("ann/test_01.wav ann/test_01.txt bob/1.wav")
+    assert found() == "ann (1), bob (1)"
+    touch(name)
+    with pytest.raises(UserError, match=f"{name} seems to list a test split"):
+        found()
+    (folder / "metadata.csv").write_text("file_name,split\nann/test_01.wav,test\nbob/1.wav,train\n")
+    assert found() == "bob (1)"
+
+
+def test_a_split_of_links_holds_out_their_targets(record, trained, tmp_path):
+    record("set/ann/1.wav set/bob/1.wav set/cy/1.wav")
+    (tmp_path / "set/test").mkdir()
+    (tmp_path / "set/test/bob").symlink_to(tmp_path / "set/bob")
+    said = trained("--dataset set", "vqvae")
+    assert "Training on 2 files" in said and "held out: set/bob/1.wav" in said
+
+
+@pytest.mark.parametrize(("column", "first"), [("usage", "Train"), ("usage", ""), ("subset", "")])
+def test_splits_under_any_heading_are_not_ignored(touch, found, column, first):
+    (touch("1.wav 2.wav") / "metadata.csv").write_text(f"file_name,speaker,{column}\n1.wav,a,{first}\n2.wav,b,test\n")
+    with pytest.raises(UserError, match=f"split={column}"):
+        found()
+    assert found(f"--dataset set --columns split={column}") == "a (1)"
+
+
+@pytest.mark.parametrize("other", ["example.wav", "mp3/ann/1.mp3"])
+def test_a_folder_of_speakers_is_not_one_speaker(touch, found, other):
+    touch(f"wav48/ann/1.wav wav48/bob/1.wav {other}")
+    with pytest.raises(UserError, match="would be one speaker"):
+        found()
+    assert found("--dataset set/wav48") == "ann (1), bob (1)"
+
+
+def test_the_demo_audio_replaces_no_file(touch):
+    own = touch("bass/0.wav") / "bass/0.wav"
+    demo.render(own.parents[1], "speech", "test")
+    assert own.read_bytes() == b"" and len(list(own.parents[1].rglob("*.wav"))) == 12

@@ -32,7 +32,7 @@ SPLITS: dict[Split, str] = {
     "train": r"train(ing)?",
 }
 _WORD = "|".join(SPLITS.values())
-_QUALIFIER = r"[\W_\d]|set|split|data|wav|audio|file|clip|song|speaker|spk|s|clean|noisy|other|(un)?seen"
+_QUALIFIER = r"[\W_\d]|set|split|list|data|wav|audio|file|clip|song|speaker|spk|s|clean|noisy|other|(un)?seen"
 # A folder whose name says nothing but its split, such as test, eval_set, dev-clean or clean_trainset_28spk_wav.
 SPLIT_FOLDER = re.compile(rf"([\W_\d]|clean|noisy|wav|audio|data)*({_WORD})({_QUALIFIER})*", re.IGNORECASE)
 # A name that is a person's as well as a split's.
@@ -108,7 +108,8 @@ def normalise_name(name: str) -> str:
 def all_files(folder: Path, skip: Callable[[Path], bool] = lambda folder: False) -> list[Path]:
     """Lists the files below a folder in a fixed order, without hidden names or the subfolders that `skip` accepts.
 
-    Symbolic links are followed, but each real folder is visited only once.
+    Symbolic links are followed. A real folder is visited once, and again only under the name of another split: a link
+    called test is what holds its target out.
     """
 
     def report(error: OSError) -> None:
@@ -117,12 +118,12 @@ def all_files(folder: Path, skip: Callable[[Path], bool] = lambda folder: False)
     found = []
     visited = set()
     for parent, subfolders, names in os.walk(folder, onerror=report, followlinks=True):
-        real_path = os.path.realpath(parent)
-        if real_path in visited:
+        here = Path(parent)
+        visit = (os.path.realpath(here), strictest_split(here.relative_to(folder).parts))
+        if visit in visited:
             subfolders.clear()  # os.walk descends only into what is left in this list
             continue
-        visited.add(real_path)
-        here = Path(parent)
+        visited.add(visit)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and not skip(here / name))
         found += [here / name for name in sorted(names) if not name.startswith(".")]
     return found

@@ -248,10 +248,9 @@ def _find_copies(items: list[Item[Clip]], held_out: list[Item[Clip]]) -> set[int
     copies = set()
     for index, item in enumerate(items):
         for clip in item.parts.values():
-            if any(
-                max(start, clip.offset) < min(end, clip.offset + clip.samples) for start, end in excerpts[clip.digest]
-            ):
-                copies.add(index)
+            for start, end in excerpts[clip.digest]:
+                if max(start, clip.offset) < min(end, clip.offset + clip.samples):  # they overlap
+                    copies.add(index)
 
     by_name = sorted(range(len(items)), key=lambda index: items[index].name)
     for item in held_out:
@@ -289,6 +288,22 @@ def _keep_known_speakers(train: list[Item], valid: list[Item], known: Sequence[s
     if left_out := sorted({item.group for item in train} - speakers):
         warn_in_main_process(f"the validation split's new speakers are left out: {listing(left_out)}")
     return kept
+
+
+def _without_overfitting_check(named: list[Item[Clip]], trained: list[Item[Clip]]) -> list[Item[Clip]]:
+    """Of the items that a flag names for scoring, those that must not be trained on.
+
+    Scoring on training audio is meant only where both flags name one source, and that declares no such split.
+    """
+    by_digest = defaultdict(list)
+    for item in trained:
+        by_digest[clips([item])[0].digest].append(item)
+    apart = []
+    for item in named:
+        has_same_source = _real_sources([item]) <= _real_sources(by_digest[clips([item])[0].digest])
+        if item.split in ("valid", "test") or not has_same_source:
+            apart.append(item)
+    return apart
 
 
 def load(
@@ -336,7 +351,7 @@ def load(
     train = [item for item in items if item.split != "valid"]
     valid = [item for item in items if item.split == "valid"]
     named, _ = _decode_items(test, rate, channels)  # what a flag holds out
-    held_out, _ = _decode_items(test_split + other_test_split, rate, channels)  # without files left on the Hub
+    held_out, _ = _decode_items(test_split + other_test_split, rate, channels)  # what the sources hold out
     given = cache_and_cut(found_valid, "Validation data") if args.valid_dataset else []
     if not valid and not given:
         train, valid = hold_out(train, args.valid_share, new_groups)
@@ -348,15 +363,7 @@ def load(
     valid = given or valid
     require(train, "nothing is left to train on: --dataset holds only validation audio")
 
-    # Scoring on training audio is meant only where both flags name one source, and that declares no such split.
-    by_digest = defaultdict(list)
-    for item in items:
-        by_digest[clips([item])[0].digest].append(item)
-    apart = []
-    for item in named:
-        is_trained_on = _real_sources([item]) <= _real_sources(by_digest[clips([item])[0].digest])
-        if item.split in ("valid", "test") or not is_trained_on:
-            apart.append(item)
+    apart = _without_overfitting_check(named, items)
     audio = Data(train, [], "", held_out=held_out + apart)
     audio.train = audio.drop_held_out(train)
     scored = valid or audio.train

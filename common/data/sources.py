@@ -31,6 +31,7 @@ _SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 # The name of a folder or table that says what it holds, and not whose voice that is.
 _CONTAINER = re.compile(r"(wave?|flac|mp3|audio|clip|recording|vocal|raw|clean|(meta)?data|list|train|test)s?[\d_k]*")
 _SAVED_MARKERS = ("state.json", "dataset_dict.json")  # `save_to_disk` writes one of these
+_LIST_FORMATS = (*tables.TABLE_FORMATS, ".txt", ".lst", ".json")  # in which a corpus may list the files of a split
 _MAX_PATTERNS = 10_000  # in one download; many more would overflow Python's cache of compiled patterns
 
 
@@ -69,6 +70,9 @@ class _Request:
     @property
     def path(self) -> Path:
         return Path(os.path.expanduser(self.location))
+
+    def table(self, dataset: Any, title: str) -> tables.Table:
+        return tables.Table(dataset, title, self.columns, self.needs_speakers)
 
     def allows(self, split_name: str) -> bool:
         """A test split may only be used for testing."""
@@ -226,8 +230,7 @@ def _table_rows(request: _Request, location: Path | str, folder: Path) -> list[R
         splits = splits or _load_shards(str(location), request)
         names = _choose_splits(list(map(str, splits)), request)
     dataset = datasets.concatenate_datasets([splits[name] for name in names])
-    table = tables.Table(dataset, request.location, request.columns, request.needs_speakers)
-    rows = tables.table_rows(table, request.layout, folder)
+    rows = tables.table_rows(request.table(dataset, request.location), request.layout, folder)
     if request.slices and names != ["train"]:  # which is what `datasets` calls an undivided table too
         own_splits = [name for name in names for _ in range(len(splits[name]))]
         for row, name in zip(rows, own_splits, strict=True):
@@ -235,16 +238,31 @@ def _table_rows(request: _Request, location: Path | str, folder: Path) -> list[R
     return rows
 
 
+def _is_test_name(stem: str) -> bool:
+    """Whether a file's or a folder's name says nothing but that it is a test split."""
+    return bool(folders.SPLIT_FOLDER.fullmatch(stem)) and named_split(stem) == "test"
+
+
+def _refuse_test_list(folder: Folder) -> None:
+    """Refuses a folder with a list such as Common Voice's test.tsv, since nothing else would hold its files out."""
+    audio_stems = {path.stem for path in folder.audio}  # test_01.txt beside test_01.wav is a transcript
+    for path in folder.others:
+        if path.suffix.lower() in _LIST_FORMATS and _is_test_name(path.stem) and path.stem not in audio_stems:
+            remedy = "give a table of the training files as the source, or a metadata.csv with a split column"
+            raise UserError(f"{folder.root / path} seems to list a test split, which would be trained on: {remedy}")
+
+
 def _folder_rows(request: _Request, folder: Folder) -> list[Row]:
     """The rows of a folder's audio files, as its metadata amends them."""
     metadata = tables.metadata_files(folder)
     folders.report_other_files(request.location, set(folder.others) - set(metadata))
     rows = folders.file_rows(folder, request.layout)
-    paths = [folder.root / path for path in metadata]
-    found = [
-        tables.Table(tables.read_table(path), str(path), request.columns, request.needs_speakers) for path in paths
-    ]
-    return tables.apply_metadata(rows, folder, found, request.layout) if found else rows
+    if metadata:
+        found = [request.table(tables.read_table(folder.root / path), str(folder.root / path)) for path in metadata]
+        rows = tables.apply_metadata(rows, folder, found, request.layout)
+    if request.purpose == "train" and not any(row.split_names for row in rows):
+        _refuse_test_list(folder)
+    return rows
 
 
 def _shards(folder: Folder) -> list[PurePosixPath]:
@@ -348,7 +366,11 @@ def _select_by_pattern(items: list[Item[Recording]], request: _Request, args: Da
 
 
 def _keep_speakers_apart(items: list[Item[Recording]], needs_speakers: bool) -> None:
-    """Looks at the speakers that several sources share. One such as wavs is named after the nearest other folder."""
+    """Deals with names that may stand for several voices.
+
+    A name such as wavs that several sources share gives way to that of the nearest other folder, in place. The other
+    cases cannot be settled, and are refused if the model learns each voice.
+    """
     speakers = defaultdict(set)  # of each source
     sharing: dict[str, dict[str, None]] = defaultdict(dict)  # the sources of each speaker, in order
     for item in items:
@@ -356,9 +378,14 @@ def _keep_speakers_apart(items: list[Item[Recording]], needs_speakers: bool) -> 
         sharing[item.group][item.source] = None
     for item in items:
         sources = sharing[item.group]
+        is_container = _CONTAINER.fullmatch(item.group.lower())
+        if needs_speakers and is_container and not item.is_labelled and len(speakers[item.source]) > 1:
+            has_subfolders = item.group in item.name.split("/")[:-2]  # as wav48/p225/1.wav, beside a stray file
+            problem = f"all the folders within {item.group} of {item.source} would be one speaker"
+            require(not has_subfolders, f"{problem}: give that folder itself, or --speaker_pattern")
         if len(sources) == 1:
             continue
-        if _CONTAINER.fullmatch(item.group.lower()):
+        if is_container:
             path = Path(os.path.abspath(os.path.expanduser(split_source(item.source)[0])))
             above = path.parent.parts if path.is_file() else path.parts
             item.group = normalise_name([name for name in above if not _CONTAINER.fullmatch(name.lower())][-1])
@@ -409,8 +436,8 @@ def find_with_test(
     test = []
     for source in sources:
         request = _make_request(source, layout, args, split, needs_speakers)
-        is_test = folders.SPLIT_FOLDER.fullmatch(request.path.stem) and named_split(request.path.stem) == "test"
-        if is_test and split == "train" and isinstance(args, TrainArgs):  # as a shell gives it for CORPUS/*
+        # A shell gives such a source for CORPUS/*.
+        if _is_test_name(request.path.stem) and split == "train" and isinstance(args, TrainArgs):
             require(len(sources) == 1, f"{source} is a test split, which is never trained on: leave it out")
         found, declared_test = _find_in_source(source, request, args)
         items += found
@@ -427,7 +454,7 @@ def find(sources: list[str], layout: Layout, args: DataArgs, split: Split) -> li
 
 def folder_items(source: Path, layout: Layout) -> list[Item[Recording]]:
     """The items below a folder, of whatever split. One file is one item."""
-    return folders.join_rows(_folder_rows(_Request(str(source), layout), Folder.scan(source)))
+    return folders.join_rows(_folder_rows(_Request(str(source), layout, "test"), Folder.scan(source)))
 
 
 def match_name(name: str, known: Iterable[str]) -> str:

@@ -22,7 +22,7 @@ import pyarrow
 from ..audio import Sound, check_format, open_sound
 from ..errors import as_user_error, listing, require, warn_in_main_process
 from .cache import Recording, short_hash
-from .folders import EXTENSIONS, Folder, Layout, Row, find_splits, named_split, normalise_name, read_path
+from .folders import EXTENSIONS, SPLIT_FOLDER, Folder, Layout, Row, find_splits, named_split, normalise_name, read_path
 
 SHARD_EXTENSIONS = (".parquet", ".arrow")  # files that make a folder or a repository a table
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
@@ -53,17 +53,20 @@ def _is_audio_path(cell: object) -> bool:
 
 
 def _find_header(text: str) -> tuple[str, int] | None:
-    """The delimiter and the header's row: of the rows above the first audio file, that with the most usual names."""
-    candidates = []
-    for delimiter in "|\t;,":
+    """The delimiter, and the number of the header's row. That lies above the first row that names an audio file.
+
+    The row with the most usual headings wins, then that with the most cells, then the last.
+    """
+    ranks = {}
+    for delimiter in ",|;\t":  # of equal ranks, the first wins
         rows = list(itertools.islice(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), 30))
         above = list(itertools.takewhile(lambda row: not any(map(_is_audio_path, row)), rows))
         for index, row in enumerate(above):
             usual = sum(bool(_USUAL_HEADING.fullmatch(_column_key(cell))) for cell in row)
             filled = sum(bool(cell.strip()) for cell in row)
             if usual or (filled and len(above) < len(rows)):
-                candidates.append((usual, filled, index, delimiter == ",", delimiter))
-    return (max(candidates)[-1], max(candidates)[2]) if candidates else None
+                ranks[delimiter, index] = (usual, filled, index)
+    return max(ranks, key=lambda header: ranks[header], default=None)
 
 
 def _csv_records(text: str) -> list[dict]:
@@ -173,6 +176,15 @@ class Table:
             return "array" in fields or "bytes" in fields
         return column == "audio" and self.dataset.data.column(column).type not in ("string", "large_string")
 
+    def _refuse_other_split_column(self) -> None:
+        """Refuses a column that tells splits apart, going by its heading or by its holding nothing but their names."""
+        for name in self.columns:
+            values = {value or "" for value in self.texts(name)}
+            if _MAY_BE_SPLIT.search(name) or all(SPLIT_FOLDER.fullmatch(value) for value in values if value):
+                kinds = set(map(named_split, values))
+                remedy = f"give --columns 'split={name}', or --columns split= if it has none"
+                require(len(kinds) < 2, f"{self.title} seems to have its splits in {name!r}: {remedy}")
+
     def assign_roles(self, audio_columns: list[str]) -> tuple[dict[str, str], dict[str, Texts]]:
         """The column for each role of audio, which by default has that role's name, and the cells of each label."""
         chosen = {}
@@ -180,10 +192,7 @@ class Table:
             chosen[role] = name and (self.find(name, f"{name}_file_name") or "")
             require(chosen[role] or not name, f"{self.title} has no column {name!r}, only {', '.join(self.columns)}")
         if "split" not in chosen and not self.find("split"):
-            for name in filter(_MAY_BE_SPLIT.search, self.columns):
-                kinds = {named_split(value) for value in self.texts(name) if value}
-                remedy = f"give --columns 'split={name}'"
-                require(len(kinds) < 2, f"{self.title} seems to have its splits in {name!r}: {remedy}")
+            self._refuse_other_split_column()
         labels = {role: self.texts(chosen.pop(role, self.find(*names))) for role, names in _LABEL_COLUMNS.items()}
         if self.needs_speakers and any(labels["speaker"]):
             blank = labels["speaker"].count(None)
