@@ -59,7 +59,8 @@ class CompressedArgs(Args):
     def validation_flags(self) -> list[str]:
         """Losses with other weights are not compared. Defaults are left out, since a stored run may lack them."""
         weights = [name for name in vars(self) if name.endswith(("_weight", "_weighting"))]
-        return super().validation_flags() + [name for name in weights if vars(self)[name] != getattr(type(self), name)]
+        changed = [name for name in weights if getattr(self, name) != getattr(type(self), name)]
+        return super().validation_flags() + changed
 
 
 @dataclass(kw_only=True)

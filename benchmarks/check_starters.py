@@ -9,6 +9,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+import scipy
 from matplotlib.figure import Figure
 
 import models
@@ -17,7 +18,7 @@ from common.audio import Sound, open_sound
 from common.checkpoint import load_model
 from common.data import audio_files
 from common.errors import plain_errors, require
-from tasks.bwe.scoring import bandwidth_scores, power_spectrum
+from tasks.bwe.scoring import bandwidth_scores
 from tasks.inference import Job, build_job
 
 PICTURE = Path(__file__).parents[1] / "docs/before_after.png"
@@ -42,10 +43,11 @@ def draw_spectrograms(signals: dict[str, np.ndarray], picture: Path) -> None:
     """Saves a row of spectrograms, one for each titled 48 kHz signal."""
     figure = Figure((10, 2.5), layout="constrained")
     panels = figure.subplots(1, len(signals), sharey=True)
+    stft = scipy.signal.ShortTimeFFT(np.hanning(1024), 512, WIDE_RATE)
     for axes, (title, audio) in zip(panels, signals.items(), strict=True):
-        decibels = 10 * np.log10(power_spectrum(audio, np.hanning(1024)) + 1e-12)  # (frames, bins)
+        decibels = 10 * np.log10(stft.spectrogram(audio) + 1e-12)  # (bins, frames)
         extent = (0, len(audio) / WIDE_RATE, 0, 24)  # seconds, and kHz
-        axes.imshow(decibels.T, "magma", origin="lower", aspect="auto", extent=extent, vmin=-60, vmax=20)
+        axes.imshow(decibels, "magma", origin="lower", aspect="auto", extent=extent, vmin=-60, vmax=20)
         axes.set_title(title, fontsize=10)
         axes.set(xlabel="seconds", ylabel="kHz")
         axes.label_outer()

@@ -43,34 +43,16 @@ def mean_seconds(work: Callable[[], object], seconds: float, fewest: int = FEWES
     return (now() - start) / count
 
 
-class Ceiling:
-    """Measures peak matmul throughput, the denominator of model FLOPs utilisation (MFU), on a large square matrix.
+def matmul_gflops(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
+    """Measures peak throughput in GFLOP/s on a large square matrix: the denominator of model FLOPs utilisation."""
+    size = 1024 if device.type == "cpu" else 4096
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
 
-    It averages over many short probes between training steps, because the speed of a virtual machine drifts.
-    """
+    def multiply() -> None:
+        matrix @ matrix
+        now()  # or a GPU would be left with a long queue
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        size = 1024 if device.type == "cpu" else 4096
-        self.matrix = torch.randn(size, size, device=device, dtype=dtype)
-        self.products = 0  # number of matmuls in all probes so far
-        self.seconds = 0.0  # the time that they took
-        self.matrix @ self.matrix  # warm-up
-
-    def probe(self, seconds: float) -> None:
-        """Multiplies for about `seconds`. The first probe multiplies at least once."""
-        start = now()
-        elapsed = 0.0
-        while elapsed < seconds or self.products == 0:
-            self.matrix @ self.matrix
-            self.products += 1
-            elapsed = now() - start
-        self.seconds += elapsed
-
-    @property
-    def gflops(self) -> float:
-        """The mean throughput over all probes, in GFLOP/s."""
-        flops_per_product = 2 * len(self.matrix) ** 3
-        return flops_per_product * self.products / self.seconds / 1e9
+    return 2 * size**3 / mean_seconds(multiply, seconds, fewest=1) / 1e9
 
 
 def peak_gib(device: torch.device) -> float:

@@ -89,8 +89,8 @@ def timed(run: Run, stream: Iterator[Batch], seconds: float) -> Generator[Batch,
     for _ in clocks.repeats(seconds / 4, fewest=clocks.WARM_UP_STEPS):
         yield next(stream)
 
-    # Alternate between timing a few steps and probing peak matmul throughput, in the run's precision.
-    ceiling = clocks.Ceiling(device, DTYPES[precision])
+    # Alternate between timing a few steps and probing peak matmul throughput, since a virtual machine's speed drifts.
+    ceilings = []
     steps = 0
     training_seconds = 0.0
     loading_seconds = 0.0  # the part of training_seconds that is spent waiting for batches
@@ -104,13 +104,14 @@ def timed(run: Run, stream: Iterator[Batch], seconds: float) -> Generator[Batch,
             yield batch
         elapsed = clocks.now() - start
         training_seconds += elapsed
-        ceiling.probe(elapsed / 4)
+        ceilings.append(clocks.matmul_gflops(device, DTYPES[precision], elapsed / 4))
 
     # Count the FLOPs of one more step. Memory is read first, because counting uses unfused kernels, which need more.
     peak_gib = clocks.peak_gib(device)
     with clocks.counting() as counter:
         yield next(stream)
 
+    ceiling = float(np.mean(ceilings))
     step_gflop = counter.get_total_flops() / 1e9
     step_seconds = training_seconds / steps
     batch_seconds = run.args.batch_size * example_seconds(run.args)
@@ -125,8 +126,8 @@ def timed(run: Run, stream: Iterator[Batch], seconds: float) -> Generator[Batch,
         "trained": batch_seconds / step_seconds,  # training speed, as a multiple of real time
         "waiting": loading_seconds / training_seconds,  # share of a step that is spent on data loading
         "peak_gib": peak_gib,
-        "ceiling": ceiling.gflops,  # peak matmul throughput in GFLOP/s
-        "of_ceiling": step_gflop / step_seconds / ceiling.gflops,  # MFU
+        "ceiling": ceiling,  # peak matmul throughput in GFLOP/s
+        "of_ceiling": step_gflop / step_seconds / ceiling,  # MFU
     }
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import scipy
 import soundfile
 import torch
 from accelerate.state import AcceleratorState, GradientState
@@ -271,6 +272,11 @@ def write_short_sets(folder):
 
 def snr(reference, estimate):
     return 10 * np.log10(np.square(reference).sum() / (np.square(reference - estimate).sum() + 1e-20))
+
+
+def power_spectrum(signal, window):
+    """The power spectrogram (frames, bins), with a centred frame every 512 samples."""
+    return scipy.signal.ShortTimeFFT(window, 512, 1).spectrogram(signal, p0=0, p1=len(signal) // 512 + 1).T
 
 
 def band(audio, rate, low, high):

@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 import scipy.signal
 import soundfile
-from support import band, hiss, infer, load, rows, save, snr
+from support import band, hiss, infer, load, power_spectrum, rows, save, snr
 
 from common import demo, metrics
 from common.audio import Sound, open_sound, pad_or_trim, resample
 from common.data import audio_files
 from tasks.bwe.mixed import lower_bandwidths
-from tasks.bwe.scoring import power_spectrum
 from tasks.degrade.bandwidth import find_bandwidth
 
 RATE = 48000

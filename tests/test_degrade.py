@@ -49,7 +49,7 @@ def test_only_the_examples_that_drew_an_effect_get_it():
     assert 0 < is_changed.sum() < 12
 
 
-@pytest.mark.parametrize("source", [noises.Hiss(), noises.Hum(), noises.Clicks(), noises.Notes()], ids=type)
+@pytest.mark.parametrize("source", [noises.hiss, noises.hum, noises.clicks, noises.notes])
 def test_every_noise_is_added_at_its_snr_and_stays_out_of_the_target(source):
     degraded, target, _ = applied(effects.Noise([(1, source)], snr=(7, 7)), count=3)
     assert snr(WHITE, target) > 90
@@ -57,7 +57,7 @@ def test_every_noise_is_added_at_its_snr_and_stays_out_of_the_target(source):
 
 
 def test_noise_is_tilted_both_ways():
-    degraded, _, _ = applied(effects.Noise([(1, noises.Hiss())], snr=(0, 0)), 0 * WHITE, count=24)
+    degraded, _, _ = applied(effects.Noise([(1, noises.hiss)], snr=(0, 0)), 0 * WHITE, count=24)
     brightness = band(degraded, RATE, 8000, 9000).std(1) / band(degraded, RATE, 100, 1100).std(1)
     assert brightness.min() < 0.2 and brightness.max() > 1.5
 
@@ -121,7 +121,7 @@ def mixtures(speech, chain, samples, count):
 
 
 def test_rumble_darkens_a_noise_and_leaves_its_level():
-    white = {"sources": [(1, noises.Hiss())], "snr": (0, 0), "tilt": (0, 0)}
+    white = {"sources": [(1, noises.hiss)], "snr": (0, 0), "tilt": (0, 0)}
     plain, _, _ = applied(effects.Noise(**white), 0 * WHITE, count=4)
     rumbling, _, _ = applied(effects.Noise(**white, rumble_db=(20, 20)), 0 * WHITE, count=4)
     assert rumbling.std(1) == pytest.approx(1, abs=0.05)

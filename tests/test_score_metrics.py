@@ -10,20 +10,20 @@ import numpy as np
 import pytest
 import scipy
 import torch
-from support import band, hiss, load, save
+from support import band, hiss, load, power_spectrum, save
 
 from common import metrics
 from common.audio import Sound, resample
 from common.data import Item, folder_items
 from common.metrics import ratio_db
 from tasks.bwe.envelope import HeldOutEnvelopes, extend_with_envelope
-from tasks.bwe.scoring import bandwidth_scores, power_spectrum
+from tasks.bwe.scoring import bandwidth_scores
 from tasks.enhance import composite
 from tasks.scoring import streams
 from tasks.scoring.neural import QualityEstimators, SpeakerSimilarity
 from tasks.scoring.tables import excludes_zero, group_means, group_of, paired_differences
 from tasks.scoring.voice import Recogniser, without_loops
-from tasks.scoring.waveform import segmental_snr, windowed_frames
+from tasks.scoring.waveform import segmental_snr
 from tasks.svc.scoring import buzz, unvoiced_periodicity
 from tasks.vqvae.abx import Triphone, abx_error, dtw_distances, frames_of, has_triplet
 
@@ -184,12 +184,14 @@ def test_streamed_bandwidth_scores_are_those_of_the_whole_file():
     wide = hiss(200_003) * np.abs(np.sin(np.arange(200_003, dtype=np.float32) / 5000))
     estimate = wide + 0.1 * hiss(200_003, seed=1)
     a, b = (np.log10(np.maximum(power_spectrum(x, np.hanning(2049)[:-1]), 1e-8)) for x in (wide, estimate))
+    indices = 360 * np.arange((200_003 - 1440) // 360)[:, None] + np.arange(1440)
+    window = np.hanning(1442)[1:-1]
     expected = {
         "lsd": np.sqrt(np.square(a - b).mean(1)).mean(),
         "lsd_high": np.sqrt(np.square(a - b)[:, 341:].mean(1)).mean(),
         "snr": ratio_db(wide, wide - estimate),
         "mse": np.square(wide - estimate).mean(),
-        "ssnr": segmental_snr(windowed_frames(wide, 48000), windowed_frames(estimate, 48000)).mean(),
+        "ssnr": segmental_snr(wide[indices] * window, estimate[indices] * window).mean(),
         "pesq": metrics.pesq(resample(wide, 48000, 16000), resample(estimate, 48000, 16000)),
     }
     found = bandwidth_scores(wide, estimate, 48000, 16000)
@@ -201,7 +203,7 @@ def test_composite_scores_do_not_depend_on_the_batches(monkeypatch, samples):
     clean = hiss(samples)
     estimate = clean + np.linspace(0, 1, samples) * hiss(samples, seed=1)
     whole = composite.composite_scores(clean, estimate, 2.0)
-    monkeypatch.setattr(composite, "_BATCH_FRAMES", 50)
+    monkeypatch.setattr("common.audio.sound.BLOCK", 6000)
     assert composite.composite_scores(clean, estimate, 2.0) == pytest.approx(whole)
 
 

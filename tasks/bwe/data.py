@@ -16,17 +16,16 @@ from common.data import Batch, Example, Item, first_seconds
 from common.errors import require
 from common.flags import TrainArgs, require_positive
 from tasks.bwe.sinc import down_and_up, uses_sinc
-from tasks.degrade import spectra
+from tasks.degrade import noises, spectra
 from tasks.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, clip_bandwidth, find_bandwidth
 from tasks.degrade.chain import Compose
 from tasks.degrade.effects import HighPass, MuLaw, Noise, Segment, TransformCodec
-from tasks.degrade.noises import Clicks, Hiss, Hum, Notes
 
 TELEPHONE_RATE = 8000
 TELEPHONE_SHARE = 0.65  # fraction of calls that have the telephone's bandwidth
 # What a real call does to an input besides its low-pass filter. The target has none of it.
 CALL_ON_SPECTRA = Compose(
-    Noise([(7, Hiss()), (1, Hum()), (1, Clicks()), (1, Notes())], snr=(15, 45), p=0.35),
+    Noise([(7, noises.hiss), (1, noises.hum), (1, noises.clicks), (1, noises.notes)], snr=(15, 45), p=0.35),
     HighPass(cutoffs=(120, 400), undo=True, p=0.8),
 )
 CALL_ON_WAVES = Compose(

@@ -1,7 +1,7 @@
 """Scores of bandwidth extension. A `pair` is a sound with two channels: the full-band reference and the estimate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -18,7 +18,7 @@ from tasks.degrade.bandwidth import MIN_BANDWIDTH
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.streams import equal_pieces, frames, spooled, stacked
 from tasks.scoring.systems import OutputFolder, ScoreOptions, Scorer, Sounds, Test, networks_among, scoring_device
-from tasks.scoring.waveform import segment_window, segmental_snr, worst_if_silent
+from tasks.scoring.waveform import per_segment, segmental_snr, worst_if_silent
 
 _HOP = 512
 _DEFAULT_RATE = 48000  # the rate at which folders are scored when no checkpoint sets one
@@ -31,49 +31,14 @@ class Options(ScoreOptions):
     input_rate: int = 16000  # sample rate to which the test files are reduced before they are extended
 
 
-def _power(framed: np.ndarray, window: np.ndarray) -> np.ndarray:
-    return np.abs(scipy.fft.rfft(framed * window.astype(np.float32))) ** 2
-
-
-def power_spectrum(signal: np.ndarray, window: np.ndarray) -> np.ndarray:
-    """The power spectrogram (frames, bins) of a whole signal, with a centred frame every 512 samples."""
-    padded = np.pad(signal, len(window) // 2)
-    return _power(np.lib.stride_tricks.sliding_window_view(padded, len(window))[::_HOP], window)
-
-
-def _frame_distances(power: np.ndarray) -> np.ndarray:
-    """The log-spectral distance of each frame, from a pair's power (2, frames, bins)."""
-    reference, estimate = np.log10(power)
-    return np.sqrt(np.square(reference - estimate).mean(1))
-
-
-def _lsd(pair: Sound, input_rate: int) -> Scores:
-    """AP-BWE's log-spectral distance, over all bins and over the band that the input lacks."""
-    window = np.hanning(2049)[:-1]
-    first_high_bin = len(window) * input_rate // pair.rate // 2
-    full_band: list[float] = []
-    high_band: list[float] = []
-    for batch in frames(pair, len(window), _HOP, centred=True):
-        power = np.maximum(_power(batch, window), 1e-8)
-        full_band += _frame_distances(power).tolist()
-        high_band += _frame_distances(power[..., first_high_bin:]).tolist()
-    return {"lsd": float(np.mean(full_band)), "lsd_high": float(np.mean(high_band))}
-
-
-def _mdctgan_lsd(pair: Sound) -> float:
-    window = scipy.signal.windows.kaiser_bessel_derived(1024, 12 * np.pi)
+def _lsd(pair: Sound, window: np.ndarray, floor: Callable[[np.ndarray], np.ndarray], first_bin: int = 0) -> float:
+    """The mean log-spectral distance, from `first_bin` up. `floor` keeps the power above zero."""
     distances: list[float] = []
     for batch in frames(pair, len(window), _HOP, centred=True):
-        distances += _frame_distances(_power(batch, window) + 1e-6).tolist()
+        power = np.abs(scipy.fft.rfft(batch * window.astype(np.float32))) ** 2  # (2, frames, bins)
+        reference, estimate = np.log10(floor(power[..., first_bin:]))
+        distances += np.sqrt(np.square(reference - estimate).mean(1)).tolist()
     return float(np.mean(distances))
-
-
-def _segmental_snr(pair: Sound) -> float:
-    window = segment_window(pair.rate)
-    values: list[float] = []
-    for reference, estimate in frames(pair, len(window), len(window) // 4):
-        values += segmental_snr(reference * window, estimate * window).tolist()
-    return mean(values[:-1])  # Loizou's code leaves out the last frame
 
 
 def _pair_scores(pair: Sound, input_rate: int, full: bool = True) -> Scores:
@@ -86,12 +51,18 @@ def _pair_scores(pair: Sound, input_rate: int, full: bool = True) -> Scores:
         signal_energy += energy(reference)
         error_energy += energy(reference - estimate)
 
-    scores = _lsd(pair, input_rate)
-    scores["snr"] = energy_ratio_db(signal_energy, error_energy)
+    # AP-BWE's distance, over all bins and over the band that the input lacks.
+    ap_bwe_lsd = partial(_lsd, pair, np.hanning(2049)[:-1], lambda power: np.maximum(power, 1e-8))
+    scores = {
+        "lsd": ap_bwe_lsd(),
+        "lsd_high": ap_bwe_lsd(first_bin=1024 * input_rate // pair.rate),
+        "snr": energy_ratio_db(signal_energy, error_energy),
+    }
     if full:
-        scores["lsd_mdctgan"] = _mdctgan_lsd(pair)
+        mdctgan_window = scipy.signal.windows.kaiser_bessel_derived(1024, 12 * np.pi)
+        scores["lsd_mdctgan"] = _lsd(pair, mdctgan_window, lambda power: power + 1e-6)
         scores["mse"] = error_energy / samples if samples else math.nan
-        scores["ssnr"] = _segmental_snr(pair)
+        scores["ssnr"] = mean(per_segment(pair, segmental_snr).tolist())
         pesq_pieces = equal_pieces(pair.to(16000, 2), PESQ_SECONDS)
         scores["pesq"] = mean(pesq(reference, estimate) for reference, estimate in pesq_pieces)
     return scores

@@ -38,18 +38,20 @@ class Compose:
 
     def apply(self, degraded: Tensor, target: Tensor, batch: Batch, segment: Segment) -> Pair:
         """Applies each effect to those rows of the batch that drew it."""
-        degraded = degraded.clone()
-        target = target.clone()
         for name, effect in self.effects.items():
-            rows = batch[f"host_{name}_is_on"].nonzero()[:, 0]
-            if not len(rows):
-                continue
             params = {}
             for key, value in batch.items():
                 owner, _, parameter = key.removeprefix("host_").partition(".")
                 if owner == name:
-                    params[parameter] = value[rows]
-            degraded[rows], target[rows] = effect.apply(degraded[rows], target[rows], params, segment)
+                    params[parameter] = value
+            rows = batch[f"host_{name}_is_on"].nonzero()[:, 0]
+            if effect.p == 1 and len(rows) == len(degraded):  # which saves copying the batch
+                degraded, target = effect.apply(degraded, target, params, segment)
+            elif len(rows):
+                params = {parameter: value[rows] for parameter, value in params.items()}
+                new_degraded, new_target = effect.apply(degraded[rows], target[rows], params, segment)
+                degraded = degraded.index_put((rows,), new_degraded)
+                target = target.index_put((rows,), new_target)
         return degraded, target
 
 
@@ -98,7 +100,7 @@ class Chain:
     def apply(self, batch: Batch) -> Batch:
         """`noisy` and `clean` speech (B, T), at the scale that gives a whole clip unit RMS, and their `samples` (B,).
 
-        `level` (B, T) is the gain of any level change. A loss that divides by it weights a quiet passage as a loud one.
+        With `on_level`, `level` (B, T) is its gain. A loss that divides by it weights a quiet passage as a loud one.
         """
         samples = int(batch["host_samples"][0])
         segment = Segment(samples, self.rate)
@@ -108,19 +110,21 @@ class Chain:
         speech = spectra.normalise_rms(equalised, spectra.spectrum_rms(speech))
 
         noisy, clean = self.on_spectra.apply(speech, speech, batch, segment)
-        in_band = segment.hertz(speech.device) <= batch["speech_bandwidth"][:, None]
-        noisy = spectra.to_waveform(noisy * in_band, samples)
-        clean = spectra.to_waveform(clean * in_band, samples)
+        if self.match_bandwidth:
+            in_band = segment.hertz(speech.device) <= batch["speech_bandwidth"][:, None]
+            noisy = noisy * in_band
+            clean = clean * in_band
+        noisy = spectra.to_waveform(noisy, samples)
+        clean = spectra.to_waveform(clean, samples)
         noisy, clean = self.on_waves.apply(noisy, clean, batch, segment)
+        pair = {"noisy": noisy, "clean": clean, "samples": torch.full((len(noisy),), samples, device=noisy.device)}
+        if not self.on_level.effects:
+            return pair
 
         ones = torch.ones_like(noisy)
         gain, _ = self.on_level.apply(ones, ones, batch, segment)
         # A frame that reaches into the louder side has errors of that size, so the louder gain holds for 30 ms more.
         reach = round(0.03 * self.rate)
         padded = F.pad(gain, (reach, reach), mode="replicate")
-        return {
-            "noisy": noisy * gain,
-            "clean": clean * gain,
-            "level": torch.maximum(padded[:, :samples], padded[:, -samples:]),
-            "samples": torch.full((len(noisy),), samples, device=noisy.device),
-        }
+        level = torch.maximum(padded[:, :samples], padded[:, -samples:])
+        return pair | {"noisy": noisy * gain, "clean": clean * gain, "level": level}

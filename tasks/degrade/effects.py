@@ -112,9 +112,7 @@ class Noise(Effect):
     tilt: tuple[float, float] = (-5, 2.5)  # range of the equaliser's slope, in dB per octave
     speed: tuple[float, float] = (0.7, 1.3)  # range of the playback speed
     undo: bool = True  # whether the target is free of this noise
-    rumble_db: tuple[float, float] | None = (
-        None  # range of the level of a rumble within the noise, relative to the rest
-    )
+    rumble_db: tuple[float, float] | None = None  # range of the level of an added rumble, relative to the noise
     faint_p: float = 0.0  # probability of 30 dB less noise, from which a model learns to do no harm
     keep_level: bool = False  # scale both signals so that the mixture has about unit RMS, as it has at inference
 

@@ -35,18 +35,18 @@ class Recordings:
         for gain in gains / np.linalg.norm(gains):
             clip = self.clips[rng.integers(len(self.clips))]
             crop = clip.crop(min(samples, clip.samples), rng)[0] / clip.std
-            total += gain * np.resize(crop, samples)  # loops a clip that is too short
+            if len(crop) < samples:
+                crop = np.resize(crop, samples)  # loops it
+            total += gain * crop
         return total
 
 
-class Hiss:
+def hiss(samples: int, rate: int, rng: np.random.Generator) -> np.ndarray:
     """White noise, steady or drifting in level. The equaliser of `Noise` gives it a colour."""
-
-    def __call__(self, samples: int, rate: int, rng: np.random.Generator) -> np.ndarray:
-        depth = rng.choice([0, 0.2, 0.6])
-        levels = np.exp(rng.normal(0, depth, rng.integers(2, 12)))
-        envelope = np.interp(np.arange(samples), np.linspace(0, samples, len(levels)), levels)
-        return _unit_rms(white_noise(samples, rng) * envelope.astype(np.float32))
+    depth = rng.choice([0, 0.2, 0.6])
+    levels = np.exp(rng.normal(0, depth, rng.integers(2, 12)))
+    envelope = np.interp(np.arange(samples), np.linspace(0, samples, len(levels)), levels)
+    return _unit_rms(white_noise(samples, rng) * envelope.astype(np.float32))
 
 
 def _harmonic_period(period: int, rng: np.random.Generator) -> np.ndarray:
@@ -58,47 +58,41 @@ def _harmonic_period(period: int, rng: np.random.Generator) -> np.ndarray:
     return _unit_rms(np.fft.irfft(np.r_[0, amplitudes * phases], period)).astype(np.float32)
 
 
-class Hum:
+def hum(samples: int, rate: int, rng: np.random.Generator) -> np.ndarray:
     """A steady tone with harmonics: mostly mains hum, and otherwise the whine of a motor or a circuit."""
-
-    def __call__(self, samples: int, rate: int, rng: np.random.Generator) -> np.ndarray:
-        lowest, highest = (45, 130) if rng.random() < 0.7 else (130, rate / 8)
-        hertz = np.exp(rng.uniform(np.log(lowest), np.log(highest)))
-        return np.resize(_harmonic_period(round(rate / hertz), rng), samples)
+    lowest, highest = (45, 130) if rng.random() < 0.7 else (130, rate / 8)
+    hertz = np.exp(rng.uniform(np.log(lowest), np.log(highest)))
+    return np.resize(_harmonic_period(round(rate / hertz), rng), samples)
 
 
-class Clicks:
+def clicks(samples: int, rate: int, rng: np.random.Generator) -> np.ndarray:
     """Short bursts of noise or of ringing, as from a keyboard, crockery or a crackling line."""
-
-    def __call__(self, samples: int, rate: int, rng: np.random.Generator) -> np.ndarray:
-        per_second = np.exp(rng.uniform(0, 3))
-        decay_seconds = np.exp(rng.uniform(np.log(3e-4), np.log(0.04)))
-        ringing_share = rng.random()
-        total = np.zeros(samples, np.float32)
-        for start in rng.integers(samples, size=1 + rng.poisson(per_second * samples / rate)):
-            decay = decay_seconds * rate * rng.uniform(0.5, 1.5)
-            time = np.arange(min(int(6 * decay) + 1, samples - start), dtype=np.float32)
-            burst = white_noise(len(time), rng)
-            if rng.random() < ringing_share:
-                resonances = np.exp(rng.uniform(-4.5, -1.3, (4, 1))).astype(np.float32)  # in cycles per sample
-                burst = 0.3 * burst + np.sin(2 * np.pi * resonances * time).sum(0)
-            total[start : start + len(time)] += burst * np.exp(rng.normal(0, 0.8) - time / decay)
-        return _unit_rms(total)
+    per_second = np.exp(rng.uniform(0, 3))
+    decay_seconds = np.exp(rng.uniform(np.log(3e-4), np.log(0.04)))
+    ringing_share = rng.random()
+    total = np.zeros(samples, np.float32)
+    for start in rng.integers(samples, size=1 + rng.poisson(per_second * samples / rate)):
+        decay = decay_seconds * rate * rng.uniform(0.5, 1.5)
+        time = np.arange(min(int(6 * decay) + 1, samples - start), dtype=np.float32)
+        burst = white_noise(len(time), rng)
+        if rng.random() < ringing_share:
+            resonances = np.exp(rng.uniform(-4.5, -1.3, (4, 1))).astype(np.float32)  # in cycles per sample
+            burst = 0.3 * burst + np.sin(2 * np.pi * resonances * time).sum(0)
+        total[start : start + len(time)] += burst * np.exp(rng.normal(0, 0.8) - time / decay)
+    return _unit_rms(total)
 
 
-class Notes:
+def notes(samples: int, rate: int, rng: np.random.Generator) -> np.ndarray:
     """Synthetic music: overlapping notes of random pitch and timbre, plucked or held."""
-
-    def __call__(self, samples: int, rate: int, rng: np.random.Generator) -> np.ndarray:
-        total = np.zeros(samples, np.float32)
-        note_seconds = rng.uniform(0.2, 1.2)
-        for _ in range(1 + rng.poisson(rng.uniform(1, 3) / note_seconds * samples / rate)):
-            length = min(round(note_seconds * rng.uniform(0.5, 2) * rate), samples)
-            hertz = np.exp(rng.uniform(np.log(45), np.log(1000)))
-            tone = np.resize(_harmonic_period(round(rate / hertz), rng), length)
-            progress = np.linspace(0, 1, length, dtype=np.float32)
-            attack_and_release = np.minimum(60 * progress, 12 * (1 - progress)).clip(max=1)
-            envelope = attack_and_release * np.exp(rng.normal(0, 0.5) - rng.uniform(0, 4) * progress)
-            start = rng.integers(samples - length + 1)
-            total[start : start + length] += tone * envelope
-        return _unit_rms(total)
+    total = np.zeros(samples, np.float32)
+    note_seconds = rng.uniform(0.2, 1.2)
+    for _ in range(1 + rng.poisson(rng.uniform(1, 3) / note_seconds * samples / rate)):
+        length = min(round(note_seconds * rng.uniform(0.5, 2) * rate), samples)
+        hertz = np.exp(rng.uniform(np.log(45), np.log(1000)))
+        tone = np.resize(_harmonic_period(round(rate / hertz), rng), length)
+        progress = np.linspace(0, 1, length, dtype=np.float32)
+        attack_and_release = np.minimum(60 * progress, 12 * (1 - progress)).clip(max=1)
+        envelope = attack_and_release * np.exp(rng.normal(0, 0.5) - rng.uniform(0, 4) * progress)
+        start = rng.integers(samples - length + 1)
+        total[start : start + length] += tone * envelope
+    return _unit_rms(total)

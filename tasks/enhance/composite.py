@@ -7,7 +7,8 @@ import math
 
 import numpy as np
 
-from tasks.scoring.waveform import segment_window, segmental_snr, windowed_frames
+from common.audio import Sound
+from tasks.scoring.waveform import per_segment, segmental_snr
 
 LPC_ORDER = 16
 # The centre of each critical band in Hz. A band is as wide as the distance to the next entry.
@@ -17,7 +18,6 @@ BAND_EDGES = np.array([
 ])  # fmt: skip
 _FFT_SIZE = 1024
 _BIN_HZ = 16000 / _FFT_SIZE
-_BATCH_FRAMES = 2000  # frames analysed at once, which bounds memory on long files
 
 
 def autocorrelation(framed: np.ndarray) -> np.ndarray:
@@ -85,26 +85,14 @@ def trimmed_mean(values: np.ndarray) -> float:
 
 def composite_scores(clean: np.ndarray, estimate: np.ndarray, pesq: float) -> dict[str, float]:
     """Segmental SNR and the three ratings, from two waveforms and their PESQ."""
-    size = len(segment_window(16000))
-    batch_samples = _BATCH_FRAMES * (size // 4)
-    ssnr_values: list[float] = []
-    llr_values: list[float] = []
-    wss_values: list[float] = []
-    is_audible = False
-    for start in range(0, len(clean), batch_samples):
-        span = slice(start, start + batch_samples + size)
-        clean_frames = windowed_frames(clean[span])
-        estimate_frames = windowed_frames(estimate[span])
-        is_audible |= bool(clean_frames.any())
-        ssnr_values.extend(segmental_snr(clean_frames, estimate_frames))
-        llr_values.extend(log_likelihood_ratio(clean_frames, estimate_frames))
-        wss_values.extend(weighted_spectral_slope(clean_frames, estimate_frames))
-    if not is_audible:
+    pair = Sound.of(np.stack([clean, estimate]), 16000)
+    frame_snrs = per_segment(pair, segmental_snr)
+    if not len(frame_snrs) or not clean.any():
         return dict.fromkeys(("ssnr", "csig", "cbak", "covl"), math.nan)
 
-    ssnr = float(np.mean(ssnr_values))
-    llr = trimmed_mean(np.array(llr_values))
-    wss = trimmed_mean(np.array(wss_values))
+    ssnr = float(frame_snrs.mean())
+    llr = trimmed_mean(per_segment(pair, log_likelihood_ratio))
+    wss = trimmed_mean(per_segment(pair, weighted_spectral_slope))
     ratings = {
         "csig": 3.093 - 1.029 * llr + 0.603 * pesq - 0.009 * wss,
         "cbak": 1.634 + 0.478 * pesq - 0.007 * wss + 0.063 * ssnr,

@@ -27,7 +27,9 @@ def load_data(args: MixingArgs) -> tuple[data.Data, Chain | None]:
     cached = [data.cache_items(items, title, rate) if items else [] for title, items in found.items()]
     noise, music, rooms = (data.clips(speech.add_extra(items)) for items in cached)
     talkers = data.clips(speech.train)
-    return speech, full_chain(args, talkers, noise, music, rooms) if args.degrade else noise_chain(args, talkers, noise)
+    if args.degrade:
+        return speech, full_chain(args, talkers, noise, music, rooms)
+    return speech, noise_chain(args, talkers, noise)
 
 
 def validation_pairs(

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from common.data import Clip
 from common.errors import require
 from common.flags import TrainArgs, require_positive, warn_if_set
-from tasks.degrade import effects
+from tasks.degrade import effects, noises
 from tasks.degrade.chain import Chain, Compose
-from tasks.degrade.noises import Clicks, Hiss, Hum, NoiseSource, Notes, Recordings
+from tasks.degrade.noises import NoiseSource, Recordings
 
 
 @dataclass(kw_only=True)
@@ -49,7 +49,7 @@ def noise_chain(args: MixingArgs, speech: list[Clip], noise: list[Clip]) -> Chai
     """Speech in one noise: babble, coloured noise or a recording, over a rumble."""
     sources: list[tuple[float, NoiseSource]] = [
         (args.babble_share, Recordings(speech, count=(4, 10))),
-        (args.coloured_share, Hiss()),
+        (args.coloured_share, noises.hiss),
         (max(1 - args.babble_share - args.coloured_share, 0), Recordings(noise)),
     ]
     add_noise = effects.Noise(
@@ -65,12 +65,12 @@ def full_chain(args: MixingArgs, speech: list[Clip], noise: list[Clip], music: l
     other_share = remaining_share - music_share
     sources: list[tuple[float, NoiseSource]] = [
         (args.babble_share, Recordings(speech, count=(4, 9))),
-        (args.coloured_share, Hiss()),
-        (0.75 * music_share, Recordings(music, count=(1, 2)) if music else Notes()),
-        (0.25 * music_share, Notes()),
+        (args.coloured_share, noises.hiss),
+        (0.75 * music_share, Recordings(music, count=(1, 2)) if music else noises.notes),
+        (0.25 * music_share, noises.notes),
         (0.78 * other_share, Recordings(noise)),
-        (0.13 * other_share, Clicks()),
-        (0.09 * other_share, Hum()),
+        (0.13 * other_share, noises.clicks),
+        (0.09 * other_share, noises.hum),
     ]
     lowest_snr, highest_snr = args.snr
     return Chain(
@@ -79,9 +79,9 @@ def full_chain(args: MixingArgs, speech: list[Clip], noise: list[Clip], music: l
             effects.Reverb(rooms, p=args.room_share),
             effects.Noise(sources, args.snr, p=0.97),
             effects.Noise(sources, (lowest_snr + 8, highest_snr + 10), p=0.4),
-            effects.Noise([(1, Hiss())], (lowest_snr, 15), tilt=effects.RUMBLE_TILT, speed=(1, 1), p=0.25),
+            effects.Noise([(1, noises.hiss)], (lowest_snr, 15), tilt=effects.RUMBLE_TILT, speed=(1, 1), p=0.25),
             # Even a studio has a faint rumble. The target keeps it, so that clean speech keeps its pauses.
-            effects.Noise([(1, Hiss())], (18, 40), tilt=(-18, -8), speed=(1, 1), undo=False, p=0.5),
+            effects.Noise([(1, noises.hiss)], (18, 40), tilt=(-18, -8), speed=(1, 1), undo=False, p=0.5),
             # The target loses the same bands. Restoring them is bandwidth extension's job.
             effects.LowPass(bandwidths=(3400, 16000), p=0.12),
             effects.HighPass(p=0.12),

@@ -1,11 +1,13 @@
 """Segmental SNR, and the scores of a silent estimate."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from common.audio import Sound
 from common.metrics import Scores
+from tasks.scoring.streams import frames
 
 EPSILON = np.finfo(np.float64).eps
 # The worst values of the bounded scores whose formulas are kind to silence.
@@ -19,18 +21,16 @@ def worst_if_silent(scores: Scores, reference: Sound, estimate: Sound) -> Scores
     return {name: value if math.isnan(value) else _WORST.get(name, value) for name, value in scores.items()}
 
 
-def segment_window(rate: int) -> np.ndarray:
-    """The 30 ms Hann window of Loizou's measures. Their hop is a quarter of it."""
-    return np.hanning(round(0.03 * rate) + 2)[1:-1]
+def per_segment(pair: Sound, measure: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+    """Applies `measure` to the frames (frames, size) of a pair's two channels, and returns its value for each frame.
 
-
-def windowed_frames(signal: np.ndarray, rate: int = 16000) -> np.ndarray:
-    """Windowed 30 ms frames, (frames, size). As in Loizou's code, the last frame that would fit is left out."""
-    window = segment_window(rate)
-    size = len(window)
-    hop = size // 4
-    starts = hop * np.arange(max(len(signal) - size, 0) // hop)
-    return signal[starts[:, None] + np.arange(size)] * window
+    As in Loizou's code, they have a 30 ms Hann window and a hop of a quarter of that, and the last one is left out.
+    """
+    window = np.hanning(round(0.03 * pair.rate) + 2)[1:-1]
+    values: list[float] = []
+    for reference, estimate in frames(pair, len(window), len(window) // 4):
+        values.extend(measure(reference * window, estimate * window))
+    return np.array(values[:-1])
 
 
 def segmental_snr(clean: np.ndarray, estimate: np.ndarray) -> np.ndarray:
