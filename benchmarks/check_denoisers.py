@@ -90,6 +90,8 @@ def denoise(denoiser: Denoiser, audio: np.ndarray) -> np.ndarray:
 
 
 def write_outputs(noisy: Path, out: Path) -> None:
+    for name in PEERS:
+        (out / name).mkdir(parents=True)  # new folders, so that no file is replaced
     for file in audio_files(noisy):
         audio = open_sound(file).to(RATE, 1).read()[0]
         for name, make in PEERS.items():

@@ -179,7 +179,7 @@ class Table:
     def _refuse_other_split_column(self) -> None:
         """Refuses a column that tells splits apart, going by its heading or by its holding nothing but their names."""
         for name in self.columns:
-            values = {value or "" for value in self.texts(name)}
+            values = {value or "" for value in self.texts(name) if not _is_audio_path(value)}
             if _MAY_BE_SPLIT.search(name) or all(SPLIT_FOLDER.fullmatch(value) for value in values if value):
                 kinds = set(map(named_split, values))
                 remedy = f"give --columns 'split={name}', or --columns split= if it has none"
