@@ -26,9 +26,9 @@ from simple_parsing import field
 from tqdm import tqdm
 
 from common import audio, data
+from common.args import DataArgs, warn_if_set
 from common.errors import UserError, plain_errors, progress, require, warn
 from common.files import require_replaceable
-from common.flags import DataArgs, warn_if_set
 from tasks import unit_files
 from tasks.inference import Job, build_job, with_progress_bar
 from tasks.loading import load_checkpoint

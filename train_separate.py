@@ -24,7 +24,7 @@ from common import checkpoint, data, launch
 from common.args import require_positive
 from common.errors import plain_errors, require, warn
 from common.optim import EMA, make_optimizer, using_weights
-from common.run import Run, state
+from common.run import Run
 from models import bandsplit, hdemucs, htdemucs
 from tasks import parse, separate
 
@@ -206,7 +206,7 @@ def main(args: Args) -> None:
     # `model` is for the forward pass, since it synchronises gradients between processes. `raw_model` is for the rest.
     model, optimizer = accelerator.prepare(quantiser or raw_model, make_optimizer(args, *groups))
     if args.init_from and args.init_optimizer:
-        state.warm_start_optimizer(args.init_from, optimizer)
+        separate.warm_start_optimizer(args.init_from, optimizer)
     emas = {f"ema_{decay}": EMA(raw_model, decay) for decay in args.ema}
     emas |= {f"slow_ema_{decay}": EMA(raw_model, decay, args.slow_ema_every, "cpu") for decay in args.slow_ema}
     # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.

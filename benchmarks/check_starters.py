@@ -12,14 +12,13 @@ import numpy as np
 import scipy
 from matplotlib.figure import Figure
 
-import models
 from common import metrics
 from common.audio import Sound, open_sound
-from common.checkpoint import load_model
 from common.data import audio_files
 from common.errors import plain_errors, require
 from tasks.bwe.scoring import bandwidth_scores
 from tasks.inference import Job, build_job
+from tasks.loading import load_checkpoint
 
 PICTURE = Path(__file__).parents[1] / "docs/before_after.png"
 RAIN = "noise/rain_1-17367-A.ogg"
@@ -55,7 +54,7 @@ def draw_spectrograms(signals: dict[str, np.ndarray], picture: Path) -> None:
 
 
 def load_job(checkpoint: str) -> Job:
-    model, task = load_model(checkpoint, models.networks())
+    model, task = load_checkpoint(checkpoint)
     return build_job([(model, task)], {"quiet": True})
 
 

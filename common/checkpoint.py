@@ -4,14 +4,13 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any, get_type_hints
 
-import filelock
 import huggingface_hub
 import numpy as np
 import safetensors
@@ -275,17 +274,6 @@ def transfer(
     return f"Starting from {checkpoint}, with its {names} {changes}."
 
 
-def cached_model(name: str, write: Callable[[Path], None]) -> str:
-    """The model folder of this name in the cache. If it is not there yet, `write` fills it, with the weights last."""
-    folder = Path(huggingface_hub.constants.HF_HOME) / "fivefold" / name
-    if not (folder / WEIGHTS).exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):
-            if not (folder / WEIGHTS).exists():  # another process may have written it meanwhile
-                write(folder)
-    return str(folder)
-
-
 def source_file(kind: type) -> Path | None:
     """The file that defines a class. One from a notebook has none."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
@@ -306,30 +294,6 @@ def require_own_network(checkpoint: str, network: type) -> None:
         f"{checkpoint} was trained with a {network.__name__} of its own: give {file} as --network_file, or train with "
         f'the script that uses it. If the one in models/ is that class, delete "network_file" from its {CONFIG}',
     )
-
-
-def load_model(checkpoint: str, networks: Mapping[str, type[nn.Module]], device: str | None = None) -> tuple[Any, str]:
-    """The model, ready for inference on `device` (default: a CUDA GPU if there is one), and its task.
-
-    `networks` has the classes that a checkpoint may name. Nothing that it names is ever imported.
-    """
-    config = read_config(checkpoint)
-    name = config["model"]
-    remedy = f"give the Python file that defines it ({config.get('network_file', 'if you trust it')}) as --network_file"
-    require(name in networks, f"{checkpoint} holds a {name}: import that class in models/__init__.py, or {remedy}")
-    require_own_network(checkpoint, networks[name])
-    weights = read_weights(checkpoint)
-    # A config that asks for far more than its weights hold is refused. Weight norm creates each weight twice.
-    most = 10_000_000 + 3 * sum(tensor.numel() for tensor in weights.values())
-    try:
-        model = build(networks[name], config_from(networks[name], config["settings"]), most)
-    except TypeError as error:
-        raise UserError(f"the settings of {checkpoint} do not fit a {name}: {error}") from None
-    load_weights(model, weights, checkpoint)
-    try:
-        return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval(), config["task"]
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"--device {device} cannot be used: {first_line(error)}") from None
 
 
 def describe(task: str, network: type, config: Any) -> dict[str, Any]:

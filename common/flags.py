@@ -14,7 +14,6 @@ import yaml
 
 from . import checkpoint
 from .args import (
-    DataArgs,
     TrainArgs,
     as_flags,
     expand_home,
@@ -30,7 +29,7 @@ from .errors import UserError, as_user_error, first_line, print_in_main_process,
 from .run.logs import History
 from .run.state import restore_backup
 
-__all__ = ["DataArgs", "Parser", "TrainArgs", "parse", "require_positive", "warn_if_set", "without_flag"]
+__all__ = ["Parser", "TrainArgs", "parse", "require_positive", "without_flag"]
 
 Args = TypeVar("Args", bound=TrainArgs)
 # Flags that belong to one command or one machine, and are never taken from a run's record.

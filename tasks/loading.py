@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import filelock
+import huggingface_hub
 import torch
 from torch import nn
 
@@ -21,7 +23,7 @@ from common import checkpoint
 from common.errors import UserError, as_user_error, first_line, require, warn
 from common.files import write_text
 from common.run import state
-from common.run.report import converted_card
+from common.run.report import escape_markdown, render_card
 from models import convert
 from models.convert import Converted, demucs, mdctgan
 from models.hdemucs import BUNDLES
@@ -30,13 +32,38 @@ VERSION = 1  # part of each cached folder's name; raise it when a converter's re
 
 
 def load_checkpoint(name: str, device: str | None = None, network_file: Path | None = None) -> tuple[Any, str]:
-    """The model, ready for inference, and its task. Classes in `network_file` go before the project's own."""
+    """The model, ready for inference, and its task. `device` defaults to a CUDA GPU if there is one.
+
+    Classes in `network_file` go before the project's own.
+    """
     networks = models.networks()
     if network_file:
         file = network_file.expanduser().resolve()
         require(file.is_file() and file.suffix == ".py", f"--network_file {network_file} is not a Python file")
         networks |= _networks_in(file)
-    return checkpoint.load_model(resolve_checkpoint(name), networks, device)
+    source = resolve_checkpoint(name)
+    config = checkpoint.read_config(source)
+
+    # Nothing that a checkpoint names is ever imported.
+    class_name = config["model"]
+    problem = f"{source} holds a {class_name}: import that class in models/__init__.py"
+    remedy = f"give the Python file that defines it ({config.get('network_file', 'if you trust it')}) as --network_file"
+    require(class_name in networks, f"{problem}, or {remedy}")
+    network = networks[class_name]
+    checkpoint.require_own_network(source, network)
+
+    weights = checkpoint.read_weights(source)
+    # A config that asks for far more than its weights hold is refused. Weight norm creates each weight twice.
+    most = 10_000_000 + 3 * sum(tensor.numel() for tensor in weights.values())
+    try:
+        model = checkpoint.build(network, checkpoint.config_from(network, config["settings"]), most)
+    except TypeError as error:
+        raise UserError(f"the settings of {source} do not fit a {class_name}: {error}") from None
+    checkpoint.load_weights(model, weights, source)
+    try:
+        return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval(), config["task"]
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"--device {device} cannot be used: {first_line(error)}") from None
 
 
 @cache
@@ -94,6 +121,17 @@ def resolve_checkpoint(name: str) -> str:
     return name
 
 
+def _cached_model(name: str, write: Callable[[Path], None]) -> str:
+    """The model folder of this name in the cache. If it is not there yet, `write` fills it, with the weights last."""
+    folder = Path(huggingface_hub.constants.HF_HOME) / "fivefold" / name
+    if not (folder / checkpoint.WEIGHTS).exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):
+            if not (folder / checkpoint.WEIGHTS).exists():  # another process may have written it meanwhile
+                write(folder)
+    return str(folder)
+
+
 def _convert_run_checkpoint(file: Path) -> str:
     """The cached model folder with the raw weights of a run's checkpoint, and its discriminator if it has one."""
 
@@ -103,7 +141,7 @@ def _convert_run_checkpoint(file: Path) -> str:
             checkpoint.save_weights(state.part_path(folder, "critic"), saved["parts"]["critic"])
         state.save_as_model(saved, folder, digests=file.parent.parent / "last" / checkpoint.TRAINED_ON)
 
-    return checkpoint.cached_model(f"{file.stem}-{_digest([file])}", write)
+    return _cached_model(f"{file.stem}-{_digest([file])}", write)
 
 
 @contextmanager
@@ -142,7 +180,7 @@ def _fetch(hub_id: str, files: list[str]) -> Converted:
 def _cached(key: str, origin: str, fetch: Callable[[], Converted], hub_id: str | None = None) -> str:
     """The cached model folder for `key`. `fetch` is called only if there is none yet, and `origin` names its source."""
     name = f"{quote(key, safe='@')}-v{VERSION}" if hub_id else f"{key}-v{VERSION}"  # a revision may hold a slash
-    return checkpoint.cached_model(name, lambda folder: _save_converted(folder, fetch(), origin, hub_id))
+    return _cached_model(name, lambda folder: _save_converted(folder, fetch(), origin, hub_id))
 
 
 def _save_converted(folder: Path, converted: Converted, origin: str, hub_id: str | None) -> None:
@@ -155,7 +193,10 @@ def _save_converted(folder: Path, converted: Converted, origin: str, hub_id: str
     config[checkpoint.LICENCE] = converted.licence
     if hub_id:
         config[checkpoint.CONVERTED_FROM] = hub_id
-    write_text(folder / checkpoint.CARD, converted_card(config, origin))
+    description = f"{config['model']}, converted for fivefold from {origin}."
+    licence = ["## Licence", escape_markdown(converted.licence)]
+    card = render_card(config, description, licence, "THIS_FOLDER", {"base_model": hub_id})
+    write_text(folder / checkpoint.CARD, card)
     for name, weights in converted.parts.items():
         checkpoint.save_weights(state.part_path(folder, name), weights)
     checkpoint.save_model(folder, config, model.state_dict(), record={})

@@ -10,9 +10,9 @@ import torch
 from support import ROOT, arguments
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import models
 from common import checkpoint, gan
 from common.errors import UserError
+from tasks.loading import load_checkpoint
 
 
 class MemoryCap(TorchDispatchMode):
@@ -56,7 +56,7 @@ def test_a_small_config_that_asks_for_a_huge_buffer_is_refused_before_allocating
     config["settings"] |= settings
     path.write_text(json.dumps(config))
     with MemoryCap(), pytest.raises(UserError, match="as large a buffer"):
-        checkpoint.load_model(str(path.parent), models.networks(), "cpu")
+        load_checkpoint(str(path.parent), "cpu")
 
 
 def test_a_huge_discriminator_is_refused(tmp_path):

@@ -26,9 +26,8 @@ from support import (
     words,
 )
 
-import models
 import train_bwe
-from common import checkpoint, data, demo, gan
+from common import data, demo, gan
 from common.audio import Sound, open_sound, resample, write
 from models.discriminators import MultiPeriodDiscriminator, MultiScalePatchDiscriminator
 from models.mdctgan import Attention, Mdct, MdctGAN, MdctGANConfig
@@ -37,6 +36,7 @@ from tasks.bwe.inference import extend
 from tasks.bwe.scoring import bandwidth_scores
 from tasks.degrade.bandwidth import find_bandwidth
 from tasks.degrade.spectra import apply_to_one
+from tasks.loading import load_checkpoint
 
 PAPER = "--preset paper --width 2 --fine_depth 1 --attention_blocks 1 --head_width 4 --critic_width 4"
 EXTRAS = "--wave_critic 1 --stft_critic 1 --mdct_l1_weight 1"
@@ -177,7 +177,7 @@ def test_small_learns_every_rate(extender, tmp_path, rate):
 
 
 def test_the_low_band_is_kept_and_chunks_leave_no_seam(extender):
-    model, _ = checkpoint.load_model(str(extender), models.networks(), "cpu")
+    model, _ = load_checkpoint(str(extender), "cpu")
     narrow = Sound.of(resample(speech(5), 48000, 16000), 16000)
     whole = extend(model, narrow, 8000).read()
     assert snr(band(narrow.to(48000, 1).read(), 48000, 0, 7000), band(whole, 48000, 0, 7000)) > 45
@@ -260,7 +260,7 @@ def test_lsd_against_closed_forms():
 
 def test_paper_infers_in_chunks_of_its_training_length(tmp_path):
     run = train("bwe", tmp_path, f"{PAPER} --max_steps 1 --segment_seconds 0.32")
-    model, lengths = checkpoint.load_model(str(run), models.networks(), "cpu")[0], []
+    model, lengths = load_checkpoint(str(run), "cpu")[0], []
     model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[-1]))
     extend(model, Sound.of(hiss(32000), 16000), 8000).read()
     assert set(lengths[:-1]) == {0.32 * 48000}

@@ -13,9 +13,9 @@ import torch
 from support import hiss, load, save
 
 from common import data
+from common.args import DataArgs
 from common.data import cache
 from common.errors import UserError
-from common.flags import DataArgs
 from models.voices import VoiceConfig
 from tasks.alignment import reject_unequal_lengths
 from tasks.svc.data import FeatureCache

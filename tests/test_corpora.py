@@ -13,8 +13,8 @@ from support import ROOT, arguments, hiss, load, reset_accelerate, save, score, 
 from test_damaged_files import packets, pitch, sweep, tone
 
 from common import data
+from common.args import DataArgs
 from common.errors import UserError
-from common.flags import DataArgs
 from tasks.separate import load_songs
 from tasks.separate.data import choose_sources
 

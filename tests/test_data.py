@@ -9,10 +9,10 @@ import pytest
 from support import arguments, hiss, load, save
 
 from common import data
+from common.args import DataArgs
 from common.data import Examples, find, hold_out
 from common.data.cache import PIECE, _decode
 from common.errors import UserError
-from common.flags import DataArgs
 from tasks.enhance.data import reject_bad_pair, require_pairs
 
 

@@ -8,8 +8,8 @@ from support import arguments, band, hiss, save, snr
 from torch.utils.data import default_collate
 
 from common import data
+from common.args import DataArgs
 from common.audio import resample
-from common.flags import DataArgs
 from tasks import bwe, enhance
 from tasks.degrade import effects, noises
 from tasks.degrade.chain import Compose

@@ -23,11 +23,10 @@ from support import (
 )
 from torch.utils.data import default_collate
 
-from common import checkpoint
 from common.audio import open_sound
 from common.run import state
-from models import networks
 from tasks.inference import build_job
+from tasks.loading import load_checkpoint
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 SOURCE = ROOT / "tests/fixtures/input.wav"
@@ -107,7 +106,7 @@ def test_it_trains_saves_resumes_and_infers(task, preset, device, precision, mor
     infer(run / "last", SOURCE, "--output_dir", tmp_path / "out", "--device", device, *voice_flags(task))
 
     # The reference is the CPU's result with the weights of the checkpoint, which is another file in another format.
-    model, _ = checkpoint.load_model(str(run), networks(), "cpu")
+    model, _ = load_checkpoint(str(run), "cpu")
     model.load_state_dict(parts(run)["model"])
     job = build_job([(model, task)], {"speaker": "alto"} if voice_flags(task) else {})
     expected = job.process(open_sound(SOURCE)).read()

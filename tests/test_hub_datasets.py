@@ -13,8 +13,8 @@ import soundfile
 from support import ROOT, arguments, hiss, infer, load, save
 
 from common import data
+from common.args import DataArgs
 from common.errors import UserError
-from common.flags import DataArgs
 
 CARD = b"""---
 configs:

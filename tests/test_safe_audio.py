@@ -10,8 +10,8 @@ import soundfile
 from support import ROOT, buzz, hiss, infer, load, rows, save, score, train, train_preset, weights
 
 from common import data, demo
+from common.args import DataArgs
 from common.errors import UserError
-from common.flags import DataArgs
 from package.api import Model
 from tasks.degrade.bandwidth import clip_bandwidth
 

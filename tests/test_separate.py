@@ -26,7 +26,6 @@ from support import (
     weights,
 )
 
-import models
 import train_separate
 from common import checkpoint, demo
 from common.audio import Sound
@@ -35,6 +34,7 @@ from common.run import state
 from models.bandsplit import BandSplit, BandSplitConfig
 from models.hdemucs import HybridDemucs, HybridDemucsConfig
 from tasks import parse
+from tasks.loading import load_checkpoint
 from tasks.separate import load_songs, svd_loss
 from tasks.separate.data import MUSDB_VALIDATION
 from tasks.separate.inference import separate
@@ -110,7 +110,7 @@ def test_stems_sum_to_the_input(separator, tmp_path, rate, channels, samples):
 
 
 def test_shifts_are_undone_and_repeatable(separator):
-    model, _ = checkpoint.load_model(str(separator), models.networks(), "cpu")
+    model, _ = load_checkpoint(str(separator), "cpu")
     sound = Sound.of(sum(demo.song(np.random.default_rng(0), 3).values()), 44100)
     once, thrice, again = (separate(model, sound, shifts).read() for shifts in (1, 3, 3))
     np.testing.assert_array_equal(thrice, again)

@@ -5,19 +5,18 @@ import pytest
 import torch
 from support import snr
 
-import models
 from common import demo
 from common.audio import Sound
-from common.checkpoint import load_model
 from models.bandsplit import BandSplit, BandSplitConfig
 from tasks.enhance.inference import enhance
+from tasks.loading import load_checkpoint
 
 RATE = 16000
 
 
 @pytest.fixture(scope="module")
 def masker(enhancer):
-    return load_model(str(enhancer), models.networks(), "cpu")[0]
+    return load_checkpoint(str(enhancer), "cpu")[0]
 
 
 @pytest.mark.parametrize(

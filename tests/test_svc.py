@@ -33,7 +33,6 @@ from support import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import models
 import train_svc
 from common import checkpoint, data, demo
 from common.audio import Sound, resample
@@ -45,6 +44,7 @@ from models.sovits import SoVits, SoVitsConfig
 from models.sovits_parts import Attention
 from models.synthesiser import pulses
 from models.voices import HOP, VoiceConfig, Voices, oscillator
+from tasks.loading import load_checkpoint
 from tasks.svc.data import split_on_silence
 from tasks.svc.features import (
     TARGET_RMS,
@@ -101,7 +101,7 @@ def convert(run, folder, audio, *flags, speaker="bass"):
 
 
 def vocal_of(run, audio):
-    model, _ = checkpoint.load_model(str(run), models.networks(), "cpu")
+    model, _ = load_checkpoint(str(run), "cpu")
     return AnalysedVocal(model, encoder_of(model), audio)
 
 

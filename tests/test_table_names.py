@@ -8,7 +8,7 @@ import soundfile
 from support import arguments, hiss
 
 from common import data
-from common.flags import DataArgs
+from common.args import DataArgs
 from tasks.enhance.data import require_clean_only
 from tasks.separate.data import MUSDB_VALIDATION, mark_musdb_validation
 

@@ -173,20 +173,20 @@ class Summary:
         sections = []
         if LICENCE in self.config:
             terms = "This model was fine-tuned from released weights, whose terms apply to it too."
-            sections += ["## Licence", _escape_markdown(f"{terms} {self.config[LICENCE]}")]
+            sections += ["## Licence", escape_markdown(f"{terms} {self.config[LICENCE]}")]
         header, *rows = self.table(record)
         if rows:
-            lines = [" | ".join(map(_escape_markdown, row)) for row in (header, ["---"] * len(header), *rows)]
+            lines = [" | ".join(map(escape_markdown, row)) for row in (header, ["---"] * len(header), *rows)]
             sections += ["## Scores", "\n".join(f"| {line} |" for line in lines)]
-        sections += ["## Data", _escape_markdown(self.data(record))]
+        sections += ["## Data", escape_markdown(self.data(record))]
         if frames := self.config["settings"].get("kept_frames"):
             sections += ["## What the weights hold", _SINGING_NOTICE.format(frames)]
         sections += ["## Training", _indented(self.public_history().commands(record["step"]))]
         origin = f"{self.origin(record)} Trained with fivefold."
-        return _card(self.config, origin, sections, self.hub_id or "THIS_FOLDER", self.metadata(record))
+        return render_card(self.config, origin, sections, self.hub_id or "THIS_FOLDER", self.metadata(record))
 
 
-def _escape_markdown(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """Names come from users' files, so neither Markdown nor HTML may act on them."""
     return "".join(f"&#{ord(letter)};" if letter in "<>&[]|`*\\\n" else letter for letter in text)
 
@@ -196,7 +196,7 @@ def _indented(text: str) -> str:
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
-def _card(config: dict[str, Any], origin: str, body: list[str], model: str, metadata: dict[str, Any]) -> str:
+def render_card(config: dict[str, Any], origin: str, body: list[str], model: str, metadata: dict[str, Any]) -> str:
     """A whole card: what the model is and how to run it, then the `body`, then its settings."""
     header = ModelCardData(library_name="fivefold", pipeline_tag="audio-to-audio", tags=[config["task"]], **metadata)
     network_file = config.get("network_file")
@@ -204,7 +204,7 @@ def _card(config: dict[str, Any], origin: str, body: list[str], model: str, meta
     sections = [
         f"---\n{header.to_yaml()}\n---",
         f"# {_task(config)[0]}",
-        _escape_markdown(origin),
+        escape_markdown(origin),
         "## Use",
         "In a checkout of fivefold:",
         _indented(f"python infer.py {_infer_arguments(config, model, network_file)}"),
@@ -221,13 +221,6 @@ def _card(config: dict[str, Any], origin: str, body: list[str], model: str, meta
         if str(value).startswith(checkpoint.PATH_ALIAS):
             sections.append(f"This model needs a folder that is not published: ask its author, and give --{name}.")
     return checkpoint.seal("\n\n".join(sections) + "\n\n")
-
-
-def converted_card(config: dict[str, Any], name: str) -> str:
-    """The card of a model that was converted from the authors' checkpoint `name`."""
-    origin = f"{config['model']}, converted for fivefold from {name}."
-    body = ["## Licence", _escape_markdown(config[LICENCE])]
-    return _card(config, origin, body, "THIS_FOLDER", {"base_model": config.get(checkpoint.CONVERTED_FROM)})
 
 
 def _data_url(kind: str, content: io.BytesIO) -> str:

@@ -186,23 +186,6 @@ def stored_part(model: str, name: str) -> Any:
     return state["parts"].get(name) if state else None
 
 
-def warm_start_optimizer(model: str, optimizer: torch.optim.Optimizer) -> None:
-    """Takes the moments of another run's optimiser, and keeps this one's settings."""
-
-    def layout(state: dict[str, Any]) -> list[tuple[bool | None, int]]:
-        return [(group.get("fused"), len(group["params"])) for group in state["param_groups"]]  # Muon is not fused
-
-    saved = stored_part(model, "optimizer")
-    require(saved, f"--init_optimizer: {model} does not lie in a run folder with checkpoints")
-    own = optimizer.state_dict()
-    mismatch = f"--init_optimizer: {model} has other sources or another optimiser"
-    require(layout(saved) == layout(own), mismatch)
-    shapes = [parameter.shape for group in optimizer.param_groups for parameter in group["params"]]
-    for index, moments in saved["state"].items():
-        require(all(tensor.ndim == 0 or tensor.shape == shapes[index] for tensor in moments.values()), mismatch)
-    optimizer.load_state_dict({"state": saved["state"], "param_groups": own["param_groups"]})
-
-
 def warm_start_part(model: str, name: str, part: torch.nn.Module) -> str:
     """Loads a network that model folders lack, such as a discriminator, if the run has one of this shape.
 

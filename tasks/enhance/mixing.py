@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from common.args import TrainArgs, require_positive, warn_if_set
 from common.data import Clip
 from common.errors import require
-from common.flags import TrainArgs, require_positive, warn_if_set
 from tasks.degrade import effects, noises
 from tasks.degrade.chain import Chain, Compose
 from tasks.degrade.noises import NoiseSource, Recordings

@@ -9,10 +9,10 @@ from typing import Generic, TypeVar
 
 import torch
 
+from common.args import DataArgs
 from common.audio import Sound, open_sound
 from common.data import EXTENSIONS, SLACK_SECONDS, Item, audio_files, normalise_name
 from common.errors import UserError, as_user_error, listing, require
-from common.flags import DataArgs
 from common.metrics import Scores
 from tasks.alignment import describe_delay, describe_unequal_lengths
 from tasks.scoring.streams import pieces

@@ -12,7 +12,15 @@ scoring.py     nSDR and museval's SDR, and the test that score.py runs
 from tasks.separate.augment import augment_stems
 from tasks.separate.data import load_songs, song_level, transfer_sources
 from tasks.separate.quantise import Quantiser
-from tasks.separate.solver import SolverArgs, make_quantiser, quantised, score_test_songs, size_loss, svd_loss
+from tasks.separate.solver import (
+    SolverArgs,
+    make_quantiser,
+    quantised,
+    score_test_songs,
+    size_loss,
+    svd_loss,
+    warm_start_optimizer,
+)
 from tasks.separate.validation import baseline_scores, report_samples, score_songs
 
 __all__ = [
@@ -30,4 +38,5 @@ __all__ = [
     "song_level",
     "svd_loss",
     "transfer_sources",
+    "warm_start_optimizer",
 ]

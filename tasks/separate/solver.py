@@ -3,7 +3,7 @@
 import random
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from common.data import Item
 from common.errors import require
 from common.optim import using_weights
 from common.run import Run
+from common.run.state import stored_part
 from tasks.separate.data import SongArgs
 from tasks.separate.quantise import MEGABYTE, Quantiser
 from tasks.separate.scoring import museval_medians, museval_scores, stem_scores
@@ -190,3 +191,20 @@ def randomised_singular_vector(matrix: Tensor, bf16: bool) -> Tensor:
         gram = F.normalize(gram, dim=(0, 1), eps=1e-30)  # type: ignore[arg-type]
         gram = gram @ gram
     return basis @ gram @ torch.randn(len(gram), device=matrix.device)
+
+
+def warm_start_optimizer(model: str, optimizer: torch.optim.Optimizer) -> None:
+    """Takes the moments of another run's optimiser, and keeps this one's settings."""
+
+    def layout(state: dict[str, Any]) -> list[tuple[bool | None, int]]:
+        return [(group.get("fused"), len(group["params"])) for group in state["param_groups"]]  # Muon is not fused
+
+    saved = stored_part(model, "optimizer")
+    require(saved, f"--init_optimizer: {model} does not lie in a run folder with checkpoints")
+    own = optimizer.state_dict()
+    mismatch = f"--init_optimizer: {model} has other sources or another optimiser"
+    require(layout(saved) == layout(own), mismatch)
+    shapes = [parameter.shape for group in optimizer.param_groups for parameter in group["params"]]
+    for index, moments in saved["state"].items():
+        require(all(tensor.ndim == 0 or tensor.shape == shapes[index] for tensor in moments.values()), mismatch)
+    optimizer.load_state_dict({"state": saved["state"], "param_groups": own["param_groups"]})
