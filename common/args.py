@@ -141,9 +141,8 @@ class TrainArgs(DataArgs):
         require_positive(self, "gradient_accumulation_steps", "num_threads", "max_eval_files")
         require_positive(self, "log_every", "save_every", "eval_every", "keep_checkpoints")
         require_positive(self, "snapshot_every", "ddp_timeout_minutes")
-        require(
-            self.valid_share < 1 and self.decay_share <= 1, "--valid_share must be under 1, --decay_share at most 1"
-        )
+        require(self.valid_share < 1, "--valid_share must be under 1")
+        require(self.decay_share <= 1, "--decay_share must be at most 1")
         require(max(self.betas) < 1, "--betas must be under 1")
         require(self.segment_seconds >= 0.01, "--segment_seconds must be at least 0.01")
         require(self.seed < 2**32, f"--seed must be under {2**32}")

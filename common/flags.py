@@ -25,7 +25,7 @@ from .args import (
     without_flag,
 )
 from .audio import open_sound
-from .errors import UserError, as_user_error, first_line, print_in_main_process, require
+from .errors import UserError, as_user_error, first_line, print_in_main_process, require, warn_in_main_process
 from .run.logs import History
 from .run.state import restore_backup
 
@@ -38,6 +38,7 @@ _NOT_KEPT = {
     *("num_workers", "num_threads", "preview", "report", "push_to_hub", "hub_overwrite"),
 }
 _BUDGET = {"max_steps", "max_minutes"}
+_RETIRED = "_v1"  # in release 0.2's config files and records, this ends the name of a preset with a retired network
 
 
 class _HelpFormatter(simple_parsing.SimpleHelpFormatter):
@@ -82,18 +83,26 @@ for _tag in ("bool", "int", "float", "timestamp"):
     _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _TextLoader.construct_as_written)
 
 
-def read_config_file(path: Path, known: set[str] | None = None) -> list[str]:
-    """Turns a config file into command-line words, so that its values get the same checks as flags."""
+def read_config_file(path: Path) -> dict[str, Any]:
+    """The values in a YAML or JSON file, by the names of their flags."""
     load = json.loads if path.suffix.lower() == ".json" else partial(yaml.load, Loader=_TextLoader)
     try:
-        values = load(path.read_bytes()) or {}
+        content = load(path.read_bytes()) or {}
     except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"{path} is not valid JSON or YAML: {first_line(error)}") from None
-    require(isinstance(values, dict), f"{path} must map flag names to values")
+    require(isinstance(content, dict), f"{path} must map flag names to values")
+    values = {str(key).replace("-", "_"): value for key, value in content.items()}
+    if values.pop("data_version", None):  # a flag of release 0.2
+        warn_in_main_process(
+            f"data_version has no effect, as all audio is read by one set of rules: delete it from {path}"
+        )
+    return values
+
+
+def _as_words(values: dict[str, Any]) -> list[str]:
+    """A config file's values as command-line words, so that they get the same checks as flags."""
     words = []
-    for key, value in values.items():
-        name = str(key).replace("-", "_")
-        require(known is None or name in known, f"{path} has the unknown key {key!r} (--help lists the flags)")
+    for name, value in values.items():
         if isinstance(value, list):
             words += [f"--{name}", *map(str, value)]
         elif value is not None:
@@ -185,10 +194,11 @@ def parse(
     """
     words = sys.argv[1:] if words is None else words
     config_path = peek_flag(words, "config_path")
-    if config_path:
-        words = read_config_file(Path(config_path)) + words
+    in_file = read_config_file(Path(config_path)) if config_path else {}
+    words = _as_words(in_file) + words
     given = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
-    name = peek_flag(words, "preset")
+    asked_for = peek_flag(words, "preset")
+    name = asked_for.removesuffix(_RETIRED) if asked_for and retired else asked_for
     require(name is None or name in presets, f"--preset must be one of {', '.join(presets)}, not {name!r}")
     choices = [replace(preset, preset=key) for key, preset in presets.items()]
     if retired:
@@ -198,7 +208,7 @@ def parse(
     # A run's record holds, unless the command names another preset.
     history = _find_run(words, defaults)
     recorded = history.at(history.step)["flags"] if history.entries else {}
-    run_preset = recorded.get("preset", defaults.preset).removesuffix("_v1")  # release 0.2's mark of a retired network
+    run_preset = recorded.get("preset", defaults.preset).removesuffix(_RETIRED)
     follows_record = bool(recorded) and name in (None, run_preset)
     init_from = peek_flag(words, "init_from")
     if follows_record:
@@ -210,6 +220,9 @@ def parse(
             print_in_main_process(f"--init_from {init_from} is not read, because the run has weights of its own.")
     elif init_from:
         defaults = _model_defaults(task, choices, name, import_model(init_from))
+    if retired and name != asked_for:
+        problem = f"the preset {asked_for} only resumes or fine-tunes a model that has its network"
+        require(defaults.network is retired["network"], f"{problem}: give the preset {name} to train a new one")
     if "max_minutes" in given:
         defaults = replace(defaults, max_steps=None)
 
@@ -221,8 +234,8 @@ def parse(
         latest = history.entries[-1]["flags"]
         repository: dict[str, Any] = {key: latest.get(key) or None for key in ("hub_model_id", "hub_private")}
         defaults = replace(defaults, resumes=True, **repository)
-    if config_path:  # the network, and so the list of flags, is known only here
-        read_config_file(Path(config_path), known=set(as_flags(defaults)))
+    for key in in_file:  # the network, and so the list of flags, is known only here
+        require(key in as_flags(defaults), f"{config_path} has the unknown key {key!r} (--help lists the flags)")
 
     parser = Parser(description)
     parser.add_arguments(type(defaults), dest="training", default=defaults)
@@ -230,13 +243,13 @@ def parse(
     parsed = parser.parse_args(words)
     args = replace(defaults, **own_flags(parsed.training))
     args.model = replace(defaults.model, **own_flags(parsed.network))
+    args.preset = defaults.preset
     args.init_from = defaults.init_from
 
-    kept = {
-        key: value for key, value in own_flags(defaults).items() if key not in given and value != without_record[key]
-    }
+    not_given = {key: value for key, value in own_flags(defaults).items() if key not in given}
+    kept = [format_flag(key, value) for key, value in not_given.items() if value != without_record[key]]
     if kept:
-        print_in_main_process(f"Keeping the run's {', '.join(format_flag(*flag) for flag in kept.items())}.")
+        print_in_main_process(f"Keeping the run's {', '.join(kept)}.")
     if not args.push_to_hub:
         warn_if_set(args, "without --push_to_hub", *(key for key in without_record if "hub_" in key and key in given))
     args.check()

@@ -72,10 +72,8 @@ class Uploader:
             is_private = self.api.model_info(self.model_id).private
         require_write_access(self.model_id)
         remedy = "make it private in its settings, or choose another --hub_model_id"
-        require(
-            is_private or not args.hub_private,
-            f"--hub_private was given, but {model_id} exists and is public: {remedy}",
-        )
+        if args.hub_private:
+            require(is_private, f"--hub_private was given, but {model_id} exists and is public: {remedy}")
         self._require_replaceable(step)
 
     def _require_replaceable(self, step: int) -> None:
@@ -93,8 +91,10 @@ class Uploader:
         is_earlier_card = SEAL not in card and any(card and card == read_card(folder) for folder in run.glob("*/"))
         if all(name.startswith(_NOT_A_MODEL) for name in files):
             is_own = backup["id"] == self.run_id
+        elif info.sha == self.base_commit:  # the very model that this run fine-tunes; see `may_upload`
+            is_own = True
         else:
-            is_own = info.sha == self.base_commit or (card_run == self.run_id if card_run else is_earlier_card)
+            is_own = card_run == self.run_id if card_run else is_earlier_card
         require(is_own, f"{self.model_id} on the Hub holds a model that is not from the run {run}: {_REMEDY}")
         require(
             backup["id"] != self.run_id or backup_step <= step or self.args.resume_from,
@@ -125,10 +125,8 @@ class Uploader:
 
     def finish(self, step: int, files: Files, has_beaten_base: bool) -> None:
         """Waits for the upload that is running, and then uploads what is new. Raises `UserError` if that fails."""
-        problem = (
-            f"nothing is uploaded, as this run has not beaten its base model {self.model_id} on the same validation"
-        )
-        require(self.may_upload(has_beaten_base), f"{problem}: train on, {_REMEDY}")
+        problem = f"this run has not beaten its base model {self.model_id} on the same validation"
+        require(self.may_upload(has_beaten_base), f"nothing is uploaded, as {problem}: train on, {_REMEDY}")
         print(f"Uploading to the Hub as {self.model_id}.")
         self._wait()
         if self.is_outdated:
@@ -149,6 +147,5 @@ class Uploader:
 
     def _report_failure(self, error: BaseException) -> None:
         self.is_outdated = True
-        warn(
-            f"the upload to {self.model_id} failed ({first_line(error)}). Training goes on, and it will be tried again"
-        )
+        problem = f"the upload to {self.model_id} failed ({first_line(error)})"
+        warn(f"{problem}. Training goes on, and it will be tried again")

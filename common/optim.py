@@ -54,7 +54,7 @@ class Muon(torch.optim.AdamW):
 
         lr = group["lr"]
         for shape, params in by_shape.items():
-            momenta = torch.stack([self.look_ahead(param, group) for param in params])
+            momenta = torch.stack([self._nesterov_momentum(param, group) for param in params])
             updates = orthogonalise(momenta.flatten(0, -3)).reshape(-1, *shape)
             step_size = lr * 0.2 * max(shape[-2:]) ** 0.5  # gives the update an RMS of 0.2 * lr, about AdamW's
             for param, update in zip(params, updates, strict=True):
@@ -62,16 +62,16 @@ class Muon(torch.optim.AdamW):
                 param.add_(update, alpha=-step_size)
                 param.grad = None
 
-    def look_ahead(self, p: Tensor, group: dict[str, Any]) -> Tensor:
+    def _nesterov_momentum(self, param: Tensor, group: dict[str, Any]) -> Tensor:
         """Updates a parameter's momentum buffer, and returns its gradient with Nesterov momentum."""
-        assert p.grad is not None
-        state = self.state[p]
+        assert param.grad is not None
+        state = self.state[param]
         if not state:
             state["step"] = torch.zeros(())  # unused, but AdamW needs it to load a state dict
-            state["momentum"] = torch.zeros_like(p)
+            state["momentum"] = torch.zeros_like(param)
         beta = group["betas"][0]
-        state["momentum"].lerp_(p.grad, 1 - beta)
-        return p.grad.lerp(state["momentum"], beta)
+        state["momentum"].lerp_(param.grad, 1 - beta)
+        return param.grad.lerp(state["momentum"], beta)
 
 
 def make_optimizer(args: TrainArgs, *groups: dict[str, Any]) -> torch.optim.Optimizer:

@@ -102,6 +102,9 @@ def resolve_checkpoint(name: str) -> str:
             digest = _digest(convert.files_read(file), salt=str(mdctgan.named_factor(file)))
         return _cached(f"{file.stem}-{digest}", file.name, partial(_convert_file, file, name))
 
+    if path.parent == Path("pretrained") and name.endswith("_v1"):  # as config files of release 0.2 may have it
+        raise UserError(f"{name} came only with release 0.2: give {name.removesuffix('_v1')}, or that release's folder")
+
     base_name, at, revision = name.partition("@")
     pin = at + revision  # empty, or @REVISION
     for short_name, hub_id in demucs.HUB_IDS.items():

@@ -63,6 +63,46 @@ def test_saved_stems_never_replace_a_test_set(tmp_path):
         train("separate", tmp_path, "--test_dataset demo --save_stems")
 
 
+def test_saved_stems_never_replace_a_test_set_beside_a_run_that_has_begun(tmp_path):
+    run = shutil.copytree(FIXTURES / "run", tmp_path / "run")
+    put(run / "test/song/vocals.wav")
+    args = arguments("separate", tmp_path / "other", "--test_dataset demo --save_stems")
+    args.output_dir = run
+    with pytest.raises(UserError, match="has test, where"):
+        args.check()
+
+
+def test_a_best_model_whose_checkpoints_were_deleted_is_not_replaced(tmp_path):
+    run = train_linear(tmp_path / "run")
+    best = (run / "best" / checkpoint.WEIGHTS).read_bytes()
+    other = max(train_linear(tmp_path / "other", "--seed 1").glob("checkpoints/*.pt"))
+    for path in run.glob("checkpoints/*.pt"):
+        path.unlink()
+    with pytest.raises(UserError, match="has a model but no checkpoint"):
+        train_linear(run, f"--resume_from {other} --max_steps 6")
+
+    shutil.rmtree(run / "last")
+    train_linear(run, "--seed 2")
+    assert [path.read_bytes() for path in run.glob(f"set_aside_*_best/{checkpoint.WEIGHTS}")] == [best]
+
+
+def test_an_edited_card_or_sample_is_kept_wherever_it_is(tmp_path):
+    flags = "--eval_every 1 --keep_snapshots 1 --best_by loss --warmup_steps 0"
+    train("enhance", tmp_path, f"{flags} --max_steps 1")
+    cards = [tmp_path / "last/README.md", tmp_path / "snapshots/step_000000001/README.md"]
+    samples = [min(tmp_path.glob("samples/*.wav")), min(tmp_path.glob("snapshots/*/samples/*.wav"))]
+    for card in cards:
+        card.write_text(f"{card.read_text()}My notes on {card.parent.name}.")
+    for seed, sample in enumerate(samples):
+        save(sample, hiss(1000, seed=seed))
+    edited = {path.read_bytes() for path in cards + samples}
+
+    train("enhance", tmp_path, f"{flags} --max_steps 4")
+    assert checkpoint.read_record(tmp_path / "best")["step"] > 1
+    assert edited <= set(contents(tmp_path).values())
+    assert not (cards[1].parent / checkpoint.WEIGHTS).exists()
+
+
 def test_a_folder_with_the_data_and_a_config_file_is_usable(tmp_path):
     save(tmp_path / "audio/a.wav", hiss(16000))
     put(tmp_path / "flags.yaml", "seed: 3")

@@ -25,6 +25,7 @@ import torch
 from support import ENCODER, assert_same, infer, load, rows, run_main, snr, voice_flags, weights
 
 from common import checkpoint
+from common.errors import UserError
 from common.run import Run
 from tasks import parse
 
@@ -152,6 +153,24 @@ def test_a_run_that_recorded_the_preset_small_v1_resumes(task, run, monkeypatch)
     resume(task, run, monkeypatch)
     expected = json.loads(Path("carried_on.json").read_text())["rows"][-1]
     assert rows(run, "loss")[-1]["loss"] == pytest.approx(expected["loss"], rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["run_vqvae"])
+def test_a_config_file_of_release_0_2_opens_or_names_the_upgrade_step(task, run, capsys):
+    presets = importlib.import_module(f"train_{task}").PRESETS
+    Path("flags.yaml").write_text("preset: small_v1\ndata_version: 1\ndataset: [audio]\n")
+
+    def parsed(flags):
+        return parse(task, presets, None, f"--config_path flags.yaml {flags}".split())
+
+    for flags in ("--output_dir run", "--output_dir new --init_from run"):
+        args = parsed(flags)
+        assert (args.preset, args.network.__name__) == ("small", checkpoint.read_config("run")["model"])
+        assert "delete it from flags.yaml" in capsys.readouterr().err
+    with pytest.raises(UserError, match="give the preset small to"):
+        parsed("--output_dir new")
+    with pytest.raises(UserError, match="give pretrained/enhance, or"):
+        parsed("--output_dir new --init_from pretrained/enhance_v1")
 
 
 @pytest.mark.parametrize("name", PARTS)

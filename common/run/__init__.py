@@ -65,13 +65,14 @@ class Run(Loop):
         self.parts = {name: part for name, part in parts.items() if part is not None}
         self.config = checkpoint.describe(task, type(model), model.config)
         settings = dict(self.config["settings"])
+        # Settings that say where something is, such as a content encoder, and so may change when the run resumes.
         places = {item.name: settings.pop(item.name) for item in fields(model.config) if item.metadata.get("may_move")}
         # What may not change when the run resumes.
         self.identity = {"task": task, "model": self.config["model"], **settings, **data.identity()}
         self.identity |= {"optimizer": args.optimizer, "betas": list(args.betas), "weight_decay": args.weight_decay}
         self.uploader: hub.Uploader | None = None
         self._export = export or model.state_dict
-        self._validated_at = 0
+        self._validated_at = 0  # the step of the latest validation
         self._reported = time.monotonic()
         self._previews = [excerpt(open_sound(path)) for path in args.preview] if self.is_main else []
 
@@ -122,10 +123,12 @@ class Run(Loop):
             self.config[checkpoint.LICENCE] = str(origin[checkpoint.LICENCE])
 
         self._entry = describe_command(args, self.step, baseline, self.accelerator.num_processes)
-        self.history.entries = self.history.entries or [self._entry]
+        if not self.history.entries:  # a new run
+            self.history.entries.append(self._entry)
         self.history.assume_validation(self._entry, args)
         before = self.history.at(self.step).get("validation", {})
-        if corrected_at := self.step if self.audio_changed else before.get("corrected_at"):
+        corrected_at = self.step if self.audio_changed else before.get("corrected_at")
+        if corrected_at:  # scores from before and after that step are of different audio
             self._entry["validation"] = self._entry["validation"] | {"corrected_at": corrected_at}
         # Whether scores from before this resume cannot be compared with new ones.
         self.validation_changed = not same_validation(before, self._entry["validation"])

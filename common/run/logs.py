@@ -87,7 +87,7 @@ def _without_paths(entry: Entry, is_public: Callable[[str], bool]) -> Entry:
         return name.upper() if may_be_path and not is_public(value) else value
 
     words = []
-    name = "path"
+    name = "path"  # of the flag that the next values belong to
     for word in shlex.split(entry.get("command", "")):
         if word.startswith("--"):
             flag, equals, value = word.partition("=")
@@ -179,11 +179,13 @@ class History:
     def record(self, run: Path, entry: Entry, is_finished: bool) -> None:
         """Says what a command changes, and appends it. A finished run records only its Hub repository."""
         old = self.at(entry["from_step"])["flags"]
-        unremarkable = r"output_dir|config_path|hub_private|\w+_from" + (r"|report|\w*hub\w*" if is_finished else "")
+        unremarkable = {"output_dir", "config_path", "hub_private", "init_from", "resume_from"}
+        if is_finished:  # these still take effect
+            unremarkable |= {"report", *(name for name in entry["flags"] if "hub" in name)}
         changes = ", ".join(
             f"{format_flag(name, value)} (was {format_flag(name, old[name]).partition(' ')[2] or 'empty'})"
             for name, value in entry["flags"].items()
-            if value != old.get(name, value) and not re.fullmatch(unremarkable, name)
+            if value != old.get(name, value) and name not in unremarkable
         )
         if is_finished:
             self.entries[-1]["flags"] |= {name: entry["flags"][name] for name in ("hub_model_id", "hub_private")}
@@ -215,8 +217,7 @@ def copy_source_files(args: TrainArgs, step: int) -> None:
             continue
         if copy.exists() and step:
             copy = args.output_dir / f"{path.stem}_from_step_{step}.py"
-        if copy.exists():  # no checkpoint was trained with it
-            state.set_aside_file(args.output_dir, copy)
+        state.set_aside_files(args.output_dir, [copy])  # no checkpoint was trained with it
         write_bytes(copy, path.read_bytes())
 
 
@@ -250,11 +251,9 @@ class Logger:
             if "mlflow" in args.report_to:
                 import mlflow
 
-                if mlflow.get_experiment_by_name(args.tracker_project):
+                if experiment := mlflow.get_experiment_by_name(args.tracker_project):
                     query = f"attributes.run_name = '{run_id}'"
-                    found = mlflow.search_runs(
-                        None, query, experiment_names=[args.tracker_project], output_format="list"
-                    )
+                    found = mlflow.search_runs([experiment.experiment_id], query, output_format="list")
                     mlflow_id = found[0].info.run_id if found else None
             options = {
                 "wandb": {"id": run_id, "name": run_id, "resume": "allow", "dir": str(args.output_dir)},

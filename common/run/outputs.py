@@ -14,12 +14,12 @@ import safetensors.torch
 from torch import Tensor
 
 from .. import checkpoint
-from ..audio import Sound, write
-from ..checkpoint import CARD, CONFIG, FILES, TRAINED_ON, WEIGHTS, read_card, read_record
+from ..audio import Sound, is_marked, write
+from ..checkpoint import CARD, CONFIG, TRAINED_ON, WEIGHTS, read_card, read_record
 from ..errors import warn
 from ..files import remove_unfinished, write_text
 from .logs import same_validation
-from .state import hide_dataset_names, set_aside, set_aside_file
+from .state import hide_dataset_names, set_aside, set_aside_files, write_card
 
 Record = dict[str, Any]  # a model's step and, if it was validated, its scores and what those depend on
 SAMPLE_SECONDS = 8  # the longest sample or preview
@@ -46,15 +46,18 @@ def write_samples(folder: Path, samples: Mapping[str, Sound]) -> None:
         # Names hold speakers' names, which may be anything in a table.
         file_name = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", name).encode(errors="replace")[:200].decode(errors="ignore")
         files[f"{index:02d} {file_name}.wav"] = sound
+    set_aside_files(folder, [folder / "samples" / name for name in files])  # whatever else has one of these names
     write_text(folder / _WRITTEN, "\n".join(files))
     for name, sound in files.items():
         write([folder / "samples" / name], sound)
 
 
 def _remove_samples(folder: Path) -> None:
+    """Deletes the audio that the run has listed, unless an editor has saved over it."""
     if (folder / _WRITTEN).exists():
-        for path in [*list_samples(folder), folder / _WRITTEN]:
+        for path in filter(is_marked, list_samples(folder)):
             path.unlink()
+        (folder / _WRITTEN).unlink()
 
 
 def list_samples(folder: Path) -> list[Path]:
@@ -82,8 +85,10 @@ def list_snapshots(run: Path, holding: str = WEIGHTS) -> dict[int, Path]:
 
 def remove_snapshot(folder: Path) -> None:
     """Deletes what the run wrote there. The folder stays if anything else is in it."""
-    for name in FILES:
+    for name in (WEIGHTS, CONFIG, TRAINED_ON):
         (folder / name).unlink(missing_ok=True)
+    if checkpoint.is_unedited(read_card(folder)):
+        (folder / CARD).unlink()
     _remove_samples(folder)
     for emptied in (folder / "samples", folder):
         with suppress(OSError):
@@ -124,37 +129,39 @@ class ModelWriter:
         for name in ("best", "last", "checkpoints"):
             remove_unfinished(self.run / name)
         for snapshot_step, folder in list_snapshots(self.run, holding=".").items():
-            if snapshot_step > step or not step:  # work that was lost or gone back on
+            if snapshot_step > step or step == 0:  # work that was lost or gone back on
                 set_aside(folder)
-        if not step:
-            return
-        for folder in [self.run / "best", self.run / "last", *list_snapshots(self.run).values()]:
-            if not (record := read_record(folder)):
-                continue
-            config = json.loads((folder / CONFIG).read_bytes())
-            has_moved = not checkpoint.hide_paths(places).items() <= config["settings"].items()
-            # A model of release 0.2 or earlier, whose card has no seal, may hold paths and frames in time order.
-            if has_moved or checkpoint.SEAL not in read_card(folder):
-                config["settings"] |= places
-                if "scores" in record:
-                    record.setdefault("validation", first_validation)
-                record = json.loads(hide_dataset_names(json.dumps(record)))
-                checkpoint.save_model(folder, config, safetensors.torch.load_file(folder / WEIGHTS), record)
-                self._write_card(folder)
-        self.best = read_record(self.run / "best")
+        best = self.run / "best"
+        if step == 0 and (best / WEIGHTS).exists():  # its checkpoints were never written, or were deleted
+            warn(f"the run has no checkpoint, so it starts again. Its best model is in {set_aside(best)}")
+        for folder in [best, self.run / "last", *list_snapshots(self.run).values()]:
+            self._migrate(folder, places, first_validation)
+        self.best = read_record(best)
         if self.best:  # a kill may have come between its weights and its card, or the Hub repository may be new
-            self._write_card(self.run / "best")
+            write_card(self.run, best, self.card(self.best))
 
-    def _write_card(self, folder: Path) -> None:
-        if folder == self.run / "best" and read_card(folder) and not checkpoint.is_unedited(read_card(folder)):
-            set_aside_file(self.run, folder / CARD)
-        write_text(folder / CARD, self.card(read_record(folder)))
+    def _migrate(self, folder: Path, places: dict[str, Any], first_validation: dict[str, Any] | None) -> None:
+        """Saves a model again if one of its `places` has moved, or if it may hold paths and frames in time order."""
+        record = read_record(folder)
+        if not record:
+            return
+        config = json.loads((folder / CONFIG).read_bytes())
+        is_in_place = checkpoint.hide_paths(places).items() <= config["settings"].items()
+        is_shareable = checkpoint.SEAL in read_card(folder)  # releases up to 0.2 sealed no card
+        if is_in_place and is_shareable:
+            return
+        config["settings"] |= places
+        if "scores" in record:
+            record.setdefault("validation", first_validation)
+        record = json.loads(hide_dataset_names(json.dumps(record)))
+        checkpoint.save_model(folder, config, safetensors.torch.load_file(folder / WEIGHTS), record)
+        write_card(self.run, folder, self.card(record))
 
     def save(self, folder: Path, record: Record) -> None:
         weights = self.weights()
         write_text(folder / TRAINED_ON, "".join(f"{digest}\n" for digest in sorted(self.trained_on)))
         checkpoint.save_model(folder, self.config, weights, record)
-        self._write_card(folder)
+        write_card(self.run, folder, self.card(record))
 
     def save_if_best(self, record: Record) -> bool:
         folder = self.run / "best"

@@ -106,7 +106,7 @@ class Summary:
         """The history without local paths. Hub ids, starter models and the demo audio keep their names."""
         public = {"demo", self.hub_id, self.history.base_model}.union(*self.hub_datasets().values())
         public |= {f"pretrained/{path.name}" for path in checkpoint.ROOT.glob("pretrained/*")}
-        public |= {place for place in self.places.values() if not Path(place).exists()}
+        public.update(_hub_ids(list(self.places.values())))
         return self.history.without_paths(lambda value: bool({split_source(value)[0], value.split("@")[0]} & public))
 
     def origin(self, record: Record) -> str:
@@ -357,10 +357,9 @@ def write_report(summary: Summary, best: Record, step: int) -> None:
 
     rows = [row for row in summary.rows if not any("valid/" in name for name in row) or is_comparable(row["step"])]
     note = " Scores from steps with other validation settings are left out." if len(rows) < len(summary.rows) else ""
-    scored = [
-        (at, path) for at, path in list_snapshots(run).items() if "scores" in read_record(path) and is_comparable(at)
-    ]
-    stride = len(scored) // (MAX_SNAPSHOT_PLAYERS + 1) + 1
+    scored = [(at, folder) for at, folder in list_snapshots(run).items() if "scores" in read_record(folder)]
+    scored = [(at, folder) for at, folder in scored if is_comparable(at)]
+    stride = len(scored) // (MAX_SNAPSHOT_PLAYERS + 1) + 1  # so that one sample's versions fit the page
     snapshots = dict(sorted(scored[::-stride]))  # from the latest, so that it is always shown
     title = escape(f"{_task(config)[0]}: {run.resolve().name}")
     sections = [

@@ -19,13 +19,14 @@ import torch
 
 from .. import checkpoint, hub
 from ..args import TrainArgs
-from ..checkpoint import FORMAT_VERSION, LICENCE, TRAINED_ON
+from ..checkpoint import CARD, CONFIG, FORMAT_VERSION, LICENCE, TRAINED_ON, WEIGHTS
 from ..errors import UserError, as_user_error, first_line, require, warn
-from ..files import atomic_write, write_bytes
+from ..files import atomic_write, write_bytes, write_text
 
 State = dict[str, Any]
 # What a run writes in its folder, besides the copies of its source files.
-_NAMES = ["run.json", "metrics.jsonl", "report.html", "best", "last", "checkpoints", "snapshots", "samples"]
+_FILES = ["run.json", "metrics.jsonl", "report.html"]
+_FOLDERS = ["best", "last", "checkpoints", "snapshots", "samples", "tensorboard"]
 _AUDIO = {"training audio", "validation audio"}  # the keys of a run's identity that depend on how audio is read
 
 
@@ -39,17 +40,20 @@ def source_files(args: TrainArgs) -> list[Path]:
     return [path for path in scripts if not path.is_relative_to(checkpoint.ROOT / "common")]
 
 
+def _read_run_json(run: Path) -> dict[str, Any]:
+    """The folder's run.json. Empty if there is none, or if that file is another program's."""
+    with suppress(OSError, ValueError, AttributeError):
+        content = json.loads((run / "run.json").read_bytes())
+        if content.keys() >= {"command", "flags", "versions"}:
+            return content
+    return {}
+
+
 def require_own_folder(run: Path, args: TrainArgs) -> None:
     """Refuses a folder in which no run has begun, if it has anything under a name that a run writes."""
-    with suppress(OSError, ValueError, AttributeError):  # run.json is the first thing that a run writes
-        if (
-            list_checkpoints(run)
-            or {"command", "flags", "versions"} <= json.loads((run / "run.json").read_bytes()).keys()
-        ):
-            return
-    names = [*_NAMES, "tensorboard", *(source.name for source in source_files(args))]
-    if getattr(args, "save_stems", False):
-        names.append("test")
+    if list_checkpoints(run) or _read_run_json(run):  # run.json is the first thing that a run writes
+        return
+    names = [*_FILES, *_FOLDERS, *(source.name for source in source_files(args))]
     taken = [name for name in names if (run / name).is_file() or any((run / name).glob("*"))]
     require(not taken, f"{run} has {', '.join(taken)}, where a run would write: choose another --output_dir")
 
@@ -59,11 +63,19 @@ def set_aside(path: Path) -> Path:
     return path.rename(path.with_name(f"set_aside_{time.time_ns()}_{path.name}"))
 
 
-def set_aside_file(run: Path, path: Path) -> None:
-    """Moves a file that the user may have edited into a new folder of the run, to make room for another version."""
+def set_aside_files(run: Path, paths: list[Path]) -> None:
+    """Moves those of these files that exist, and that may be the user's work, into a new folder of the run."""
     folder = run / f"set_aside_{time.time_ns()}"
-    folder.mkdir()
-    path.rename(folder / path.name)
+    for path in filter(Path.exists, paths):
+        folder.mkdir(exist_ok=True)
+        path.rename(folder / path.name)
+
+
+def write_card(run: Path, folder: Path, card: str) -> None:
+    """Writes the card of one of the run's model folders. One that a person may have edited is set aside."""
+    if not checkpoint.is_unedited(checkpoint.read_card(folder)):
+        set_aside_files(run, [folder / CARD])
+    write_text(folder / CARD, card)
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -114,21 +126,27 @@ def read_newest(run: Path) -> State | None:
 
 
 def find(run: Path, resume_from: Path | None) -> tuple[State | None, Path | None]:
-    """The checkpoint to go on from: `resume_from` with its path, or else the newest, also once that follows from it."""
+    """The checkpoint to go on from, and its path if this command branches off there. Both are None in a new run."""
     newest = read_newest(run)
-    if resume_from and not (newest and newest["progress"]["branch"] in (str(resume_from), resume_from.name)):
-        chosen = read(resume_from)
-        changes = _changes(newest["identity"], chosen["identity"]) if newest else {}
-        same_release = newest and newest.get("release") == chosen.get("release")
-        require(not changes or (changes.keys() <= _AUDIO and not same_release), f"{run} holds another run")
-        chosen["progress"].update(branch=str(resume_from), stopped="")
-        return chosen, resume_from
-    # A run that was killed before its first checkpoint leaves an empty checkpoints/ and at most a best/.
-    has_model = (run / "last").exists() or (
-        (run / "best" / checkpoint.WEIGHTS).exists() and not (run / "checkpoints").exists()
-    )
-    require(newest or not has_model, f"{run} has a model but no checkpoint: use it as --init_from in a new run")
-    return newest, None
+    goes_back_in_run = resume_from and resume_from.resolve().is_relative_to(run.resolve())
+    if not newest and not goes_back_in_run:
+        # A run that was killed before its first checkpoint leaves an empty checkpoints/ and at most a best/.
+        has_lost_checkpoints = (run / "best" / WEIGHTS).exists() and not (run / "checkpoints").exists()
+        has_model = has_lost_checkpoints or (run / "last").exists()
+        remedy = "use it as --init_from in a new run, or put a checkpoint back into its checkpoints/"
+        require(not has_model, f"{run} has a model but no checkpoint: {remedy}")
+    if not resume_from:
+        return newest, None
+
+    chosen_before = newest and newest["progress"]["branch"] in (str(resume_from), resume_from.name)
+    if chosen_before:  # repeating the command resumes the branch that it began
+        return newest, None
+    chosen = read(resume_from)
+    if newest:
+        may_change = _AUDIO if newest.get("release") != chosen.get("release") else set()
+        require(_changes(newest["identity"], chosen["identity"]).keys() <= may_change, f"{run} holds another run")
+    chosen["progress"].update(branch=str(resume_from), stopped="")
+    return chosen, resume_from
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
@@ -268,20 +286,18 @@ def restore_backup(run: Path, model_id: str | None, preset: TrainArgs) -> None:
         return
     model_id = hub.full_id(model_id, run)
     with as_user_error(f"the checkpoint in {model_id} could not be restored to {run}"):
-        if not (
-            huggingface_hub.repo_exists(model_id) and hub.BACKUP_STATE in huggingface_hub.list_repo_files(model_id)
-        ):
+        remote_files = huggingface_hub.list_repo_files(model_id) if huggingface_hub.repo_exists(model_id) else []
+        if hub.BACKUP_STATE not in remote_files:
             return
         history, step = hub.read_backup(model_id)
         if Path(history["flags"]["output_dir"]).name != run.name:
             return
     hub.require_write_access(model_id)
     require_own_folder(run, preset)
-    if (run / "best").exists() or (run / "last").exists():  # another run's model, or a later one, is never replaced
-        is_same_run = (run / "run.json").exists() and json.loads((run / "run.json").read_bytes()).get("id") == history[
-            "id"
-        ]
-        if not is_same_run or checkpoint.read_record(run / "last").get("step", 0) > step:
+    if (run / "best").exists() or (run / "last").exists():
+        is_another_run = _read_run_json(run).get("id") != history["id"]
+        is_ahead = checkpoint.read_record(run / "last").get("step", 0) > step
+        if is_another_run or is_ahead:  # such a model is never replaced
             return
 
     run.mkdir(parents=True, exist_ok=True)
@@ -293,8 +309,10 @@ def restore_backup(run: Path, model_id: str | None, preset: TrainArgs) -> None:
         saved = from_json(json.loads((remote / hub.BACKUP_STATE).read_bytes())["state"], tensors)
         for name in ("run.json", "metrics.jsonl"):
             write_bytes(run / name, (remote / "resume" / name).read_bytes())
-        if hub.run_of(checkpoint.read_card(remote)) == history["id"]:
-            for name in checkpoint.FILES:
+        card = checkpoint.read_card(remote)
+        if hub.run_of(card) == history["id"]:
+            write_card(run, run / "best", card)
+            for name in (CONFIG, TRAINED_ON, WEIGHTS):
                 write_bytes(run / "best" / name, (remote / name).read_bytes())
         save_as_model(saved, run / "last", digests=remote / "resume" / TRAINED_ON)
         write(run, saved["progress"]["step"], saved, keep=1)  # last, since it completes the folder

@@ -17,6 +17,7 @@ from common.data import Item
 from common.errors import require
 from common.optim import using_weights
 from common.run import Run
+from common.run.logs import History
 from common.run.state import stored_part
 from tasks.separate.data import SongArgs
 from tasks.separate.quantise import MEGABYTE, Quantiser
@@ -58,6 +59,10 @@ class SolverArgs(SongArgs):
         elif self.test_weights == "best":
             problem = "--test_every cannot be under --eval_every, which finds the best weights to test"
             require(self.test_every >= self.eval_every, problem)
+        if self.save_stems and any(self.output_dir.glob("test/*")):
+            is_own = any(entry["flags"].get("save_stems") for entry in History.read(self.output_dir).entries)
+            remedy = "move that folder, or choose another --output_dir"
+            require(is_own, f"{self.output_dir} has test, where --save_stems would write: {remedy}")
 
     def exact_svd_penalty(self, model: nn.Module) -> float:
         """The penalty without its weight or any approximation, for validation."""
