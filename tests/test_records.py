@@ -202,11 +202,9 @@ def test_scores_of_other_validation_audio_are_never_compared(tmp_path, capsys):
     assert (tmp_path / "report.html").read_text() == page
 
 
-@pytest.mark.parametrize(("flags", "is_replaced"), [("--learning_rate 0.1", False), ("--snr -5 0", True)])
-def test_a_released_runs_best_model_stays_unless_the_scripts_flags_change(tmp_path, flags, is_replaced):
+def test_the_first_releases_record_gains_the_command_that_resumes_it(tmp_path):
     run = shutil.copytree(FIXTURES / "run", tmp_path / "run")
-    train("enhance", run, f"{MIXED} --valid_seconds 15 {flags}")
-    assert bool(list(run.glob("set_aside_*_best"))) == is_replaced
+    train("enhance", run, f"{MIXED} --valid_seconds 15")
     assert [step for step, _ in stages(run, "max_steps")] == [0, 2]
 
 

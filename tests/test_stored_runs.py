@@ -66,7 +66,7 @@ def with_content(parts):
     return {name: state for name, state in parts.items() if state}
 
 
-def resume(task, run, monkeypatch):
+def resume(task, run, monkeypatch, changes=""):
     """Repeats the run's own command with a larger budget. Returns the state of each part as the loop began."""
     restored = {}
     batches = Run.batches
@@ -78,7 +78,9 @@ def resume(task, run, monkeypatch):
     monkeypatch.setattr(Run, "batches", watched_batches)
     _, flags = json.loads((run / "run.json").read_text())["command"].split(f"train_{task}.py")
     presets = importlib.import_module(f"train_{task}").PRESETS
-    run_main(task, parse(task, presets, None, [*shlex.split(flags), "--max_steps", "4", "--report", "false"]))
+    run_main(
+        task, parse(task, presets, None, [*shlex.split(f"{flags} {changes}"), "--max_steps", "4", "--report", "false"])
+    )
     return with_content(restored)
 
 
@@ -153,6 +155,15 @@ def test_a_run_that_recorded_the_preset_small_v1_resumes(task, run, monkeypatch)
     resume(task, run, monkeypatch)
     expected = json.loads(Path("carried_on.json").read_text())["rows"][-1]
     assert rows(run, "loss")[-1]["loss"] == pytest.approx(expected["loss"], rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["run_vqvae"])
+@pytest.mark.parametrize(("changes", "is_replaced"), [("--learning_rate 0.01", False), ("--valid_seconds 0.23", True)])
+def test_the_first_releases_best_model_stays_unless_the_scripts_flags_change(
+    task, run, monkeypatch, changes, is_replaced
+):
+    resume(task, run, monkeypatch, changes)
+    assert bool(list(run.glob("set_aside_*_best"))) == is_replaced
 
 
 @pytest.mark.parametrize("name", ["run_vqvae"])

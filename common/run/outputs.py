@@ -49,7 +49,7 @@ def write_samples(folder: Path, samples: Mapping[str, Sound]) -> None:
     set_aside_files(folder, [folder / "samples" / name for name in files])  # whatever else has one of these names
     write_text(folder / _WRITTEN, "\n".join(files))
     for name, sound in files.items():
-        write([folder / "samples" / name], sound)
+        write([folder / "samples" / name], sound, marked=True)
 
 
 def _remove_samples(folder: Path) -> None:
