@@ -6,7 +6,7 @@ Axes: B batch, C feature channels, T frames, F bins (161, or 80 between the enco
 `valid` is a boolean padding mask (B, T), true for the frames that are not padding.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -33,7 +33,7 @@ class DBAIATConfig:
     # Compression of the STFT magnitude m: sqrt is m^0.5, cubic is m^0.3, none is m, and log1p is log(1 + m).
     compression: Literal["sqrt", "cubic", "none", "log1p"] = "sqrt"
     # length of the chunks that inference feeds the model, in seconds; a shorter file goes through whole
-    chunk_seconds: float | None = field(default=None, kw_only=True)
+    chunk_seconds: float | None = None
 
 
 def compress(spectrum: Tensor, kind: str, inverse: bool = False) -> Tensor:
@@ -163,15 +163,10 @@ def valid_mean(x: Tensor, valid: Tensor) -> Tensor:
     return mean[:, None, None]
 
 
-class GroupNorm(nn.Module):
+class GroupNorm(nn.LayerNorm):
     """Group normalisation of (B, T, F, C) with a single group, whose statistics leave out the padding."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.bias = nn.Parameter(torch.zeros(width))
-
-    def forward(self, x: Tensor, valid: Tensor) -> Tensor:
+    def forward(self, x: Tensor, valid: Tensor) -> Tensor:  # type: ignore[override]
         mean = valid_mean(x.float(), valid).mean(-1, keepdim=True)
         centred = x.float() - mean
         variance = valid_mean(centred.square(), valid).mean(-1, keepdim=True)

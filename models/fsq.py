@@ -15,7 +15,7 @@ import torch
 import torchaudio
 from torch import Tensor, nn
 
-from .layers import ConvNeXt, check_sizes, fp32
+from .layers import ConvNeXt, check_sizes, fp32, triangular_weights
 
 HOP = 160  # samples between frames
 BANDS = 80  # number of frequency bands in the encoder's input
@@ -41,6 +41,11 @@ class FsqUnitsConfig:
     phase_iterations: int = 48  # Griffin-Lim iterations; only the spectrogram model of release 0.1 uses them
     # Names of the training speakers, in the order of their embeddings.
     speakers: tuple[str, ...] = field(default=("speaker",), metadata={"cmd": False})
+
+
+def uniform_per_example(frames: Tensor) -> Tensor:
+    """A random number from -1 to 1 for each example of (B, T, any), as (B, 1, 1)."""
+    return 2 * torch.rand(len(frames), 1, 1, device=frames.device) - 1
 
 
 class FsqAutoencoder(nn.Module):
@@ -103,6 +108,19 @@ class FsqAutoencoder(nn.Module):
     def speaker_axes(self) -> dict[str, int]:
         """Names each state-dict tensor that holds one slice per speaker, with the axis of those slices."""
         return {"voices.weight": 0}
+
+    def random_tempo(self) -> float:
+        """A factor by which to change the tempo of a training batch."""
+        return (1 + self.config.tempo) ** (2 * torch.rand(()).item() - 1)
+
+    def shift_bands(self, spectra: Tensor) -> Tensor:
+        """Augments the encoder's input (B, T, BANDS) with a random shift along frequency for each example.
+
+        The decoder's target is not shifted, so the units gain nothing by encoding who is speaking.
+        """
+        positions = torch.arange(BANDS, device=spectra.device) + self.config.warp_bands * uniform_per_example(spectra)
+        with fp32(spectra):
+            return spectra @ triangular_weights(positions.clamp(0, BANDS - 1), BANDS)
 
     def to_digits(self, frames: Tensor) -> Tensor:
         """Encodes frames (B, T, inputs) and applies FSQ. Returns digits (B, U, D), as floats."""

@@ -26,7 +26,7 @@ class HybridDemucsConfig:
     # Names of the sources that the model outputs, in order.
     sources: tuple[str, ...] = field(default=("drums", "bass", "other", "vocals"), metadata={"cmd": False})
     # length of the chunks that inference feeds the model, in seconds (default: 10)
-    chunk_seconds: float | None = field(default=None, kw_only=True)
+    chunk_seconds: float | None = None
 
 
 class HybridDemucs(torchaudio.models.HDemucs):

@@ -5,6 +5,7 @@ waveform branch. Convolution modules only hold weights, in the shapes of the aut
 channels first, so they are never called: `pointwise` and `_convolve` apply their weights instead.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -67,13 +68,8 @@ def _in_pieces(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.cat([function(piece) for piece in x.split(bins_per_piece, 1)], 1)
 
 
-class GroupNorm(nn.Module):
+class GroupNorm(nn.LayerNorm):
     """Group normalisation of (..., T, C) with a single group: over both axes, with a gain and bias for each channel."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
         shape = x.shape[-2:]
@@ -142,15 +138,10 @@ class ResidualUnit(nn.Sequential):
         return torch.addcmul(x, value, gate.sigmoid())
 
 
-class DConv(nn.Module):
-    """Demucs' compressed residual branch: two residual units on (B, F, T, C), with each bin an example of its own."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(ResidualUnit(width, dilation=1), ResidualUnit(width, dilation=2))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x)
+def _dconv(width: int) -> nn.Sequential:
+    """Builds Demucs' compressed residual branch on (B, F, T, C), in which each bin is an example of its own."""
+    units = nn.Sequential(ResidualUnit(width, dilation=1), ResidualUnit(width, dilation=2))
+    return nn.Sequential(OrderedDict(layers=units))
 
 
 class EncoderLevel(nn.Module):
@@ -167,7 +158,7 @@ class EncoderLevel(nn.Module):
         else:
             self.conv = nn.Conv1d(inputs, outputs, _KERNEL, STRIDE, padding=STRIDE // 2)
             self.rewrite = nn.Conv1d(outputs, 2 * outputs, 1)
-        self.dconv = DConv(outputs)
+        self.dconv = _dconv(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.spectral:
@@ -192,7 +183,7 @@ class DecoderLevel(nn.Module):
         else:
             self.conv_tr = nn.ConvTranspose1d(inputs, outputs, _KERNEL, STRIDE, padding=STRIDE // 2)
             self.rewrite = nn.Conv1d(inputs, 2 * inputs, 3, padding=1)
-        self.dconv = DConv(inputs)
+        self.dconv = _dconv(inputs)
 
     def forward(self, x: Tensor) -> Tensor:
         x = _in_pieces(lambda bins: self.dconv(F.glu(bins)), _convolve(self.rewrite, x))

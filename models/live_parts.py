@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import fp32
+from .layers import Fp32LSTM
 
 # What a stream has to remember between calls, by name. Calls update it in place. A missing entry stands for zeros.
 State = dict[str, Tensor]
@@ -85,17 +85,13 @@ class FullBandLSTM(nn.Module):
     def __init__(self, bands: int, width: int, hidden: int) -> None:
         super().__init__()
         self.merge = nn.Linear(bands * width, hidden)
-        self.lstm = nn.LSTM(hidden, hidden)
+        self.lstm = Fp32LSTM(hidden, hidden)
         self.split = nn.Linear(hidden, bands * width)
 
     def forward(self, x: Tensor, state: State, name: str) -> Tensor:
         merged = self.merge(x.permute(1, 2, 0, 3).flatten(2))  # (T, B, hidden)
         memory = state[name].unbind() if name in state else None
-        if x.is_cuda:  # cuDNN would run in fp16 under any autocast, and lose small gradients
-            with fp32(x):
-                hidden, memory = self.lstm(merged.float(), memory)
-        else:
-            hidden, memory = self.lstm(merged, memory)
+        hidden, memory = self.lstm(merged, memory)
         state[name] = torch.stack(memory)
         return self.split(hidden).unflatten(2, (len(x), -1)).permute(2, 0, 1, 3)
 

@@ -41,7 +41,7 @@ class MdctGANConfig:
     chunk_samples: int = field(default=127 * BINS, metadata={"cmd": False})
     # How the input is upsampled. soxr leaves nothing above the input's band. torchaudio leaves a mirror image there,
     # as the released weights expect. It needs an --input_rate, and all of the input's band then passes unchanged.
-    resampler: Literal["soxr", "torchaudio"] = field(default="soxr", kw_only=True)
+    resampler: Literal["soxr", "torchaudio"] = "soxr"
 
 
 class Mdct(nn.Module):

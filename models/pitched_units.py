@@ -10,7 +10,7 @@ Axes: B batch, T frames at 100 Hz, U units at 50 Hz, P points of an envelope.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import soxr
@@ -20,11 +20,11 @@ import torchaudio
 from torch import Tensor
 
 from . import analysis, features
-from .fsq import HOP, FsqAutoencoder, FsqUnitsConfig
+from .fsq import BANDS, HOP, FsqAutoencoder, FsqUnitsConfig, uniform_per_example
 from .layers import check_sizes, fp32, triangular_weights
 from .synthesiser import Synthesiser, gate_by_voicing, point_frequencies
 
-POINTS = 80  # number of frequency points in an envelope
+POINTS = BANDS  # number of frequency points in an envelope
 FRAME_SIZES = [POINTS, 1, 1]  # a frame's envelope, pitch and voicing
 FLOOR = 0.003  # smallest magnitude of an envelope, where white noise as loud as the speech has 1
 MAX_OCTAVES = 0.75  # the furthest that intonation strays from the mean pitch; more is likely an error of the tracker
@@ -41,7 +41,7 @@ class PitchedUnitsConfig(FsqUnitsConfig):
     # FSQ levels of each latent dimension; their product is the codebook size
     levels: tuple[int, ...] = (4, 4, 4, 4, 2)
     # how much the decoded formants are sharpened, as a fraction, since regression flattens them; training ignores it
-    postfilter: float = field(default=0.4, kw_only=True)
+    postfilter: float = 0.4
 
 
 def analyse(wave: np.ndarray, rate: int) -> Tensor:
@@ -79,11 +79,6 @@ def intonation(frames: Tensor) -> Tensor:
     return has_pitch * (pitch - mean_pitch).clamp(-MAX_OCTAVES, MAX_OCTAVES)
 
 
-def _uniform(envelopes: Tensor) -> Tensor:
-    """A random number from -1 to 1 for each example of (B, T, P), as (B, 1, 1)."""
-    return 2 * torch.rand(len(envelopes), 1, 1, device=envelopes.device) - 1
-
-
 class PitchedUnits(FsqAutoencoder):
     """An FSQ autoencoder of envelopes, intonation and voicing, which speaks through a source-filter synthesiser."""
 
@@ -107,14 +102,6 @@ class PitchedUnits(FsqAutoencoder):
         """Names each state-dict tensor that holds one slice per speaker, with the axis of those slices."""
         return super().speaker_axes() | {"mean_pitch": 0}
 
-    def disguised(self, envelopes: Tensor) -> Tensor:
-        """Augments the encoder's input (B, T, P) with a random shift along frequency for each example.
-
-        The decoder's target is not shifted, so the units gain nothing by encoding who is speaking.
-        """
-        positions = torch.arange(POINTS, device=envelopes.device) + self.config.warp_bands * _uniform(envelopes)
-        return envelopes @ triangular_weights(positions.clamp(0, POINTS - 1), POINTS)
-
     def stretched(self, envelopes: Tensor, amount: Tensor) -> Tensor:
         """Scales the frequencies of the decoder's target (B, T, P) by `amount` (B, 1, 1) of --stretch."""
         hertz = self.hertz * (1 + self.config.stretch) ** amount
@@ -127,7 +114,7 @@ class PitchedUnits(FsqAutoencoder):
         with fp32(frames):
             weights = sounding(envelopes)
             if self.training:
-                envelopes = self.disguised(envelopes)
+                envelopes = self.shift_bands(envelopes)
             # Remove the long-term spectral shape, which belongs to the speaker and the microphone, but not the
             # loudness. Only sounding frames count, so that pauses leave the other units as they are.
             spectral_shape = envelopes - envelopes.mean(2, keepdim=True)
@@ -143,16 +130,15 @@ class PitchedUnits(FsqAutoencoder):
         Returns the predicted and the target frames, both with intonation in place of pitch, and the unit ids (B, U).
         """
         if self.training:
-            tempo = (1 + self.config.tempo) ** (2 * torch.rand(()).item() - 1)
             # A multiple of 4 units gives few shapes, so that kernels are reused.
-            length = 8 * max(round(frames.shape[1] / tempo / 8), 1)
+            length = 8 * max(round(frames.shape[1] / self.random_tempo() / 8), 1)
             frames = F.interpolate(frames.mT, length, mode="linear").mT
         digits = self.quantise(frames)
 
         envelopes, _, voicing = frames.split(FRAME_SIZES, -1)
         warp_amount: Tensor | float = 0.0
         if self.training:
-            warp_amount = _uniform(envelopes)
+            warp_amount = uniform_per_example(envelopes)
             with fp32(frames):
                 envelopes = self.stretched(envelopes, warp_amount)
         target = torch.cat([envelopes, intonation(frames), voicing], -1)

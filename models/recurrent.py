@@ -20,8 +20,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, once_differentiable
 
-from .layers import fp32
-
 
 def tanh_(x: Tensor) -> Tensor:
     """Applies tanh in place. A CPU computes 2 * sigmoid(2 * x) - 1, as AMD's run sigmoid three times as fast."""
@@ -99,17 +97,6 @@ class Recurrence(torch.autograd.Function):
         # The input projections have the same gradients, except input_n, which the reset gate does not multiply.
         grad_gates[..., 2 * width :] = grad_input_n
         return grad_gates, grad_weight, grad_bias
-
-
-def call_rnn(rnn: nn.RNNBase, x: Tensor) -> Tensor:
-    """Computes `rnn(x)[0]`. On CUDA it does so in fp32, since cuDNN would run in fp16 under any autocast.
-
-    bf16 training has no loss scale, so small gradients would underflow there.
-    """
-    if not x.is_cuda:
-        return rnn(x)[0]
-    with fp32(x):
-        return rnn(x.float())[0]
 
 
 def prefers_own(x: Tensor) -> bool:

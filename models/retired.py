@@ -14,7 +14,7 @@ import torchaudio
 from torch import Tensor, nn
 
 from . import fsq, singer
-from .layers import ConvNeXt, check_sizes, fp32, griffin_lim, power, slice_segments, stft, triangular_weights
+from .layers import ConvNeXt, check_sizes, fp32, griffin_lim, power, slice_segments, stft
 from .synthesiser import Synthesiser, gate_by_voicing, triangles
 from .voices import HOP, Frames, VoiceConfig, Voices
 
@@ -148,25 +148,14 @@ class FsqUnits(fsq.FsqAutoencoder):
             mel_power = (2 * log_spectrum).exp() @ self.mel
             return 0.5 * mel_power.log()
 
-    def disguised(self, mel: Tensor) -> Tensor:
-        """Augments the encoder's input (B, T, MELS) with a random mel-band shift for each example.
-
-        The decoder's target is not shifted, so the units gain nothing by encoding who is speaking.
-        """
-        shift = self.config.warp_bands * (2 * torch.rand(len(mel), 1, 1, device=mel.device) - 1)
-        positions = (torch.arange(MELS, device=mel.device) + shift).clamp(0, MELS - 1)  # (B, 1, MELS)
-        with fp32(mel):
-            return mel @ triangular_weights(positions, MELS)
-
     def stretched(self, log_spectrum: Tensor) -> tuple[Tensor, Tensor]:
         """Augments the decoder's target (B, T, F) with random frequency warping, which makes many voices out of few.
 
         Returns the warped spectrogram, and each example's amount of warping (B, 1, 1), from -1 to 1.
         """
-        device = log_spectrum.device
-        amount = 2 * torch.rand(len(log_spectrum), 1, 1, device=device) - 1
+        amount = fsq.uniform_per_example(log_spectrum)
         factor = (1 + self.config.stretch) ** amount
-        positions = (torch.arange(BINS, device=device) * factor).clamp(max=BINS - 1)  # (B, 1, F)
+        positions = (torch.arange(BINS, device=amount.device) * factor).clamp(max=BINS - 1)  # (B, 1, F)
         below = log_spectrum.take_along_dim(positions.floor().long(), 2)
         above = log_spectrum.take_along_dim(positions.ceil().long(), 2)
         return below.lerp(above, positions.frac()), amount
@@ -187,15 +176,15 @@ class FsqUnits(fsq.FsqAutoencoder):
         """
         hop = fsq.HOP
         if self.training:
-            tempo = (1 + self.config.tempo) ** (2 * torch.rand(()).item() - 1)
-            hop = 8 * round(fsq.HOP * tempo / 8)  # a multiple of 8 gives few shapes, so that kernels are reused
+            # A multiple of 8 gives few shapes, so that kernels are reused.
+            hop = 8 * round(fsq.HOP * self.random_tempo() / 8)
             if len(wave) == 1:  # batch norm needs two units
                 hop = min(hop, wave.shape[1] // 4)
         target = self.log_spectrum(wave, hop)
 
         mel = self.log_mel(target)
         if self.training:
-            mel = self.disguised(mel)
+            mel = self.shift_bands(mel)
         digits = self.quantise(mel)
 
         warp_amount: Tensor | float = 0.0

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 import torchaudio
 from torch import Tensor, nn
 
-from .layers import check_sizes, fp32, power, stft
-from .recurrent import call_rnn, prefers_own, recur, tanh_
+from .layers import Fp32GRU, check_sizes, fp32, power, stft
+from .recurrent import prefers_own, recur, tanh_
 
 HOP = 160  # STFT hop length, in samples
 MELS = 80  # number of mel bands
@@ -49,9 +49,9 @@ class VQVAEConfig:
     # Names of the training speakers, in the order of their embeddings.
     speakers: tuple[str, ...] = field(default=("speaker",), metadata={"cmd": False})
     # put the mel floor 80 dB under the input's loudest value, as the released weights need, not under full scale
-    relative_floor: bool = field(default=False, kw_only=True)
+    relative_floor: bool = False
     # frames of 10 ms in each of the folds that are sampled in parallel; 0 samples in one pass, slowly but without joins
-    fold_frames: int = field(default=FOLD, kw_only=True)
+    fold_frames: int = FOLD
 
 
 def from_all_processes(x: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ class Codebook(nn.Module):
     """A vector quantiser with an EMA codebook and dead-code restarts.
 
     Each code is a moving average of the encoder outputs assigned to it, in all processes together. In the methods,
-    `seen` holds those outputs as (vectors, code_width). `sound` is a boolean scalar that says whether they were all
+    `seen` holds those outputs as (vectors, code_width). `finite` is a boolean scalar that says whether they were all
     finite. It is a tensor, so that the host never waits for a GPU.
     """
 
@@ -99,24 +99,24 @@ class Codebook(nn.Module):
         distances = vectors.square().sum(1) - 2 * x @ vectors.T  # squared, and without |x|^2, which all codes share
         return distances.argmin(-1)
 
-    def restart(self, seen: Tensor, sound: Tensor) -> None:
+    def restart(self, seen: Tensor, finite: Tensor) -> None:
         """Resets each dead code to one of the encoder outputs `seen`, provided that they were all finite."""
         # Two primes scatter the choice without a random draw, so that every process makes the same one.
         code_ids = torch.arange(len(self.idle), device=seen.device)
         picks = (code_ids * 7919 + self.updates * 104_729) % len(seen)
-        dead = (self.idle >= self.restart_after) & sound
+        dead = (self.idle >= self.restart_after) & finite
         self.sums.copy_(torch.where(dead[:, None], seen[picks], self.sums))
         self.counts.masked_fill_(dead, 1)
         self.idle.masked_fill_(dead, 0)
 
-    def update(self, seen: Tensor, sound: Tensor) -> None:
+    def update(self, seen: Tensor, finite: Tensor) -> None:
         """Moves the EMAs towards the encoder outputs `seen`, and counts the update, if they were all finite."""
         assignments = F.one_hot(self.nearest(seen), len(self.counts)).float()  # (vectors, codes)
-        ema_weight = torch.where(sound, 1 - self.decay, 0.0)
+        ema_weight = torch.where(finite, 1 - self.decay, 0.0)
         self.sums.lerp_(assignments.T @ seen, ema_weight)
         self.counts.lerp_(assignments.sum(0), ema_weight)
-        self.idle.add_(sound).masked_fill_(assignments.any(0) & sound, 0)
-        self.updates.add_(sound)
+        self.idle.add_(finite).masked_fill_(assignments.any(0) & finite, 0)
+        self.updates.add_(finite)
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -210,13 +210,13 @@ class VQVAE(nn.Module):
 
         # The conditioning network runs once per frame.
         self.voices = nn.Embedding(len(config.speakers), _SPEAKER_WIDTH)
-        self.context = nn.GRU(
+        self.context = Fp32GRU(
             config.code_width + _SPEAKER_WIDTH, config.context_width, num_layers=2, batch_first=True, bidirectional=True
         )
 
         # The autoregressive network runs once per sample.
         self.samples = nn.Embedding(CLASSES, config.sample_width)  # embeds the previous sample
-        self.decoder = nn.GRU(2 * config.context_width + config.sample_width, config.decoder_width, batch_first=True)
+        self.decoder = Fp32GRU(2 * config.context_width + config.sample_width, config.decoder_width, batch_first=True)
         self.head = nn.Sequential(
             nn.Linear(config.decoder_width, config.sample_width),
             nn.ReLU(),
@@ -257,7 +257,7 @@ class VQVAE(nn.Module):
         """Maps code vectors (B, U, code_width) and speaker indices (B,) to conditioning (B, T, 2 * context_width)."""
         frame_codes = codes.repeat_interleave(2, 1)
         speaker_embedding = self.voices(speakers)[:, None].expand(-1, frame_codes.shape[1], -1)
-        return call_rnn(self.context, torch.cat([frame_codes, speaker_embedding], -1))
+        return self.context(torch.cat([frame_codes, speaker_embedding], -1))[0]
 
     def projections(self, conditions: Tensor) -> tuple[Tensor, Tensor]:
         """Precomputes the decoder GRU's input projection in two parts, so that a sample costs one lookup and one sum.
@@ -276,7 +276,7 @@ class VQVAE(nn.Module):
         """Returns logits (B, 160 * T, CLASSES), given the true class (B, 160 * T) of the sample before each one."""
         if not prefers_own(conditions):
             inputs = torch.cat([conditions.repeat_interleave(HOP, 1), self.samples(previous)], -1)
-            return self.head(call_rnn(self.decoder, inputs))
+            return self.head(self.decoder(inputs)[0])
 
         # The same computation with the faster CPU GRU, which has time on the first axis.
         frame_inputs, class_inputs = self.projections(conditions)

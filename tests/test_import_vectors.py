@@ -218,7 +218,7 @@ def test_the_released_sizes_fit(name, vectors, tmp_path, monkeypatch):
             weights = {"klass": DEMUCS[name]["klass"], "kwargs": kwargs, "state": weights}
         content = zerospeech_content(weights) if name == "vqvae" else weights
         monkeypatch.setattr(convert, "read_pickle", lambda file: content)
-        converted = convert.convert(tmp_path / "full.pth")
+        converted = convert.convert(tmp_path / "full_3x/full.pth")
     with torch.device("meta" if name in DEMUCS else "cpu"):  # the others read values as they are built
         model = converted.network(converted.config)
 

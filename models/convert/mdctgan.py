@@ -87,18 +87,17 @@ def recognises(content: dict[Any, Any]) -> bool:
 def convert(content: dict[Any, Any], file: Path) -> Converted:
     if "model1_1.1.weight" not in content:
         raise ValueError(f"it holds mdctGAN's discriminators: give {GENERATOR_FILE}, and keep this file beside it")
+    factor = named_factor(file)
+    if not factor:
+        raise ValueError("its folder's name must end in _2x, _3x, _4x or _6x, for input at 24, 16, 12 or 8 kHz")
     theirs = as_weights(content)
     config = MdctGANConfig(
         width=len(theirs["model1_1.1.weight"]),
         head_width=theirs["model.15.net.0.net.3.pos_emb.height"].shape[-1],
+        input_rate=MdctGANConfig.sample_rate // factor,
         resampler="torchaudio",
     )
     converted = Converted("bwe", MdctGAN, config, rename(theirs, _GENERATOR), LICENCE)
-
-    factor = named_factor(file)
-    if not factor:
-        raise ValueError("its folder's name must end in _2x, _3x, _4x or _6x, for input at 24, 16, 12 or 8 kHz")
-    config.input_rate = config.sample_rate // factor
     if discriminators := discriminator_file(file):
         converted.parts["critic"] = _convert_discriminators(discriminators)
     return converted
