@@ -141,7 +141,7 @@ def write_files(job: Job, args: Args, failed: list[Input]) -> int:
         if job.to_units:
             return unit_files.write_units(paths[file][0], job.to_units(open_input(file)))
         if job.from_units and isinstance(file, Path) and file.suffix.lower() == ".txt":
-            source = result = job.from_units(file)
+            source = result = job.from_units(unit_files.read_units(file))
         else:
             source = open_input(file)
             result = job.process(source)

@@ -180,4 +180,6 @@ def cepstral_distances(error: Tensor) -> tuple[Tensor, Tensor]:
     """The mean absolute errors of the formants and of their movement, from the error (B, T, bands) of log spectra."""
     cepstral_error = error @ _liftered_dct(error.shape[-1], error.device)
     delta_error = cepstral_error[:, 3:] - cepstral_error[:, :-3]  # empty for a single unit
-    return cepstral_error.abs().mean(), delta_error.abs().mean() if delta_error.numel() else error.new_zeros(())
+    formant_distance = cepstral_error.abs().mean()
+    movement_distance = delta_error.abs().mean() if delta_error.numel() else error.new_zeros(())
+    return formant_distance, movement_distance

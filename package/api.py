@@ -12,10 +12,9 @@ from common.audio import MAX_CHANNELS, MAX_RATE, MIN_RATE, Sound
 from common.errors import UserError, require, warn
 from tasks.enhance.inference import check_strength
 from tasks.enhance.streaming import CausalEnhancer, Stream, require_causal, stream_delay
-from tasks.inference import VoiceOptions, build_job, speaker_index
+from tasks.inference import VoiceOptions, build_job
 from tasks.loading import load_checkpoint
 from tasks.registry import Flags, default_flags, task_module
-from tasks.vqvae.inference import decode, with_fold_frames
 
 Audio = np.ndarray | torch.Tensor
 Place = str | PathLike[str]
@@ -182,11 +181,10 @@ class Model:
     def decode(self, units: Audio, speaker: str | None = None) -> tuple[Audio, int]:
         """Decodes the ids that `units=True` gave. Returns mono speech and its sample rate."""
         require(hasattr(self.network, "codes"), f"{self.checkpoint} is a model for {self.task}, which has no units")
-        ids = as_array(units)
-        codes = self.network.codes
-        are_valid = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < codes
-        require(are_valid, f"units must be one row of whole numbers from 0 to {codes - 1}")
-        name = self.options.get("speaker") if speaker is None else str(speaker)
-        index = speaker_index(self.network.config.speakers, name)
-        speech = decode(with_fold_frames(self.network, self.options.get("fold_frames")), ids, index)
+        flags = self.options | {"units": False}
+        if speaker is not None:
+            flags["speaker"] = str(speaker)
+        from_units = build_job([(self.network, self.task)], flags).from_units
+        assert from_units
+        speech = from_units(as_array(units))
         return like(units, speech.read()[0]), speech.rate

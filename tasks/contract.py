@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterator
 from dataclasses import is_dataclass
+from inspect import get_annotations
 from typing import Any, Protocol, get_type_hints
 
 import torch
@@ -18,8 +19,7 @@ _TRIAL_SECONDS = 0.25
 class Config(Protocol):
     """A dataclass of a network's settings. Its fields become flags, and are stored in config.json."""
 
-    @property
-    def sample_rate(self) -> int: ...
+    sample_rate: int
 
 
 class AudioModel(Protocol):
@@ -28,12 +28,10 @@ class AudioModel(Protocol):
     Each task's inference.py extends this contract. A network meets one by having its members, and inherits nothing.
     """
 
-    @property
-    def config(self) -> Config: ...
+    chunk_seconds: float  # the length of the pieces into which inference cuts a long recording
 
     @property
-    def chunk_seconds(self) -> float:
-        """The length of the pieces into which inference cuts a long recording."""
+    def config(self) -> Config: ...
 
     # These come with nn.Module.
 
@@ -47,7 +45,7 @@ class AudioModel(Protocol):
 def _missing_members(instance: object, protocol: type) -> list[str]:
     """The public members of a Protocol and its bases that `instance` lacks."""
     bases = [base for base in protocol.__mro__ if Protocol in base.__bases__]
-    members = {name for base in bases for name in vars(base) if not name.startswith("_")}
+    members = {name for base in bases for name in [*vars(base), *get_annotations(base)] if not name.startswith("_")}
     return sorted(name for name in members if not hasattr(instance, name))
 
 

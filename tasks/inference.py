@@ -54,7 +54,7 @@ class Job:
     # Names of the output files, which share the result's channels equally. With these, the output is a folder.
     stems: Sequence[str] = ()
     to_units: Callable[[Sound], np.ndarray] | None = None  # if set, replaces `process`, and unit ids are written
-    from_units: Callable[[Path], Sound] | None = None  # if set, decodes the inputs that are text files of unit ids
+    from_units: Callable[[np.ndarray], Sound] | None = None  # if set, decodes the inputs that are unit ids
     # If set, it is shown every input before any is processed, for a decision that all of them share.
     survey: Callable[[Sound], None] | None = None
 
@@ -85,12 +85,12 @@ def build_job(stages: Sequence[tuple[AudioModel, str]], flags: Flags) -> Job:
 
 
 def _followed_by(job: Job, process: Callable[[Sound], Sound]) -> Job:
-    """The job, with `process` applied to its result, whether that comes from audio or from a file of units."""
+    """The job, with `process` applied to its result, whether that comes from audio or from units."""
     from_units = job.from_units
     return replace(
         job,
         process=lambda sound: process(job.process(sound)),
-        from_units=(lambda file: process(from_units(file))) if from_units else None,
+        from_units=(lambda units: process(from_units(units))) if from_units else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""Writing unit ids: a text file for each recording, or one table for all."""
+"""Files of unit ids: a text file for each recording, or one table for all."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import require
+from common.errors import UserError, require
 from common.files import MARK, atomic_write, write_text
 
 TABLE_FORMATS = ("parquet", "jsonl")  # values of --format, and the files' extensions
@@ -19,6 +19,14 @@ _ROWS_PER_GROUP = 1000  # rows that are held in memory before they are written t
 def write_units(path: Path, units: np.ndarray) -> None:
     """Writes unit ids as one line of text, separated by spaces."""
     write_text(path, " ".join(map(str, units)) + "\n")
+
+
+def read_units(path: Path) -> np.ndarray:
+    """Reads unit ids (U,) from a text file."""
+    try:
+        return np.array(path.read_text("utf-8-sig").split(), np.int64)
+    except (ValueError, OverflowError) as error:
+        raise UserError(f"it is not a UTF-8 file of whole numbers between spaces ({error})") from None
 
 
 def is_unit_file(path: Path) -> bool:

@@ -262,6 +262,8 @@ def test_units_go_out_and_come_back_and_a_call_overrides_options(fivefold, tmp_p
     assert not np.array_equal(alto(audio, rate)[0], model(audio, rate, speaker="bass")[0])
     with pytest.raises(fivefold.UserError, match="from 0 to"):
         model.decode([3, -1], "alto")
+    soft, loud = (fivefold.load(FIXTURES / "fsq_units", loudness=lufs).decode([3] * 50, "alto") for lufs in (-50, -30))
+    assert loud[0].std() == pytest.approx(10 * soft[0].std(), rel=1e-3)
 
 
 @pytest.mark.parametrize(

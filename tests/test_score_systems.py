@@ -13,8 +13,9 @@ import score as score_script
 from common import demo
 from common.audio import resample
 from common.errors import UserError
+from common.metrics import ratio_db
 from tasks.scoring import neural
-from tasks.separate.scoring import museval_scores, stem_scores
+from tasks.separate.scoring import stem_scores
 
 FIXTURES = ROOT / "tests/fixtures"
 ENHANCER = FIXTURES / "band_split"
@@ -77,8 +78,20 @@ def test_a_folder_of_stems_scores_as_its_checkpoint_and_as_whole_arrays_do(score
     found = score(FIXTURES / "hybrid_demucs", tmp_path / "out", "--dataset", tmp_path / "set", "--museval")
     assert_scores_alike(found)
     estimates = np.stack([load(tmp_path / f"out/song/mixture/{name}.wav")[0] for name in "ab"])
-    expected = stem_scores("ab", stems, estimates) | museval_scores("ab", stems, estimates, 44100)
+    expected = stem_scores("ab", stems, estimates)
+    for name, stem, estimate in zip("ab", stems, estimates, strict=True):
+        seconds = [np.s_[:, :44100], np.s_[:, 44100:88200]]
+        expected[f"museval_sdr_{name}"] = np.median([ratio_db(stem[at], (stem - estimate)[at]) for at in seconds])
     assert found["files"][0]["model"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_separator_that_gives_nan_is_not_scored(score, tmp_path, monkeypatch, capsys):
+    for name, audio in zip("ab", hiss(2, 2, 10_000), strict=True):
+        save(tmp_path / "set/song" / f"{name}.wav", audio, 44100)
+    monkeypatch.setattr("models.HybridDemucs.infer", lambda self, wave: wave[:, None].repeat(1, 2, 1, 1) * np.nan)
+    with pytest.raises(UserError, match="no file could be scored"):
+        score(FIXTURES / "hybrid_demucs", "--dataset", tmp_path / "set")
+    assert "the model gave NaN" in capsys.readouterr().err
 
 
 def test_a_folder_of_extended_speech_scores_as_its_checkpoint(score, voices, tmp_path):

@@ -38,7 +38,7 @@ from tasks.loading import load_checkpoint
 from tasks.separate import load_songs, svd_loss
 from tasks.separate.data import MUSDB_VALIDATION
 from tasks.separate.inference import separate
-from tasks.separate.scoring import museval_scores, stem_scores
+from tasks.separate.scoring import song_scores, stem_scores
 
 SOURCES = ["bass", "drums", "other", "vocals"]
 SOLVER = (
@@ -302,6 +302,11 @@ def test_a_torchaudio_bundle_can_be_fine_tuned(tmp_path):
     checkpoint.transfer(model, args.init_from, "sources", model.source_axes())
     assert count(model) == 83_639_368
     assert_same(model.state_dict(), released.state_dict())
+
+
+def museval_scores(names, stems, estimates, rate):
+    sounds = [Sound.of(np.concatenate(audio), rate) for audio in (stems, estimates)]
+    return {name: value for name, value in song_scores(names, *sounds, museval=True).items() if "museval" in name}
 
 
 def test_nsdr_and_museval_sdr_against_closed_forms():

@@ -6,6 +6,7 @@ import torch
 from support import arguments, assert_same
 
 from common.checkpoint import unpack
+from common.errors import UserError
 from common.optim import EMA, using_weights
 from tasks.separate.augment import augment_stems, repitch
 from tasks.separate.quantise import Quantiser
@@ -68,6 +69,12 @@ def test_widening_keeps_the_mono_sum_and_touches_its_share_of_the_stems():
     widths = result.diff(dim=2).std(-1)
     assert 0.35 < (widths > 0).float().mean() < 0.65
     assert widths.max() > 10 * widths[widths > 0].min()
+
+
+@pytest.mark.parametrize("flag", ["--max_semitones", "--stem_speed"])
+def test_an_absurd_change_of_pitch_is_refused(flag):
+    with pytest.raises(UserError, match=f"{flag} must be at most"):
+        arguments("separate", "run", f"{flag} 200")
 
 
 def test_remix_shuffles_each_source_within_its_group():

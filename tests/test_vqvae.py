@@ -299,7 +299,7 @@ def test_a_unit_file_decodes_to_the_conversion(converter, tmp_path, capsys):
     (tmp_path / "units" / "wrong.txt").write_text("1 2 512")
     with pytest.raises(SystemExit):
         infer(converter, tmp_path / "units", "--speaker", "tenor", "--output_dir", tmp_path / "decoded")
-    assert "wrong.txt: this model's units lie between 0 and 511" in capsys.readouterr().err
+    assert "wrong.txt: this model's units run from 0 to 511" in capsys.readouterr().err
     infer(converter, clip, "--speaker", "tenor", "--output_dir", tmp_path / "converted")
     converted, decoded, windows = (
         load(tmp_path / f"{name}.wav")[0][0] for name in ("converted/a", "decoded/a", "decoded/windows")

@@ -85,7 +85,9 @@ class QualityEstimators:
         speech = sound.to(SCORING_RATE, 1)
         for estimator in self.estimators:
             scores |= mean_scores([estimator(piece[0]) for piece in equal_pieces(speech, _PIECE_SECONDS)])
-        return dict.fromkeys(scores, 1.0) if scores and not speech.stats.level else scores  # silence is the worst
+        if scores and not speech.stats.level:
+            return dict.fromkeys(scores, 1.0)  # silence gets the worst score
+        return scores
 
 
 def _import_resemblyzer() -> ModuleType:

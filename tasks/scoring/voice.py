@@ -1,7 +1,6 @@
 """Scores of converted voices: whether the words survive, and real audio to compare with. Audio is mono at 16 kHz."""
 
 import contextlib
-import copy
 import math
 import re
 
@@ -73,20 +72,18 @@ class Recogniser:
         return without_loops(transcript) if self.is_seq2seq else transcript
 
 
-class CharacterErrorRate:
-    """Character errors of converted audio against the transcript of its source, file by file and pooled."""
+def load_recogniser(name: str, device: torch.device) -> Recogniser | None:
+    """The --recogniser, which all systems share."""
+    return None if name == "none" else Recogniser(name, device)
 
-    def __init__(self, recogniser: str, device: torch.device) -> None:
-        self.transcribe = None if recogniser == "none" else Recogniser(recogniser, device)
+
+class CharacterErrorRate:
+    """One system's character errors against the transcripts of its sources, file by file and pooled."""
+
+    def __init__(self, transcribe: Recogniser | None) -> None:
+        self.transcribe = transcribe
         self.references: list[str] = []
         self.hypotheses: list[str] = []
-
-    def empty_copy(self) -> "CharacterErrorRate":
-        """A separate tally for another system, which shares this one's recogniser."""
-        other = copy.copy(self)
-        other.references = []
-        other.hypotheses = []
-        return other
 
     def score(self, source: np.ndarray, result: np.ndarray) -> Scores:
         if not self.transcribe:

@@ -13,13 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.args import TrainArgs
+from common.args import TrainArgs, require_positive
 from common.errors import require
+from models.layers import istft
 
 _TEMPO_STD = 0.05  # standard deviation of the relative change of tempo, before it is clamped to --max_tempo
 _EQ_POINTS = 14  # number of control points of the random EQ, which lie an octave apart
 _EQ_LOWEST_HZ = 31.25  # frequency of the first control point
-_HOPS_PER_FRAME = 4  # n_fft / hop in the phase vocoder
 
 
 @dataclass(kw_only=True)
@@ -44,7 +44,10 @@ class AugmentArgs(TrainArgs):
 
     def check(self) -> None:
         super().check()
-        require(self.max_tempo < 1 and self.remix_group >= 1, "--max_tempo must be under 1, --remix_group at least 1")
+        require_positive(self, "remix_group")
+        require(self.max_tempo < 1, "--max_tempo must be under 1")
+        require(self.max_semitones <= 24, "--max_semitones must be at most 24")
+        require(self.stem_speed <= 3, "--stem_speed must be at most 3, which is two octaves")
 
     # Several augmentations shorten the audio. These lengths work backwards from the segment that must be left.
 
@@ -154,7 +157,7 @@ def time_stretch(wave: Tensor, speed: float, samples: int, n_fft: int = 2048) ->
 
     All channels get the same phase correction, which preserves the stereo image.
     """
-    hop = n_fft // _HOPS_PER_FRAME
+    hop = n_fft // 4
     window = torch.hann_window(n_fft, device=wave.device)
     frames = samples // hop + 2
 
@@ -169,21 +172,7 @@ def time_stretch(wave: Tensor, speed: float, samples: int, n_fft: int = 2048) ->
     cross_spectra = one_hop_later[..., :-1, :] * spectra[..., 1:, :].conj()
     phase_steps = cross_spectra.sum(-3, keepdim=True).angle()  # (..., 1, N - 1, F)
     phase_correction = F.pad(phase_steps, (0, 0, 1, 0)).cumsum(-2)  # (..., 1, N, F)
-    corrected = spectra * torch.exp(1j * phase_correction)
-
-    # Synthesis, by hand because torch.istft makes the host wait for the device while it checks its window.
-    output = _overlap_add_frames(torch.fft.irfft(corrected) * window, hop)
-    window_envelope = _overlap_add_frames(window.square().expand(frames, n_fft), hop)
-    unpadded = slice(n_fft // 2, n_fft // 2 + samples)
-    return output[..., unpadded] / window_envelope[unpadded]
-
-
-def _overlap_add_frames(frames: Tensor, hop: int) -> Tensor:
-    """Sums frames (..., N, n_fft) that start `hop` samples apart into one signal (..., (N - 1) * hop + n_fft)."""
-    delayed = []
-    for index, part in enumerate(frames.split(hop, -1)):  # each part is (..., N, hop)
-        delayed.append(F.pad(part, (0, 0, index, _HOPS_PER_FRAME - 1 - index)))
-    return torch.stack(delayed).sum(0).flatten(-2)
+    return istft(spectra * torch.exp(1j * phase_correction), window, hop, samples)
 
 
 def change_speed(wave: Tensor, speed: float, samples: int, gains: Tensor | None = None, rough: bool = False) -> Tensor:

@@ -23,13 +23,8 @@ from tasks.inference import InferOptions, Job, device_of, infer_channels, to_mod
 class SeparatorConfig(Config, Protocol):
     """What separation asks of a network's config."""
 
-    @property
-    def audio_channels(self) -> int:
-        """The number of channels of the training audio."""
-
-    @property
-    def sources(self) -> tuple[str, ...]:
-        """The stems' names. Training sets them from the data."""
+    audio_channels: int  # the number of channels of the training audio
+    sources: tuple[str, ...]  # the stems' names, which training sets from the data
 
 
 class Separator(AudioModel, Protocol):
@@ -39,12 +34,10 @@ class Separator(AudioModel, Protocol):
     `linear_outputs = True`, if adding two sources' slices of the `source_axes` tensors adds their stems.
     """
 
-    @property
-    def config(self) -> SeparatorConfig: ...
+    audio_channels: int  # the number of channels that `infer` takes at once
 
     @property
-    def audio_channels(self) -> int:
-        """The number of channels that `infer` takes at once."""
+    def config(self) -> SeparatorConfig: ...
 
     def infer(self, wave: Tensor) -> Tensor:
         """A mixture (B, C, T), at about unit RMS, to its stems (B, S, C, T)."""

@@ -123,7 +123,10 @@ def _quantise(weight: Tensor, bits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _pack(name: str, weight: Tensor, bits: Tensor) -> dict[str, Tensor]:
-    """Quantises a tensor at the bit widths (G,), and returns the four tensors that stand for it in a weights file."""
+    """Quantises a tensor at the bit widths (G,), and returns the four tensors that stand for it in a weights file.
+
+    A group of b bits is stored as b bytes, of which byte i holds bit i of its eight codes. Two widths share a byte.
+    """
     codes, span = _quantise(weight.cpu(), bits)
     codes = codes.to(torch.int16)
     positions = torch.arange(GROUP, dtype=torch.int16)

@@ -14,7 +14,7 @@ from common.errors import require, warn
 from common.metrics import Scores, energy, mean, ratio_db
 from tasks.alignment import describe_unequal_lengths
 from tasks.inference import scaled
-from tasks.scoring.streams import pieces, stacked
+from tasks.scoring.streams import pieces, spooled, stacked
 from tasks.scoring.systems import OutputFolder, ScoreOptions, Scorer, Sounds, Test, networks_among
 from tasks.separate.data import CHECKED_SECONDS, choose_sources, describe_shift, describe_wrong_sum
 from tasks.separate.inference import Separator, check_separation, separate, sum_stems
@@ -58,27 +58,36 @@ def _window_sdr(stems: np.ndarray, estimates: np.ndarray) -> list[float]:
     return [ratio_db(stem, stem - estimate) for stem, estimate in zip(stems, estimates, strict=True)]
 
 
-def _museval(names: Sequence[str], windows: list[list[float]], whole_seconds: int) -> Scores:
-    """The median over the windows of one second. A partial one counts only if it is the only one."""
-    by_source = zip(*windows[: whole_seconds or 1], strict=True)
-    return {f"museval_sdr_{name}": _median(values) for name, values in zip(names, by_source, strict=True)}
-
-
 def stem_scores(names: Sequence[str], stems: np.ndarray, estimates: np.ndarray) -> Scores:
+    """nSDR of stems that are in memory. One estimate may stand for all."""
     return _nsdr(names, _energies(stems, np.broadcast_to(estimates, stems.shape)))
 
 
-def museval_scores(names: Sequence[str], stems: np.ndarray, estimates: np.ndarray, rate: int) -> Scores:
-    seconds = [slice(start, start + rate) for start in range(0, stems.shape[-1], rate)]
-    windows = [_window_sdr(stems[..., second], estimates[..., second]) for second in seconds]
-    return _museval(names, windows, stems.shape[-1] // rate)
+def song_scores(names: Sequence[str], stems: Sound, estimates: Sound, museval: bool) -> Scores:
+    """nSDR of a song of any length. `museval` adds the median SDR of its windows of one second."""
+    samples = stems.stats.samples
+    energies = np.zeros((len(names), 2))
+    windows: list[list[float]] = []
+    for second in pieces(stacked([stems, estimates], samples), samples, stems.rate):
+        true_stems, estimated_stems = second.reshape(2, len(names), -1, second.shape[1])
+        energies += _energies(true_stems, estimated_stems)
+        # A partial window counts only if it is the only one.
+        if museval and (second.shape[1] == stems.rate or not windows):
+            windows.append(_window_sdr(true_stems, estimated_stems))
+
+    scores = _nsdr(names, energies)
+    if museval:
+        scores |= {f"museval_sdr_{name}": _median(sdrs) for name, sdrs in zip(names, np.array(windows).T, strict=True)}
+    return scores
 
 
 def museval_medians(rows: Sequence[Scores]) -> Scores:
     """The median over tracks for each source, and their mean."""
     keys = [key for key in rows[0] if key.startswith("museval_sdr_")]
     medians = {key.replace("sdr_", "sdr_median_", 1): _median(row[key] for row in rows) for key in keys}
-    return {"museval_sdr_median": mean(medians.values())} | medians if medians else {}
+    if not medians:
+        return {}
+    return {"museval_sdr_median": mean(medians.values())} | medians
 
 
 def _middle_excerpts(mixture: Sound, stems: Sound) -> tuple[np.ndarray, np.ndarray]:
@@ -116,7 +125,8 @@ def _estimates(system: Separator | OutputFolder, names: list[str], args: Options
     mixture = sounds["mixture"]
     if not isinstance(system, OutputFolder):
         order = [[system.config.sources.index(name)] for name in names]
-        return sum_stems(separate(system, mixture, args.shifts, args.overlap), len(names), order)
+        separated = separate(system, mixture, args.shifts, args.overlap)
+        return spooled(sum_stems(separated, len(names), order))  # which refuses NaN, rather than let it leave the mean
     stems = [system.open(item, mixture, [f"{{name}}/{name}"]) for name in names]
     estimates = stacked([stem.to(mixture.rate, mixture.channels) for stem in stems], mixture.stats.samples)
     shift = describe_shift(*_middle_excerpts(mixture, estimates), mixture.rate)
@@ -129,7 +139,8 @@ def _equal_shares(sources: int, item: Item, sounds: Sounds) -> Sound:
     mixture = sounds["mixture"]
     if "mixture" in item.parts and (problem := describe_wrong_sum(*_middle_excerpts(mixture, sounds["stems"]))):
         warn(f"{item.name}: {problem}")
-    return sum_stems(scaled(mixture, 1 / sources), 1, [[0]] * sources)
+    share = scaled(mixture, 1 / sources)
+    return sum_stems(share, count=1, groups=[[0]] * sources)  # that one stem, once for each source
 
 
 def make_test(systems: Sequence[Separator | OutputFolder], args: Options) -> Test:
@@ -145,16 +156,7 @@ def make_test(systems: Sequence[Separator | OutputFolder], args: Options) -> Tes
         require(set(sources) == set(names), f"the checkpoints must have the same sources, but {described}")
 
     def score(item: Item, sounds: Sounds, estimates: Sound) -> Scores:
-        mixture = sounds["mixture"]
-        samples = mixture.stats.samples
-        energies = np.zeros((len(names), 2))
-        windows = []
-        for second in pieces(stacked([sounds["stems"], estimates], samples), samples, mixture.rate):
-            true_stems, estimated_stems = second.reshape(2, len(names), mixture.channels, -1)
-            energies += _energies(true_stems, estimated_stems)
-            if args.museval:
-                windows.append(_window_sdr(true_stems, estimated_stems))
-        return _nsdr(names, energies) | (_museval(names, windows, samples // mixture.rate) if args.museval else {})
+        return song_scores(names, sounds["stems"], estimates, args.museval)
 
     scorers = [Scorer(partial(_estimates, system, names, args), score) for system in systems]
     baselines = {"equal shares of the mixture": Scorer(partial(_equal_shares, len(names)), score)}

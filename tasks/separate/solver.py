@@ -21,7 +21,7 @@ from common.run.logs import History
 from common.run.state import stored_part
 from tasks.separate.data import SongArgs
 from tasks.separate.quantise import MEGABYTE, Quantiser
-from tasks.separate.scoring import museval_medians, museval_scores, stem_scores
+from tasks.separate.scoring import museval_medians, song_scores
 from tasks.separate.validation import separate_song
 
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d)
@@ -113,14 +113,12 @@ def score_test_songs(run: Run, items: list[Item], quantiser: Quantiser | None) -
     rate = run.model.config.sample_rate
 
     def score(item: Item) -> metrics.Scores:
-        _, stems, estimate = separate_song(run.model, item, overlap=0.25)
-        scores = stem_scores(sources, stems, estimate)
-        if run.done and args.museval:
-            scores |= museval_scores(sources, stems, estimate, rate)
+        _, stems, estimates = separate_song(run.model, item, overlap=0.25)
+        true_sound = Sound.of(np.concatenate(stems), rate)
+        estimated_sound = Sound.of(np.concatenate(estimates), rate)
         if run.done and args.save_stems:
-            paths = [args.output_dir / "test" / item.name / f"{name}.wav" for name in sources]
-            write(paths, Sound.of(np.concatenate(estimate), rate))
-        return scores
+            write([args.output_dir / "test" / item.name / f"{name}.wav" for name in sources], estimated_sound)
+        return song_scores(sources, true_sound, estimated_sound, museval=run.done and args.museval)
 
     run.accelerator.wait_for_everyone()  # until the main process has written best/
     best = checkpoint.read_weights(str(args.output_dir / "best")) if args.test_weights == "best" else {}

@@ -31,7 +31,7 @@ from tasks.scoring.conversion import (
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.streams import frames, spooled, stacked
 from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test, networks_among, scoring_device
-from tasks.scoring.voice import CharacterErrorRate, reference_audio
+from tasks.scoring.voice import CharacterErrorRate, load_recogniser, reference_audio
 from tasks.scoring.waveform import worst_if_silent
 from tasks.svc.data import Phrase, read_normalised
 from tasks.svc.features import Tracks, extract_tracks, frame_phases, median_f0, normalise
@@ -316,10 +316,10 @@ def make_test(systems: Sequence[VoiceConverter | OutputFolder], args: Options) -
     require(items, f"the test set has no file by {listing(singers)}, nor by a new singer: change --speakers")
 
     singing = _SingingScorer(items, singers, args)
-    shared_cer = CharacterErrorRate(args.recogniser or "openai/whisper-base", scoring_device(args.device))
+    recogniser = load_recogniser(args.recogniser or "openai/whisper-base", scoring_device(args.device))
     scorers = []
     for system in systems:
-        cer = shared_cer.empty_copy()
+        cer = CharacterErrorRate(recogniser)
         if isinstance(system, OutputFolder):
             output = partial(singing.open, system)
         else:

@@ -17,12 +17,12 @@ import torch
 import torchaudio
 
 from common.audio import pad_or_trim
-from common.data import EXTENSIONS, SLACK_SECONDS, Item, find
+from common.data import SLACK_SECONDS, Item, find
 from common.errors import UserError, listing, require
 from common.metrics import Scores, mean
 from tasks.inference import device_of
 from tasks.scoring.conversion import ConversionOptions, read_for_scoring
-from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test
+from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test, without_extension
 from tasks.scoring.voice import SCORING_RATE
 from tasks.vqvae.inference import UnitModel, encode, unit_statistics
 
@@ -246,10 +246,8 @@ def _match_files(triphones: Sequence[Triphone], items: Sequence[Item]) -> dict[s
     """The triphones by item name. An item file names a file by its base name or its path, without the extension."""
     candidates = defaultdict(list)
     for item in items:
-        path = PurePosixPath(item.name)
-        if path.suffix.lower() in EXTENSIONS:
-            path = path.with_suffix("")
-        for key in {item.name, str(path), path.name}:
+        path = without_extension(item.name)
+        for key in {item.name, path, PurePosixPath(path).name}:
             candidates[key].append(item.name)
 
     files = sorted({triphone.file for triphone in triphones})

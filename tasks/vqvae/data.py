@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from common.data import Arrays, Clip, Entry, Item, cached
+from common.data import Arrays, Clip, Entry, Item, cached, length
 from models.fsq import HOP
 from models.pitched_units import FRAME_SIZES, PitchedUnits, analyse, voiced
 from tasks.vqvae.inference import UnitModel, active_mean_and_level
@@ -55,10 +55,6 @@ class FrameCache:
     def _silent_frame(self) -> np.ndarray:
         return analyse(np.zeros(PitchedUnits.unit_samples, np.float32), self.rate)[0].numpy()
 
-    def __getitem__(self, item: Item) -> np.ndarray:
-        """All of an item's frames (T, P + 2)."""
-        return self._entries[item.parts["audio"].key].read("frames").astype(np.float32)
-
     def read(self, item: Item, start: int, samples: int) -> np.ndarray:
         """The frames of `samples` samples from `start` on, in whole units, with silence past the item's end."""
         entry = self._entries[item.parts["audio"].key]
@@ -76,7 +72,7 @@ def store_mean_pitches(model: UnitModel, items: Sequence[Item], cache: FrameCach
     pitch_sums = torch.zeros(len(indices))
     weight_sums = torch.zeros(len(indices))
     for item in items:
-        frames = torch.from_numpy(cache[item])
+        frames = torch.from_numpy(cache.read(item, 0, length(item)))
         _, pitch, _ = frames.split(FRAME_SIZES, -1)
         weights = voiced(frames)
         pitch_sums[indices[item.group]] += (pitch * weights).sum()

@@ -2,35 +2,31 @@
 
 import copy
 import math
-import tempfile
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common.audio import BLOCK, SILENCE_RMS, Blocks, Sound, pad_or_trim, windows
-from common.errors import UserError, require
+from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, windows
+from common.errors import require
 from tasks.chunks import overlap_add
 from tasks.contract import AudioModel, Config
 from tasks.inference import Job, VoiceOptions, device_of, integrated_loudness, scaled, speaker_index
+from tasks.scoring.streams import spooled, stacked
 
 # Loudness in LUFS of speech decoded from a file of units, which has no source to match. Stored files give this level.
 DEFAULT_LOUDNESS = -22.87
 CONTEXT_UNITS = 60  # units by which consecutive chunks overlap, which gives each chunk context
 _UNITS_PER_BLOCK = 100  # ids that are expanded to samples at once, which bounds the memory of decoding
-_BYTES_PER_SAMPLE = 4  # decoded speech is stored as float32
 
 
 class UnitConfig(Config, Protocol):
     """What speech units ask of a network's config."""
 
-    @property
-    def speakers(self) -> tuple[str, ...]:
-        """The speakers' names. Training sets them from the data."""
+    speakers: tuple[str, ...]  # the speakers' names, which training sets from the data
 
 
 class UnitModel(AudioModel, Protocol):
@@ -40,20 +36,12 @@ class UnitModel(AudioModel, Protocol):
     `input_gain` gets the level without the pauses as `std`, and its chunks begin at fixed places.
     """
 
+    codes: int  # the size of the codebook
+    unit_samples: int  # samples per unit; training reads it from the class
+    margin: int  # samples of context on each side of a training example; training reads it from the class
+
     @property
     def config(self) -> UnitConfig: ...
-
-    @property
-    def codes(self) -> int:
-        """The size of the codebook."""
-
-    @property
-    def unit_samples(self) -> int:
-        """Samples per unit. Training reads it from the class."""
-
-    @property
-    def margin(self) -> int:
-        """Samples of context on each side of a training example. Training reads it from the class."""
 
     @staticmethod
     def input_gain(std: float, peak: float) -> float:
@@ -147,25 +135,10 @@ def _normalised(model: UnitModel, speech: Sound) -> Blocks:
 def decode(
     model: UnitModel, units: np.ndarray, speaker: int, samples: int = 0, level: float = DEFAULT_LOUDNESS
 ) -> Sound:
-    """Decodes unit ids (U,) to speech at `level` LUFS, cut to `samples` samples unless that is 0.
-
-    The gain is known only once all the speech is decoded, so it is kept in a temporary file rather than in memory.
-    """
-    rate = model.config.sample_rate
-    total_bytes = _BYTES_PER_SAMPLE * (samples or len(units) * model.unit_samples)
-    block_bytes = _BYTES_PER_SAMPLE * BLOCK
-
-    file = tempfile.TemporaryFile()  # noqa: SIM115 (it must stay open for as long as the returned sound exists)
-    for block in _decode_in_chunks(model, units, speaker):
-        file.write(block.tobytes())
-    file.truncate(total_bytes)
-
-    def blocks() -> Blocks:
-        for offset in range(0, total_bytes, block_bytes):
-            file.seek(offset)
-            yield np.frombuffer(file.read(block_bytes), np.float32)[None]
-
-    decoded = Sound(rate, 1, blocks)
+    """Decodes unit ids (U,) to speech at `level` LUFS, cut to `samples` samples unless that is 0."""
+    whole_units = Sound(model.config.sample_rate, 1, partial(_decode_in_chunks, model, units, speaker))
+    # The gain is known only once all the speech is decoded, so that is stored.
+    decoded = spooled(stacked([whole_units], samples or len(units) * model.unit_samples))
     decoded_level = loudness(decoded)
     return scaled(decoded, 10 ** ((level - decoded_level) / 20) if decoded_level > -math.inf else 0)
 
@@ -231,24 +204,11 @@ def loudness(speech: Sound) -> float:
     return integrated_loudness(scaled(speech, 1 / peak)) + 20 * math.log10(peak)  # the meter ignores quiet audio
 
 
-def read_units(path: Path, codes: int) -> np.ndarray:
-    """Reads unit ids (U,) from a text file, and raises a `UserError` unless all lie in a codebook of size `codes`."""
-    try:
-        units = np.array(path.read_text("utf-8-sig").split(), np.int64)
-    except (ValueError, OverflowError) as error:
-        raise UserError(f"it is not a UTF-8 file of whole numbers between spaces ({error})") from None
-    require(len(units), "it holds no units")
-    require(units.min() >= 0 and units.max() < codes, f"this model's units lie between 0 and {codes - 1}")
-    return units
-
-
 def with_fold_frames(model: UnitModel, fold_frames: int | None) -> UnitModel:
     """The model, or for --fold_frames a copy that shares its weights and samples in folds of that length."""
     if fold_frames is None:
         return model
-    require(
-        hasattr(model.config, "fold_frames"), "--fold_frames needs a paper model: no other decoder samples in folds"
-    )
+    require(hasattr(model.config, "fold_frames"), "--fold_frames needs a paper model: no other samples in folds")
     require(0 <= fold_frames <= 1000, f"--fold_frames must be between 0 and 1000, not {fold_frames}")
     refolded: Any = copy.copy(model)
     refolded.config = replace(refolded.config, fold_frames=fold_frames)
@@ -265,7 +225,9 @@ def make_job(model: UnitModel, args: Options) -> Job:
 
     speaker = speaker_index(model.config.speakers, args.speaker)
 
-    def decode_file(file: Path) -> Sound:
-        return decode(model, read_units(file, model.codes), speaker)
+    def from_units(units: np.ndarray) -> Sound:
+        require(units.ndim == 1 and units.size and units.dtype.kind in "iu", "units must be one row of whole numbers")
+        require(units.min() >= 0 and units.max() < model.codes, f"this model's units run from 0 to {model.codes - 1}")
+        return decode(model, units, speaker)
 
-    return Job(partial(convert, model, speaker=speaker), from_units=decode_file)
+    return Job(partial(convert, model, speaker=speaker), from_units=from_units)

@@ -26,7 +26,7 @@ from tasks.scoring.conversion import (
 )
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test, networks_among, scoring_device
-from tasks.scoring.voice import SCORING_RATE, CharacterErrorRate, reference_audio
+from tasks.scoring.voice import SCORING_RATE, CharacterErrorRate, load_recogniser, reference_audio
 from tasks.scoring.waveform import worst_if_silent
 from tasks.vqvae.abx import abx_test
 from tasks.vqvae.data import read_wave
@@ -191,10 +191,10 @@ def make_test(systems: Sequence[UnitModel | OutputFolder], args: Options) -> Tes
     require(sources, "the test set has no file to convert: change --speakers or --speaker")
 
     conversion = _ConversionScorer(items, speakers, args)
-    shared_cer = CharacterErrorRate(args.recogniser or "facebook/wav2vec2-base-960h", scoring_device(args.device))
+    recogniser = load_recogniser(args.recogniser or "facebook/wav2vec2-base-960h", scoring_device(args.device))
     scorers = []
     for system in systems:
-        cer = shared_cer.empty_copy()
+        cer = CharacterErrorRate(recogniser)
         if isinstance(system, OutputFolder):
             scorers.append(Scorer(partial(conversion.output, system), partial(conversion.score, cer), cer.pooled))
         else:
