@@ -119,8 +119,13 @@ def test_a_step_that_overflowed_leaves_the_whole_codebook_as_it_was():
 def test_on_cuda_the_grus_run_in_fp32_under_autocast(monkeypatch):
     """The tensors only claim to be on CUDA, where cuDNN would use fp16."""
     model, calls = VQVAE(TINY), []
-    for gru in (model.context, model.decoder):
-        gru.register_forward_pre_hook(lambda _, x: calls.append((x[0].dtype, torch.is_autocast_enabled("cpu"))))
+    forward = torch.nn.GRU.forward
+
+    def recorded(gru, x, state):
+        calls.append((x.dtype, torch.is_autocast_enabled("cpu")))
+        return forward(gru, x, state)
+
+    monkeypatch.setattr(torch.nn.GRU, "forward", recorded)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr("models.vqvae.prefers_own", lambda x: False)
     with torch.autocast("cpu", torch.bfloat16):
