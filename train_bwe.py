@@ -33,8 +33,9 @@ MDCT = mdctgan.Mdct()  # from a waveform (B, T) to its compressed MDCT (B, N, F)
 Losses = dict[str, Tensor]  # weighted terms, each of which is logged under its name
 
 
+# The base class has the flags of the data: input rates, augmentation and the damage of calls.
 @dataclass(kw_only=True)
-class Args(bwe.PairArgs):  # which has the flags of the data: input rates, augmentation and the damage of calls
+class Args(bwe.PairArgs):
     """Bandwidth extension. The defaults shown are those of the chosen preset."""
 
     lsd_weight: float = 0.0  # weight of the log-spectral distance loss

@@ -31,8 +31,9 @@ TASK = "enhance"
 Losses = dict[str, Tensor]  # weighted terms, each of which is logged under its name
 
 
+# The base class has --noise_dataset, --snr, --degrade and the other flags of the data.
 @dataclass(kw_only=True)
-class Args(enhance.MixingArgs):  # which has --noise_dataset, --snr, --degrade and the other flags of the data
+class Args(enhance.MixingArgs):
     """Speech enhancement. The defaults shown are those of the chosen preset."""
 
     best_by: Literal["pesq", "loss"] = "pesq"  # validation score that chooses the best model: pesq or loss
@@ -63,8 +64,9 @@ class CompressedArgs(Args):
         return super().validation_flags() + changed
 
 
+# A stored run that lacks a flag takes its class's default, and so keeps its loss.
 @dataclass(kw_only=True)
-class LiveArgs(CompressedArgs):  # a stored run that lacks a flag takes its class's default, and so keeps its loss
+class LiveArgs(CompressedArgs):
     """Causal speech enhancement. The defaults shown are those of the chosen preset."""
 
     residual_noise_weight: float = 0.0

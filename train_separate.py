@@ -32,8 +32,9 @@ TASK = "separate"
 SILENT = 0.02  # a stem under this fraction of its song's RMS counts as silent
 
 
+# The base class has the flags of the data, augmentation, SVD penalty, DiffQ and test set.
 @dataclass(kw_only=True)
-class Args(separate.SolverArgs):  # which adds the flags of the data, augmentation, SVD penalty, DiffQ and test set
+class Args(separate.SolverArgs):
     """Music source separation. The defaults shown are those of the chosen preset."""
 
     redraw_silence: int = 0  # try this many times to replace a silent stem by one from another song of its data set

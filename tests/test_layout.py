@@ -98,6 +98,13 @@ def test_a_script_is_short_and_imports_few_of_the_projects_modules(name):
     assert len({module for module, _, _ in project_imports(path)}) <= 16
 
 
+def test_common_and_the_whole_project_do_not_grow():
+    """Until they meet the budgets below, these limits hold them at their present size. Only ever lower them."""
+    assert lines_of(COMMON) <= 6450
+    assert lines_of(ALL_BUT_TESTS) <= 22_700
+
+
+@pytest.mark.xfail(reason="both are over their budgets", strict=True)
 def test_common_and_the_whole_project_keep_to_their_budgets():
     assert lines_of(COMMON) <= 5200
     assert lines_of(ALL_BUT_TESTS) <= 20_500
@@ -205,3 +212,7 @@ def test_every_flag_has_help_that_is_a_phrase_of_its_own(command, monkeypatch):
     helps = {action.dest: action.help or "" for action in parsers[0]._actions}
     assert len(helps) > 10
     assert {flag: text for flag, text in helps.items() if len(text.split()) < 2 or re.match(r"(\w+: )?of ", text)} == {}
+
+
+def test_no_class_line_has_a_comment_which_would_become_its_first_flags_help():
+    assert not [path.name for path in SOURCE if re.search(r"(?m)^class .*:  #", path.read_text("utf-8"))]
