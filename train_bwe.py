@@ -127,6 +127,14 @@ def adversarial_losses(on_real: NamedOutputs, on_fake: NamedOutputs, args: Args)
     return losses
 
 
+# A network of your own is built as `Class(config)`, with `config` annotated as a dataclass whose fields become flags.
+# It keeps that as `self.config`, and infer.py finds it by `--network_file FILE.py`. It also has:
+#   config.sample_rate   the output's
+#   config.input_rate    the one input sample rate to train for, or 0 for many
+#   chunk_seconds        the length of the pieces into which inference cuts a long recording
+#   hop                  the samples between its frames, at whose multiples those pieces begin
+#   infer(wave, keep)    (B, 1, T) at the output's rate, intact up to `keep` Hz, to wide-band (B, 1, T), for any T
+# Its `forward` is whatever its loss calls. A loss returns its terms, and the audio for any discriminator or else None.
 PRESETS = {
     "small": Args(
         network=extender.Extender,
@@ -220,19 +228,19 @@ def main(args: Args) -> None:
         # narrow and wide (B, T); keep (B,), the Hz up to which the input is intact; top (B,), where the target ends.
         batch = bwe.make_pairs(params, args)
         with accelerator.accumulate(model, discriminator):
-            losses, fake = args.objective(model, batch, args)  # the preset's loss, which runs the generator
+            losses, fake = args.objective(model, batch, args)  # runs the generator; only discriminators need `fake`
             if raw_discriminator:
                 # The discriminators learn to tell real audio from generated, in one pass for both.
                 narrow_mdct = MDCT(batch["narrow"])
                 real = WaveAndMdct(batch["wide"], MDCT(batch["wide"]))
-                on_real, on_fake = discriminator(narrow_mdct, real, fake.detach())
+                on_real, on_fake = discriminator(narrow_mdct, real, fake.detach())  # feature maps for each audio given
                 loss_real, loss_fake = discriminator_losses(on_real, on_fake)
                 accelerator.backward(loss_real + loss_fake)
                 run.log(loss_discriminator=loss_real + loss_fake)
                 run.log(loss_discriminator_real=loss_real, loss_discriminator_fake=loss_fake)
 
-                # The generator learns to pass as real, and to match the features of real audio.
-                with gan.frozen(raw_discriminator):
+                # The generator learns to pass as real, and to match the features of real audio, which are detached.
+                with gan.frozen(raw_discriminator):  # it gets no gradients here, so there are none to synchronise
                     (on_fake,) = raw_discriminator(narrow_mdct, fake)
                 losses |= adversarial_losses(on_real, on_fake, args)
             loss = sum(losses.values())
@@ -244,7 +252,7 @@ def main(args: Args) -> None:
         if run.step < args.fine_only_steps:
             raw_model.coarse.zero_grad()  # the optimiser skips what has no gradient
         run.set_rate(optimizer)  # the learning-rate schedule: warm-up, a constant rate, then linear decay
-        grad_norm = gan.clip_each(accelerator, [model, discriminator], args.clip_norm or math.inf)
+        grad_norm = gan.clip_each(accelerator, [model, discriminator], args.clip_norm or math.inf)  # their joint norm
         if run.advance(grad_norm):  # counts the step; false if a gradient is not finite
             optimizer.step()
         optimizer.zero_grad()

@@ -64,7 +64,7 @@ class CompressedArgs(Args):
         return super().validation_flags() + changed
 
 
-# A stored run that lacks a flag takes its class's default, and so keeps its loss.
+# The defaults of these classes are for resuming a run from before a flag existed. Change values in PRESETS instead.
 @dataclass(kw_only=True)
 class LiveArgs(CompressedArgs):
     """Causal speech enhancement. The defaults shown are those of the chosen preset."""
@@ -86,7 +86,7 @@ def paired_example(item: data.Item, rng: np.random.Generator, samples: int) -> d
 
 def compressed_losses(model: nn.Module, batch: data.Batch, args: CompressedArgs) -> Losses:
     """Errors of the STFT with its magnitude raised to the power 0.3, and of the waveform."""
-    level = batch.get("level", 1.0) if args.level_weighting else 1.0
+    level = batch.get("level", 1.0) if args.level_weighting else 1.0  # the gain of any change of level by --degrade
     clean = batch["clean"] / level  # (B, T)
     estimate = model(batch["noisy"][:, None])[:, 0, 0] / level  # the network has axes for sources and channels
     analyse = partial(enhance.compressed_spectrum, rate=args.model.sample_rate, pool_treble=args.treble_weight > 0)
@@ -94,7 +94,7 @@ def compressed_losses(model: nn.Module, batch: data.Batch, args: CompressedArgs)
     clean_magnitude, clean_spectrum, clean_treble = analyse(clean)
 
     excess = magnitude - clean_magnitude
-    # These two differ only in rounding, by which stored runs of both presets carry on bit for bit.
+    # Both are the MSE, but round differently. Each preset keeps its own, so that a stored run resumes bit for bit.
     magnitude_error = excess.square().mean() if args.residual_noise_weight else F.mse_loss(magnitude, clean_magnitude)
     lost_treble = args.treble_weight * (clean_treble - treble).relu().square().mean()
     terms = {
@@ -125,6 +125,12 @@ def dbaiat_losses(model: nn.Module, batch: data.Batch, args: Args) -> Losses:
     }
 
 
+# A network of your own is built as `Class(config)`, with `config` annotated as a dataclass whose fields become flags.
+# It keeps that as `self.config`, and infer.py finds it by `--network_file FILE.py`. It also has:
+#   config.sample_rate
+#   audio_channels = 1
+#   chunk_seconds      the length of the pieces into which inference cuts a long recording
+#   infer(wave)        noisy (B, 1, T) to clean (B, 1, 1, T), for any T, as `forward` does for `compressed_losses`
 PRESETS = {
     "small": CompressedArgs(
         network=bandsplit.BandSplit,
@@ -225,7 +231,7 @@ def main(args: Args) -> None:
         validate(run, raw_model, valid_pairs, args)
 
     for batch in run.batches(examples):  # resumes in place, and ends at the budget or on Ctrl-C or SIGTERM
-        if chain:  # the loader has only drawn crops and random parameters
+        if chain:  # so far the batch has crops of speech and noise, and random parameters; this mixes them
             batch = chain.apply(batch)
         with accelerator.accumulate(model):
             losses = args.objective(model, batch, args)  # the preset's loss; batch has noisy and clean (B, T)
@@ -243,9 +249,10 @@ def main(args: Args) -> None:
 
         if run.due(args.eval_every):  # every so many steps, and at the last one
             scores = validate(run, raw_model, valid_pairs, args)
-            # The extra validation at a run's last step must not count, or carrying on would change the schedule.
+            # The extra validation at a run's last step must not count, or resuming would change the schedule.
             if run.step % args.eval_every == 0:
-                plateau.update(scores["loss"] if args.best_by == "loss" else -scores["pesq"], args.halve_after)
+                error = scores["loss"] if args.best_by == "loss" else -scores["pesq"]  # lower is better
+                plateau.update(error, args.halve_after)  # may halve `plateau.rate_factor`
                 if args.stop_after and plateau.stale >= args.stop_after:
                     run.stop(f"{plateau.stale} validations brought no better {args.best_by}")
         run.save_if_due()  # a checkpoint: every --save_every steps, after a validation, and before stopping

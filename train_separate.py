@@ -93,6 +93,12 @@ def waveform_loss(model: Callable[[Tensor], Tensor], batch: data.Batch, args: Ar
     return {"loss": loss} | {f"loss_{name}": error for name, error in zip(args.model.sources, errors, strict=True)}
 
 
+# A network of your own is built as `Class(config)`, with `config` annotated as a dataclass whose fields become flags.
+# It keeps that as `self.config`, and infer.py finds it by `--network_file FILE.py`. It also has:
+#   config.sample_rate, config.audio_channels, and config.sources, which is set from the data
+#   audio_channels   the number of channels that it takes at once
+#   chunk_seconds    the length of the pieces into which inference cuts a long recording
+#   infer(wave)      a mixture (B, C, T) to its stems (B, S, C, T), for any T, as `forward` does for the loss
 PRESETS = {
     "small": Args(
         network=bandsplit.BandSplit,

@@ -97,6 +97,14 @@ def paper_losses(model: nn.Module, batch: data.Batch, args: Args) -> tuple[Losse
     return {"cross_entropy": cross_entropy, "loss_vq": args.commitment * commitment_loss}, ids
 
 
+# A network of your own is built as `Class(config)`, with `config` annotated as a dataclass whose fields become flags.
+# It keeps that as `self.config`, and infer.py finds it by `--network_file FILE.py`. It also has:
+#   config.sample_rate, and config.speakers, which is set from the data
+#   codes, unit_samples     the size of the codebook, and the samples in a unit
+#   margin                  the samples of context on each side of a training example
+#   chunk_seconds           the length of the pieces into which inference cuts a long recording
+#   input_gain(std, peak)   the gain that brings a recording to its level
+#   encode(wave), decode(units, speaker)   from speech (B, T) to unit ids (B, U), and back in that speaker's voice
 PRESETS = {
     "small": Args(
         network=PitchedUnits,
