@@ -132,8 +132,9 @@ def adversarial_losses(on_real: NamedOutputs, on_fake: NamedOutputs, args: Args)
 #   config.sample_rate   the output's
 #   config.input_rate    the one input sample rate to train for, or 0 for many
 #   chunk_seconds        the length of the pieces into which inference cuts a long recording
-#   hop                  the samples between its frames, at whose multiples those pieces begin
-#   infer(wave, keep)    (B, 1, T) at the output's rate, intact up to `keep` Hz, to wide-band (B, 1, T), for any T
+#   hop                  the samples between its frames, at whose multiples those pieces begin; 1 if it has none
+#   infer(wave, keep)    (B, 1, T) at the output's rate, intact up to `keep` Hz, to wide-band (B, 1, T), for any T;
+#                        here `keep` is one float, and in a training batch a tensor (B,)
 # Its `forward` is whatever its loss calls. A loss returns its terms, and the audio for any discriminator or else None.
 PRESETS = {
     "small": Args(
@@ -231,7 +232,7 @@ def main(args: Args) -> None:
             losses, fake = args.objective(model, batch, args)  # runs the generator; only discriminators need `fake`
             if raw_discriminator:
                 # The discriminators learn to tell real audio from generated, in one pass for both.
-                narrow_mdct = MDCT(batch["narrow"])
+                narrow_mdct = MDCT(batch["narrow"])  # mdctGAN's discriminator is conditioned on the input
                 real = WaveAndMdct(batch["wide"], MDCT(batch["wide"]))
                 on_real, on_fake = discriminator(narrow_mdct, real, fake.detach())  # feature maps for each audio given
                 loss_real, loss_fake = discriminator_losses(on_real, on_fake)
@@ -252,7 +253,8 @@ def main(args: Args) -> None:
         if run.step < args.fine_only_steps:
             raw_model.coarse.zero_grad()  # the optimiser skips what has no gradient
         run.set_rate(optimizer)  # the learning-rate schedule: warm-up, a constant rate, then linear decay
-        grad_norm = gan.clip_each(accelerator, [model, discriminator], args.clip_norm or math.inf)  # their joint norm
+        # This clips each network's gradient separately, and gives their joint norm.
+        grad_norm = gan.clip_each(accelerator, [model, discriminator], args.clip_norm or math.inf)
         if run.advance(grad_norm):  # counts the step; false if a gradient is not finite
             optimizer.step()
         optimizer.zero_grad()

@@ -253,7 +253,7 @@ def main(args: Args) -> None:
             if run.step % args.eval_every == 0:
                 error = scores["loss"] if args.best_by == "loss" else -scores["pesq"]  # lower is better
                 plateau.update(error, args.halve_after)  # may halve `plateau.rate_factor`
-                if args.stop_after and plateau.stale >= args.stop_after:
+                if args.stop_after and plateau.stale >= args.stop_after:  # only a new best resets `stale`
                     run.stop(f"{plateau.stale} validations brought no better {args.best_by}")
         run.save_if_due()  # a checkpoint: every --save_every steps, after a validation, and before stopping
     run.finish()  # writes the report, and uploads with --push_to_hub

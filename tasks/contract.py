@@ -79,7 +79,7 @@ def check_network(task: str, network: type[nn.Module], config: Any, fine_tunes: 
             return
 
         samples = int(min(_TRIAL_SECONDS, model.chunk_seconds / 2) * config.sample_rate) | 1
-        rule = f"must take any length in `infer`, with the contract's axes, but on {samples} samples it"
+        rule = f"must take any length in `infer`, and the contract's arguments, but on {samples} samples it"
         try:
             output, shape = inference.trial(model, samples)
         except Exception as error:
