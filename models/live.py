@@ -73,7 +73,7 @@ class LocalFilter(nn.Module):
 class LiveEnhancer(nn.Module):
     """Removes noise and reverberation from speech, whatever its level.
 
-    All channels of a recording get the same filter, so stereo keeps its image.
+    Each channel gets its own filter. That does not depend on its level or polarity, so a panned voice keeps its place.
     """
 
     audio_channels = 1  # in training; `step` takes any number
@@ -131,7 +131,7 @@ class LiveEnhancer(nn.Module):
 
         Returns two levels for each point, (B, T, P, 2), and each low bin's phase advance, (B, T, LOW_BINS, 2).
         """
-        bin_power = spectrum.square().sum(0).sum(1)  # (B, 1 + T, F), over all channels
+        bin_power = spectrum.square().sum(0).sum(1)  # (B, 1 + T, F)
         frame_power = bin_power[:, 1:].mean(-1, keepdim=True)
         point_power = torch.cat([bin_power[:, 1:, :LOW_BINS], bin_power[:, 1:, LOW_BINS:] @ self.pool], -1)
         # The floor hides the window's leakage, so an empty band looks the same as one that a low sample rate lacks.
@@ -202,7 +202,8 @@ class LiveEnhancer(nn.Module):
         window = (torch.arange(2 * hop, device=wave.device) * math.pi / (2 * hop)).sin()  # the root of Hann's
 
         with fp32(wave):
-            hops = with_past(wave.float().unflatten(-1, (-1, hop)), 1, 2, state, "input")  # (B, C, 1 + T, hop)
+            hops = wave.float().reshape(-1, 1, wave.shape[-1] // hop, hop)  # the channels join the batch, so C is 1
+            hops = with_past(hops, 1, 2, state, "input")  # (B, C, 1 + T, hop)
             frames = torch.cat([hops[:, :, :-1], hops[:, :, 1:]], -1)
             dc_offset = frames @ window.square()[:, None] / hop
             spectrum = self.fourier((frames - dc_offset) * window)
@@ -217,7 +218,7 @@ class LiveEnhancer(nn.Module):
             filtered = self.apply_filters(spectrum, mask, taps)
             first_halves, second_halves = (self.fourier.inverse(filtered[..., : hop + 1]) * window).chunk(2, -1)
             second_halves = with_past(second_halves, 1, 2, state, "output")[:, :, :-1]
-            return (first_halves + second_halves).flatten(2)
+            return (first_halves + second_halves).reshape(wave.shape)
 
     def forward(self, wave: Tensor) -> Tensor:
         """Enhances whole recordings (B, C, samples). The result (B, 1, C, samples) is aligned with them."""

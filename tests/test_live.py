@@ -152,11 +152,11 @@ def test_stereo_keeps_its_image_even_out_of_phase(starter, pair):
     assert snr(-0.3 * left, right) > 80
     assert snr(denoised(starter, pair[1])[0], left) > 60
 
-    # One filter serves both channels, so the mid channel of speech on the left and noise on the right is a sum.
-    speech, noise = pair[0], pair[1] - pair[0]
-    apart = denoised(starter, np.stack([speech, noise]))
-    rotated = denoised(starter, np.stack([speech + noise, speech - noise]))
-    assert snr(apart.sum(0), rotated[0]) > 60
+
+def test_each_channel_comes_out_as_it_would_alone(starter, pair):
+    channels = np.stack([pair[0], 3 * hiss(len(pair[0]))])
+    for channel, found in zip(channels, denoised(starter, channels), strict=True):
+        assert snr(denoised(starter, channel)[0], found) > 60
 
 
 @pytest.mark.parametrize("name", ["pretrained/enhance", BAND_SPLIT], ids=["causal", "in chunks"])
