@@ -27,8 +27,8 @@ def through(audio, rate):
     return resample(resample(audio, RATE, rate), rate, RATE)
 
 
-def extended(audio, folder):
-    infer("pretrained/bwe", save(folder / "a.wav", audio, RATE), "--output_dir", folder / "out")
+def extended(audio, folder, rate=RATE):
+    infer("pretrained/bwe", save(folder / "a.wav", audio, rate), "--output_dir", folder / "out")
     return load(folder / "out/a.wav")[0]
 
 
@@ -54,6 +54,39 @@ def test_each_channel_is_extended_from_its_own_bandwidth(voice, tmp_path):
     np.testing.assert_allclose(host, voice, atol=1e-6)
     alone = extended(narrow, tmp_path)[0]
     assert level_db(caller, 4500, 16000) == pytest.approx(level_db(alone, 4500, 16000), abs=1)
+
+
+@pytest.mark.parametrize("drift", [0, 0.02])
+def test_an_offset_makes_no_difference(voice, tmp_path, drift):
+    call = resample(voice, RATE, 8000)
+    expected = extended(call, tmp_path, 8000)[0]
+    offsets = np.array([[0.05], [-0.2]]) + np.linspace(0, drift, len(call))
+    for found in extended(call + offsets, tmp_path, 8000):
+        assert snr(expected, found) > 30
+        assert level_db(found, 4500, 16000) == pytest.approx(level_db(expected, 4500, 16000), abs=0.2)
+
+
+def interpolated(audio, low_rate, rate, repeat):
+    places = np.arange(len(audio) * rate // low_rate) * low_rate / rate
+    return np.interp(np.floor(places) if repeat else places, np.arange(len(audio)), audio)
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+@pytest.mark.parametrize(("low_rate", "rate"), [(8000, 16000), (8000, 44100), (16000, 48000)])
+def test_upsampling_without_a_filter_makes_no_difference(voice, tmp_path, low_rate, rate, repeat):
+    call = resample(voice, RATE, low_rate)
+    expected = extended(call, tmp_path, low_rate)[0]
+    found = extended(interpolated(call, low_rate, rate, repeat), tmp_path, rate)[0]
+    for edges in low_rate * np.array([(0.35, 0.45), (0.5, 0.85), (0.85, 1.15)]):  # the droop, and the images
+        assert level_db(found, *edges) == pytest.approx(level_db(expected, *edges), abs=1.5)
+
+
+def test_an_unfiltered_caller_with_an_offset_is_extended_and_the_host_is_left_alone(voice, tmp_path):
+    call = resample(voice, RATE, 8000)
+    host, caller = extended(np.stack([voice, interpolated(call, 8000, RATE, repeat=True) + 0.05]), tmp_path)
+    np.testing.assert_allclose(host, voice, atol=1e-6)
+    alone = extended(call, tmp_path, 8000)[0]
+    assert level_db(caller, 4500, 16000) == pytest.approx(level_db(alone, 4500, 16000), abs=1.5)
 
 
 def test_one_bandwidth_with_pauses_is_not_taken_for_several(voice):

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from common.audio import Blocks, Sound
 from common.errors import require
 from tasks.bwe.mixed import lower_bandwidths, where_missing
+from tasks.bwe.repair import dc_offset, without_dc_offset, without_images
 from tasks.bwe.sinc import upsample, uses_sinc
 from tasks.chunks import overlap_add
 from tasks.contract import AudioModel, Config
@@ -85,10 +86,11 @@ def extend(model: BandwidthExtender, sound: Sound, bandwidth: float, only_where_
 
     def process(chunks: np.ndarray) -> np.ndarray:
         """Narrow-band chunks (B, C, T) to wide-band ones. Digital silence stays silent."""
-        mono_chunks = chunks.reshape(-1, 1, chunks.shape[-1])  # (B * C, 1, T)
+        offset = dc_offset(chunks, rate) if only_where_missing else 0
+        mono_chunks = (chunks - offset).reshape(-1, 1, chunks.shape[-1])  # (B * C, 1, T)
         extended = infer_array(model, mono_chunks, keep=keep).reshape(chunks.shape)
         if only_where_missing:
-            extended = where_missing(chunks, extended, bandwidth, rate)
+            extended = where_missing(chunks, extended + offset, bandwidth, rate)  # the offset has no steps
         has_signal = chunks.any(-1, keepdims=True)
         return extended * has_signal
 
@@ -118,7 +120,7 @@ def extend_from_each(model: BandwidthExtender, sound: Sound, bandwidths: list[fl
     *lower, overall = bandwidths
     for bandwidth in lower:
         sound = extend(model, sound, bandwidth, only_where_missing=True)
-    return extend(model, sound, overall)
+    return extend(model, sound if is_full_band(model, overall) else without_dc_offset(sound), overall)
 
 
 def make_job(model: BandwidthExtender, args: Options) -> Job:
@@ -127,7 +129,8 @@ def make_job(model: BandwidthExtender, args: Options) -> Job:
     require(args.input_rate is None or args.input_rate >= min_rate, f"--input_rate must be at least {min_rate}")
 
     def process(sound: Sound) -> Sound:
-        bandwidths = [min(args.input_rate, sound.rate) / 2] if args.input_rate else detect_bandwidths(model, sound)
+        filtered = without_images(sound)
+        bandwidths = [min(args.input_rate, sound.rate) / 2] if args.input_rate else detect_bandwidths(model, filtered)
         *lower, bandwidth = bandwidths
         require(bandwidth >= MIN_BANDWIDTH, f"its rate is under the {min_rate} Hz that extension needs")
 
@@ -143,7 +146,7 @@ def make_job(model: BandwidthExtender, args: Options) -> Job:
             for lower_bandwidth in lower:
                 tqdm.write(f"Parts of it end at {lower_bandwidth / 1000:.1f} kHz: extending those from there.")
 
-        return extend_from_each(model, sound, bandwidths)
+        return extend_from_each(model, sound if full_band and not lower else filtered, bandwidths)
 
     return Job(process)
 

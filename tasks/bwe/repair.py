@@ -1,0 +1,80 @@
+"""Undoing two faults that mislead an extender: a DC offset, and the spectral images that unfiltered upsampling leaves.
+
+Axes: T frames, F bins.
+"""
+
+import numpy as np
+import scipy
+
+from common.audio import Sound
+from tasks.chunks import overlap_add
+
+BIN_HZ = 25  # divides each of `LOW_RATES`, so that each bin's mirror image is a bin too
+LOW_RATES = (8000, 11025, 12000, 16000, 22050, 24000)  # sample rates whose images are looked for
+MAX_IMAGE_ERROR_DB = 3.5  # treble is an image if its bins are, on average, this close to the level of one
+ORDERS = (1, 2)  # of the interpolation's B-spline: 1 repeats samples, and 2 joins them by straight lines
+
+
+def dc_offset(audio: np.ndarray, rate: int) -> np.ndarray:
+    """The mean of (..., samples) over the half second around each sample, since an offset may drift."""
+    for _ in range(2):  # a triangular window, which leaks far less of the bass
+        audio = scipy.ndimage.uniform_filter1d(audio, rate // 4)
+    return audio.round(9)  # without the running sum's rounding errors, digital silence stays zero
+
+
+def without_dc_offset(sound: Sound) -> Sound:
+    def process(chunks: np.ndarray) -> np.ndarray:
+        return chunks - dc_offset(chunks, sound.rate)
+
+    rate = sound.rate
+    return Sound(rate, sound.channels, lambda: overlap_add(sound.blocks(), process, 8 * rate, rate, fade=0))
+
+
+def _response(hertz: np.ndarray, low_rate: int, rate: int, order: int) -> np.ndarray:
+    """The gain at these frequencies of interpolating from `low_rate` to `rate`."""
+    gain = np.sinc(hertz / low_rate)
+    if rate % low_rate == 0:  # the higher images fold back exactly onto the lower ones
+        gain = gain / np.sinc(hertz / rate)
+    return np.abs(gain) ** order
+
+
+def _find_interpolation(audio: np.ndarray, rate: int) -> tuple[int, int] | None:
+    """The original sample rate and the order of an interpolation that explains the treble of (samples,), if any."""
+    size = rate // BIN_HZ
+    if len(audio) < 4 * size:
+        return None
+    frames = np.lib.stride_tricks.sliding_window_view(audio, size)[:: size // 2]
+    magnitude = np.abs(scipy.fft.rfft(frames * scipy.signal.get_window("hann", size))) + 1e-12  # (T, F)
+    for low_rate in (low_rate for low_rate in LOW_RATES if low_rate < 0.8 * rate):
+        period = low_rate // BIN_HZ
+        images = np.arange(period // 2 + 2, min(period - 4, size // 2))  # bins; those of the lowest bass are left out
+        sources = period - images
+        for order in ORDERS:
+            image_gain, source_gain = (_response(BIN_HZ * bins, low_rate, rate, order) for bins in (images, sources))
+            expected = magnitude[:, sources] * image_gain / source_gain
+            error_db = 20 * np.abs(np.log10(magnitude[:, images] / expected))
+            if np.average(error_db, weights=expected) < MAX_IMAGE_ERROR_DB:
+                return low_rate, order
+    return None
+
+
+def _filter_images(audio: np.ndarray, rate: int) -> np.ndarray:
+    """If (samples,) was interpolated, removes the images and undoes the droop below them."""
+    found = _find_interpolation(audio, rate)
+    if not found:
+        return audio
+    low_rate, order = found
+    hertz = np.linspace(0, rate / 2, len(audio), endpoint=False).clip(max=low_rate / 2)
+    low_pass = np.interp(hertz, [0.475 * low_rate, 0.5 * low_rate], [1, 0])
+    gain = low_pass / _response(hertz, low_rate, rate, order)
+    return scipy.fft.idct(scipy.fft.dct(audio) * gain).astype(np.float32)  # unlike an FFT, it does not wrap around
+
+
+def without_images(sound: Sound) -> Sound:
+    """The sound as a good resampler would have left it. Each second of each channel is judged by itself."""
+
+    def process(chunks: np.ndarray) -> np.ndarray:
+        return np.apply_along_axis(_filter_images, -1, chunks, sound.rate)
+
+    rate = sound.rate
+    return Sound(rate, sound.channels, lambda: overlap_add(sound.blocks(), process, rate, rate // 5, fade=rate // 50))
