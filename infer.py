@@ -5,6 +5,7 @@
     python infer.py user/model a_folder --output_dir out --format flac
     python infer.py RUN song.mp3 --output_dir out --two_stems vocals
     python infer.py RUN speech.wav --output_dir out --speaker NAME
+    python infer.py pretrained/svc vocal.wav --output_dir out --voice me.wav --transpose auto
     python infer.py RUN vocal.wav --output_dir out --speaker NAME --transpose auto
     python infer.py RUN song.mp3 --output_dir out --speaker NAME --separator htdemucs
     python infer.py RUN user/dataset --output_dir out --units --format parquet
@@ -135,7 +136,8 @@ def write_files(job: Job, args: Args, failed: list[Input]) -> int:
     endings = [f"/{stem}.{extension}" for stem in job.stems] or [f".{extension}"]
     paths = {file: [args.output_dir / f"{name}{ending}" for ending in endings] for file, name in names.items()}
     is_result = unit_files.is_unit_file if job.to_units else audio.is_marked
-    require_replaceable(itertools.chain(*paths.values()), is_result, args.overwrite, data.files_of(names))
+    inputs = itertools.chain(data.files_of(names), job.reads)
+    require_replaceable(itertools.chain(*paths.values()), is_result, args.overwrite, inputs)
 
     def write(file: Input) -> None:
         if job.to_units:

@@ -1,7 +1,7 @@
 """Singing voice conversion: learns the voices in a folder of recordings, with no preprocessing step.
 
     accelerate launch train_svc.py --dataset demo --max_minutes 2 --output_dir runs/demo_svc
-    accelerate launch train_svc.py --dataset SINGERS --max_minutes 10 --output_dir runs/small
+    accelerate launch train_svc.py --dataset SINGERS --output_dir runs/small
     accelerate launch train_svc.py --preset paper --dataset SINGERS --output_dir runs/paper
 
 A model learns to rebuild a phrase from its content features, F0, loudness and singer id. Another id converts it.
@@ -52,7 +52,9 @@ class Args(TrainArgs):
     epoch_decay: float = 1.0  # multiply the learning rate by this after each epoch
     from_scratch: bool = False  # start from random weights, even where the base model pretrained/svc would fit
     base_rate: float = 0.15  # multiplies the learning rate of a run that starts from a base model
-    best_by: Literal["mel_distance", "stranger_distance"] = "mel_distance"  # score that chooses the best model
+    # score that chooses the best model; only conversion_error counts the words as well as the voice
+    best_by: Literal["mel_distance", "stranger_distance", "conversion_error"] = "mel_distance"
+    stop_after: int = 0  # stop after this many validations without a better --best_by; 0 never stops early
 
     @property
     def frames(self) -> int:
@@ -132,21 +134,23 @@ def paper_losses(model: nn.Module, batch: data.Batch, args: Args) -> tuple[Losse
 PRESETS = {
     "small": Args(
         network=singer.Singer,
-        model=singer.SingerConfig(),
+        model=singer.SingerConfig(pure_fundamental=True),
         objective=small_losses,
         envelope_weight=15,
-        strangers=4,
-        swap_share=0.5,
-        best_by="stranger_distance",
+        strangers=3,
+        best_by="conversion_error",
+        stop_after=3,
+        base_rate=0.25,
         max_steps=3000,
-        batch_size=32,
+        batch_size=16,
         segment_seconds=80 * HOP / 44100,
         learning_rate=2e-3,
         weight_decay=0.1,
         decay_share=0.7,
         balance=0.5,
         valid_share=0.08,
-        eval_every=250,
+        eval_every=50,
+        max_eval_files=8,
     ),
     "paper": Args(
         network=sovits.SoVits,
@@ -171,7 +175,7 @@ PRESETS = {
 
 
 def validate(run: Run, raw_model: svc.VoiceConverter, encoder: svc.ContentEncoder, args: Args) -> None:
-    """Rebuilds each held-out phrase in its own voice, as infer.py would, and keeps the model if it is the best."""
+    """Converts each held-out phrase to its own voice and to another, and keeps the model if it is the best."""
     features = svc.FeatureCache(run.data.valid, encoder, args.model, strangers=1)
 
     def score(item: data.Item) -> metrics.Scores:
@@ -179,10 +183,15 @@ def validate(run: Run, raw_model: svc.VoiceConverter, encoder: svc.ContentEncode
         singer_id = args.model.singers.index(item.group)
         # From a perturbed copy of the content, the model cannot rebuild the voice by copying it.
         stranger_distance = svc.perturbed_mel_distance(raw_model, features[item], singer_id)
-        return svc.reconstruction_scores(vocal, singer_id) | {"stranger_distance": stranger_distance}
+        # Words are lost where a voice must sing sounds that its own recordings lack, so the next singer sings these.
+        content_distance = svc.content_distance(vocal, (singer_id + 1) % len(args.model.singers))
+        scores = svc.reconstruction_scores(vocal, singer_id)
+        return scores | {"stranger_distance": stranger_distance, "content_distance": content_distance}
 
     raw_model.eval()
     scores = metrics.score_all(run.data.valid, score)  # shares the phrases among the processes, and averages
+    # In a product, 1% of the words weighs as much as 1% of the voice.
+    scores["conversion_error"] = scores["stranger_distance"] * scores["content_distance"]
     samples, figures = svc.report_samples(raw_model, encoder, run.data.valid[0])
     samples |= run.previews(partial(svc.convert_to_voices, raw_model, encoder))  # the --preview files
     raw_model.train()
@@ -262,6 +271,7 @@ def main(args: Args) -> None:
 
         if run.due(args.eval_every):
             validate(run, raw_model, encoder, args)
+            svc.stop_if_stale(run, args.stop_after)
         run.save_if_due()  # writes a checkpoint and last/
     run.finish()  # writes the report, and uploads best/ with --push_to_hub
 

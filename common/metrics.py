@@ -45,6 +45,9 @@ VARIANTS = {
     "cer_pooled": "corpus-level character error rate: total edits over total characters",
     "speaker_from_units": "speaker-ID accuracy from the units alone; the baseline is chance",
     "mel_distance": "dB, 80 bands to 8 kHz, floored 60 dB under the peak; a singer reconstructed in their own voice",
+    "stranger_distance": "the voice: mel_distance of a phrase rebuilt from content with another melody and formants",
+    "content_distance": "the words: cosine distance of the speech encoder's features before and after conversion",
+    "conversion_error": "stranger_distance times content_distance, so it counts the voice and the words",
     "pitch_cents": "mean absolute error over frames voiced in both, by SwiftF0",
     "in_tune": "share of the source's voiced frames reproduced within 50 cents, by SwiftF0",
     "voicing": "share of frames that agree on being voiced",
@@ -63,7 +66,7 @@ HIGHER_IS_BETTER = {
 }  # fmt: skip
 LOWER_IS_BETTER = {
     "loss", "lsd", "mse", "cross_entropy", "cer", "speaker_from_units", "mel_distance", "pitch_cents",
-    "similarity_source", "buzz", "abx",
+    "similarity_source", "buzz", "abx", "stranger_distance", "content_distance", "conversion_error",
 }  # fmt: skip
 
 

@@ -8,6 +8,7 @@ voices.py describes the `Frames` input. `infer` also reads the source's spectral
 Axes: B batch, T frames, P points of an envelope.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 
 from .analysis import split_envelope
 from .layers import ConvNeXt, check_sizes, power, stft
-from .synthesiser import Synthesiser, gate_by_voicing, triangles, voiced_share
+from .synthesiser import Synthesiser, gate_by_voicing, point_frequencies, triangles, voiced_share
 from .voices import HOP, Frames, VoiceConfig, Voices
 
 IDENTITY_WIDTH = 64  # size of the vector that stands for a singer
@@ -26,20 +27,22 @@ IDENTITY_WIDTH = 64  # size of the vector that stands for a singer
 EMBEDDING_GAIN = 10.0
 QUIETEST = 1e-4  # RMS below which all frames count as equally quiet; 60 dB under the normalised audio
 POWER_FLOOR = 1e-7  # added to a power before its log; 50 dB under the normalised audio
+RIDGE = 0.1  # penalty of the regression in `fit_head`, against features of about unit variance
 
 
 @dataclass
 class SingerConfig(VoiceConfig):
     """Settings of the singing model."""
 
-    blend: float = 0.5  # default for --blend at inference: the weight, from 0 to 1, of kNN-VC matching to the singer
+    blend: float = 0.3  # default for --blend at inference: the weight, from 0 to 1, of kNN-VC matching to the singer
     width: int = 224  # number of channels in the ConvNeXt blocks
     depth: int = 6  # number of ConvNeXt blocks
     bottleneck: int = 192  # size of the linear bottleneck through which the content features pass
     points: int = 128  # number of frequency points in a spectral envelope
     dropout: float = 0.2  # probability that a dimension of the content features is dropped from an example
-    contrast: float = 1.3  # at inference, scales the predicted formants, which regression leaves too flat
-    consonants: float = 0.4  # at inference, the weight from 0 to 1 of the source's own envelope in unvoiced frames
+    contrast: float = 1.4  # at inference, scales the predicted formants, which regression leaves too flat
+    consonants: float = 0.2  # at inference, the weight from 0 to 1 of the source's own envelope in unvoiced frames
+    pure_fundamental: bool = False  # at inference, leave out the noise around and below F0, which drowns high notes
     # A fingerprint of the speech encoder's weights.
     content_digest: str = field(default="", metadata={"cmd": False})
 
@@ -141,8 +144,28 @@ class Singer(nn.Module):
             total_weight += weights.sum().item()
         self.timbres[singer] = torch.stack(sums).sum(0) / total_weight
 
-    def forward(self, frames: Frames) -> tuple[Tensor, Tensor]:
-        """Predicts the spectral envelope as a log magnitude, and the log of its aperiodicity, each (B, T, P)."""
+    @torch.no_grad()
+    def fit_head(self, frames: Frames, envelope: Tensor, aperiodicity: Tensor) -> None:
+        """Corrects the last layer by ridge regression, towards a singer's true envelope and aperiodicity (T, P)."""
+        inputs = F.pad(self._hidden(frames), (0, 1), value=1).flatten(0, 1)  # (B * T, width + 1), with a bias
+        predicted, log_aperiodicity = self(frames)
+        # Logits are clamped, since the analysis gives exactly 1 wherever there are no harmonics.
+        true_logit, logit = (share.clamp(1e-4, 0.95).logit() / 2 for share in (aperiodicity, log_aperiodicity.exp()))
+        audible = audibility(frames["loudness"]).flatten()
+        voiced = audible * voiced_share(frames["voicing"]).flatten()
+        penalty = RIDGE * torch.eye(inputs.shape[1], device=inputs.device)
+        penalty[-1, -1] = RIDGE / 10  # the bias is nearly free
+
+        corrections = []
+        for errors, weights in ((envelope - predicted, audible), (true_logit - logit, voiced)):
+            weighted = inputs.T * (weights / weights.sum())
+            corrections.append(torch.linalg.solve(weighted @ inputs + penalty, weighted @ errors.flatten(0, 1)))
+        correction = torch.cat(corrections, 1)  # (width + 1, 2 * P)
+        self.head.weight += correction[:-1].T
+        self.head.bias += correction[-1]
+
+    def _hidden(self, frames: Frames) -> Tensor:
+        """The features (B, T, width) that the last layer reads."""
         level = log_level(frames["loudness"])
         timbre = self.timbres[frames["singer"], None]  # (B, 1, P)
         # The constants bring the inputs near unit scale.
@@ -156,9 +179,13 @@ class Singer(nn.Module):
         for block, modulation in zip(self.blocks, modulations, strict=True):
             scale, shift = modulation.chunk(2, -1)
             x = block(torch.addcmul(shift, x, 1 + scale))
+        return self.norm(x)
 
-        departure, noise_logit = self.head(self.norm(x)).float().chunk(2, -1)
-        return level + timbre + departure, F.logsigmoid(2 * noise_logit)
+    def forward(self, frames: Frames) -> tuple[Tensor, Tensor]:
+        """Predicts the spectral envelope as a log magnitude, and the log of its aperiodicity, each (B, T, P)."""
+        departure, noise_logit = self.head(self._hidden(frames)).float().chunk(2, -1)
+        average = log_level(frames["loudness"]) + self.timbres[frames["singer"], None]
+        return average + departure, F.logsigmoid(2 * noise_logit)
 
     def infer(self, frames: Frames) -> Tensor:
         """Returns three waveforms as (B, 3, T * HOP): the voice, its harmonic part and its noise part."""
@@ -169,6 +196,11 @@ class Singer(nn.Module):
         # Breaths and unvoiced consonants say little about the singer, and much about the words.
         source_share = self.config.consonants * (1 - voiced_share(frames["voicing"]))
         envelope = envelope.lerp(frames["envelope"], source_share[..., None])
+
+        if self.config.pure_fundamental:
+            # The network does not know F0. Of a formant below the note, only the noise would be heard.
+            hertz = point_frequencies(self.config.points, self.config.sample_rate).to(envelope.device)
+            log_aperiodicity = log_aperiodicity.masked_fill(hertz < 1.5 * frames["f0"][..., None], -math.inf)
 
         parts = synthesise(envelope, log_aperiodicity, frames, self.config.sample_rate)
         return torch.cat([parts.sum(1, keepdim=True), parts], 1)

@@ -158,7 +158,7 @@ class Model:
         layout = Layout(audio, given.shape)
         samples = layout.read(given)
         converts_voices = issubclass(task_module(self.task, "inference").Options, VoiceOptions)
-        if converts_voices and not flags.get("separator"):  # a cover keeps the channels
+        if converts_voices and not (flags.get("separator") or flags.get("accompaniment")):  # a cover keeps the channels
             check_mix_to_mono(samples, layout)
         sound = Sound.of(samples, int(sample_rate))
         if job.to_units:

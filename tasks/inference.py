@@ -57,6 +57,7 @@ class Job:
     from_units: Callable[[np.ndarray], Sound] | None = None  # if set, decodes the inputs that are unit ids
     # If set, it is shown every input before any is processed, for a decision that all of them share.
     survey: Callable[[Sound], None] | None = None
+    reads: Sequence[Path] = ()  # audio files that flags name, which no output may replace
 
 
 def build_job(stages: Sequence[tuple[AudioModel, str]], flags: Flags) -> Job:
@@ -106,8 +107,9 @@ def _run_once(job: Job) -> Job:
 
 def _chain(first: Job, second: Job) -> Job:
     require(not first.stems and not first.to_units, "--then cannot follow stems or --units: put that model last")
+    first = replace(first, reads=[*first.reads, *second.reads])
     if to_units := second.to_units:
-        return Job(first.process, to_units=lambda sound: to_units(first.process(sound)), survey=first.survey)
+        return replace(first, to_units=lambda sound: to_units(first.process(sound)), from_units=None)
     joined = replace(_followed_by(first, second.process), stems=second.stems)
     if survey := second.survey:
         require(not first.survey, "--transpose auto_all decides for one singing model: run the next by itself")

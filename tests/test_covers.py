@@ -165,6 +165,9 @@ def test_silence_and_tiny_songs_are_covered(samples, tmp_path):
         (["--separator", SEPARATOR], "no stem called vocals: .* --two_stems, from a, b"),
         (["--separator", SEPARATOR, "--two_stems", "a", "--shifts", 0], "at least 1"),
         (["--separator", FIXTURES / "band_split"], "is for enhance"),
+        (["--accompaniment", "band.wav", "--transpose", 5], "out of the song's key: with --accompaniment"),
+        (["--accompaniment", "band.wav", "--separator", SEPARATOR], "--separator for a song, or --accompaniment"),
+        (["--accompaniment", "band.wav"], "--accompaniment band.wav cannot be read"),
         (["--keep_parts"], "add --separator"),
         (["--shifts", 2], "--shifts does not apply"),
         (["--gate", -30], "dB below the singing"),
@@ -173,3 +176,17 @@ def test_silence_and_tiny_songs_are_covered(samples, tmp_path):
 def test_what_cannot_work_is_refused_before_any_audio_is_read(flags, message, tmp_path):
     with pytest.raises(UserError, match=message):
         sing("absent.wav", *flags, output_dir=tmp_path)
+
+
+@pytest.mark.parametrize("backing_seconds", [0.3, 1])
+def test_a_cover_from_stems_is_the_converted_vocal_plus_the_accompaniment(backing_seconds, tmp_path):
+    vocal = save(tmp_path / "vocal.wav", buzz(220, 0.6), RATE)
+    backing = hiss(2, round(backing_seconds * 44100))
+    sing(vocal, "--accompaniment", save(tmp_path / "band.wav", backing, 44100), "--keep_parts", output_dir=tmp_path)
+    parts = {name: load(tmp_path / f"vocal/{name}.wav")[0] for name in PARTS}
+    assert load(tmp_path / "vocal/cover.wav")[1] == 44100
+    assert parts["cover"].shape == (2, round(max(backing_seconds, 0.6) * 44100))
+    padded = np.pad(backing, ((0, 0), (0, parts["cover"].shape[1] - backing.shape[1])))
+    np.testing.assert_allclose(parts["cover"] - parts["vocals"], padded, atol=1e-6)
+    assert parts["vocals"].std() == pytest.approx(parts["original_vocals"].std(), rel=0.01)
+    assert snr(parts["original_vocals"], parts["vocals"]) < 3

@@ -1,6 +1,7 @@
 """The `small` singing model: its analysis and synthesis, its strangers, and its base model. All audio is synthetic."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,17 +11,19 @@ import transformers
 from support import ENCODER, arguments, assert_same, band, hiss, infer, load, rows, save, train, weights
 
 import train_svc
-from common import checkpoint, demo
+from common import checkpoint, demo, metrics
 from common.audio import Sound
 from common.errors import UserError
 from models import features
 from models.analysis import analyse, split_envelope
 from models.singer import Singer, SingerConfig
 from models.synthesiser import Synthesiser, gate_by_voicing, point_frequencies
+from tasks.loading import load_checkpoint
 from tasks.svc import base_model
 from tasks.svc.augment import perturbed_content
 from tasks.svc.features import frame_phases
-from tasks.svc.scoring import buzz
+from tasks.svc.inference import AnalysedVocal, encoder_of
+from tasks.svc.scoring import buzz, content_distance
 
 RATE, HOP, POINTS, FRAMES = 44100, 512, 128, 60
 HERTZ = point_frequencies(POINTS, RATE)
@@ -132,7 +135,7 @@ def test_a_base_model_holds_no_singer(tiny_base):
 
 
 def test_a_base_model_says_that_it_cannot_sing(tiny_base, tmp_path):
-    with pytest.raises(UserError, match=r"holds no voice.*train_svc.py"):
+    with pytest.raises(UserError, match=r"holds no voice.*--voice.*train_svc.py"):
         infer(tiny_base, save(tmp_path / "in.wav", hiss(3000), RATE), "--output_dir", tmp_path / "out")
 
 
@@ -181,10 +184,62 @@ def test_a_model_that_does_not_fit_the_base_says_why(shipped, soloist, tmp_path,
     assert "has another --width." in output
 
 
-def test_the_best_model_is_chosen_on_a_strangers_content(tiny_base):
+def test_the_best_model_is_chosen_by_the_voice_and_the_words(tiny_base):
     record = checkpoint.read_record(tiny_base.parent / "run/best")
-    assert record["by"] == "stranger_distance"
-    assert record["scores"]["stranger_distance"] != record["scores"]["mel_distance"]
+    scores = record["scores"]
+    assert record["by"] == "conversion_error"
+    assert scores["conversion_error"] == scores["stranger_distance"] * scores["content_distance"]
+    assert scores["stranger_distance"] != scores["mel_distance"]
+    assert all(metrics.variant(name) for name in scores)
+
+
+def test_content_distance_is_zero_for_a_copy_and_not_for_other_sounds(tiny_base, monkeypatch):
+    model, _ = load_checkpoint(str(tiny_base.parent / "run"))
+    wave = demo.voice(np.random.default_rng(5), "alto", 1)
+    vocal = AnalysedVocal(model, encoder_of(model), Sound.of(0.1 * wave, demo.RATE))
+    monkeypatch.setattr(vocal, "convert", lambda *_: vocal.source)
+    assert content_distance(vocal, 0) < 1e-3
+    monkeypatch.setattr(vocal, "convert", lambda *_: Sound.of(vocal.source.read()[:, ::-1].copy(), RATE))
+    assert content_distance(vocal, 0) > 0.1
+
+
+def test_a_run_stops_when_the_words_outweigh_the_voice_and_reports_it(soloist, tmp_path, monkeypatch, capsys):
+    voice, words = iter([4, 3.5, 3.4, 3.3, 3.2]), iter([0.2, 0.2, 0.25, 0.3, 0.35])
+    monkeypatch.setattr(train_svc.svc, "perturbed_mel_distance", lambda *_: next(voice))
+    monkeypatch.setattr(train_svc.svc, "content_distance", lambda *_: next(words))
+    flags = f"{soloist} --max_steps 50 --eval_every 1 --stop_after 2 --keep_snapshots 0"
+    run = train("svc", tmp_path, f"{flags} --max_steps 3")
+    train("svc", run, f"{flags} --report true")  # the count goes on across a resume
+    assert [checkpoint.read_record(run / name)["step"] for name in ("best", "last")] == [2, 4]
+    assert "Stopped early: 2 validations brought no better conversion_error" in capsys.readouterr().out
+    assert "Use best/, from step 2 of 4" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize("hertz", [1250, 2000])
+def test_a_note_above_the_singers_formants_is_no_hiss(hertz):
+    def harmonic_share(config):
+        model = Singer(replace(config, width=8, depth=1, content_width=4)).eval()
+        model.timbres[0] = torch.where(HERTZ < 900, 2.0, -2.0)
+        model.head.bias.data = torch.cat([torch.zeros(POINTS), torch.full((POINTS,), -2.0)])  # 2% is noise
+        f0 = np.full(FRAMES, hertz, np.float32)
+        frames = {
+            "f0": f0,
+            "phase": frame_phases(f0, 0, HOP / RATE),
+            "voicing": f0 / hertz,
+            "noise": hiss(FRAMES * HOP),
+        }
+        frames |= {"loudness": np.full(FRAMES, 0.1), "content": hiss(FRAMES, 4), "envelope": hiss(FRAMES, POINTS)}
+        frames["noise"] = 10 * frames["noise"]
+        batch = {name: torch.tensor(array).float()[None] for name, array in frames.items()}
+        output = model.infer(batch | {"singer": torch.tensor([0])})[0, 0, 2 * HOP : -2 * HOP].detach().numpy()
+        power = np.abs(np.fft.rfft(output * np.hanning(len(output)))) ** 2
+        harmonics = np.fft.rfftfreq(len(output), 1 / RATE) / hertz
+        return power[(harmonics > 0.5) & (np.abs(harmonics - harmonics.round()) < 0.03)].sum() / power.sum()
+
+    preset = train_svc.PRESETS["small"].model
+    assert harmonic_share(preset) > 0.9
+    assert harmonic_share(replace(preset, pure_fundamental=False)) < 0.5
+    assert checkpoint.read_config("pretrained/svc")["settings"]["pure_fundamental"]
 
 
 @pytest.mark.parametrize("preset", ["small", "paper --width 8 --decoder_width 16 --harmonics 4 --wave_critic 0"])

@@ -377,6 +377,10 @@ def write_report(summary: Summary, best: Record, step: int) -> None:
         f"<h2>Training command</h2><pre>{escape(summary.history.commands(step))}</pre>",
         "<h2>Use this model</h2>",
     ]
+    if "by" in best:
+        score = f"{best['by']} ({variant(best['by'])})" if variant(best["by"]) else best["by"]
+        advice = f"Use best/, from step {best['step']} of {step}. Of this run's models, it has the best {score}."
+        sections.append(f"<p>{escape(advice)}</p>")
     if _voices(config):
         sections.append(f"<p>Voices for --speaker: {escape(', '.join(_voices(config)))}.</p>")
     if len(snapshots) > 1:

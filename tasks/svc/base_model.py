@@ -2,7 +2,7 @@
 
     python -m tasks.svc.base_model RUN FOLDER
 
-saves the model of RUN without its singers, for `train_svc.py --init_from FOLDER`.
+saves the model of RUN without its singers, for `train_svc.py --init_from FOLDER` and `infer.py FOLDER --voice CLIP`.
 """
 
 import argparse
@@ -23,7 +23,7 @@ def save_without_singers(run: str, folder: Path) -> None:
         require(not (folder / name).exists(), f"{folder} already holds a model's {name}: choose another folder")
     # Settings that suited many voices would otherwise pass to every run that names this model as --init_from.
     settings = {name: stored["settings"][name] for name in (*BASE_SETTINGS, "content_model", "content_width")}
-    base = Singer(SingerConfig(singers=(), **settings))
+    base = Singer(SingerConfig(singers=(), pure_fundamental=True, **settings))
     empty = {name: base.state_dict()[name] for name in base.singer_axes()}
     checkpoint.load_weights(base, checkpoint.read_weights(run) | empty, run)
 

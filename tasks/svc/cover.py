@@ -1,14 +1,15 @@
-"""--separator: a cover of a whole song. Its vocal is separated, converted, and mixed back into the accompaniment."""
+"""Covers: a converted vocal, mixed with the rest of its song (--separator) or a backing track (--accompaniment)."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from os import fspath
+from pathlib import Path
 
 import numpy as np
 import scipy
 
-from common.audio import SILENCE_RMS, Blocks, Sound
-from common.errors import require
+from common.audio import SILENCE_RMS, Blocks, Sound, open_sound
+from common.errors import as_user_error, require
 from tasks.inference import InferOptions, Job, with_progress_bar
 from tasks.loading import load_checkpoint
 from tasks.registry import select, task_module
@@ -86,6 +87,29 @@ def remix(song: Sound, vocal: Sound, converted: Sound, keep_parts: bool) -> Soun
             yield np.concatenate([cover, new_vocal, old_vocal, accompaniment]) if keep_parts else cover
 
     return Sound(song.rate, song.channels * (len(PARTS) if keep_parts else 1), blocks)
+
+
+def open_accompaniment(file: Path) -> Sound:
+    with as_user_error(f"--accompaniment {file} cannot be read"):
+        sound = open_sound(Path(file))
+        require(sound.stats.samples, "it holds no audio")
+    return sound
+
+
+def stems_job(accompaniment: Sound, convert: Callable[[Sound], Sound], gate: float | None, keep_parts: bool) -> Job:
+    """Builds the job that mixes each converted vocal with `accompaniment`. Both start together."""
+
+    def process(source: Sound) -> Sound:
+        source = gated(source, gate)
+        converted = spooled(with_progress_bar(convert(source), source.stats.samples / source.rate, "Converting"))
+        channels = max(source.channels, accompaniment.channels)
+        vocal = source.to(accompaniment.rate, channels)
+        samples = max(vocal.stats.samples, accompaniment.stats.samples)
+        stems = stacked([vocal, accompaniment.to(vocal.rate, channels)], samples)
+        song = Sound(vocal.rate, channels, lambda: (block[:channels] + block[channels:] for block in stems.blocks()))
+        return remix(song, vocal, converted, keep_parts)
+
+    return Job(process, stems=PARTS if keep_parts else ())
 
 
 def cover_job(

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Protocol, cast, runtime_checkable
 
 import numpy as np
@@ -20,7 +21,7 @@ from models.voices import Frames, VoiceConfig, Voices
 from tasks.chunks import overlap_add
 from tasks.contract import AudioModel
 from tasks.inference import Job, VoiceOptions, device_of, speaker_index
-from tasks.svc.cover import cover_job, gated, load_vocal_separator
+from tasks.svc.cover import cover_job, gated, load_vocal_separator, open_accompaniment, stems_job
 from tasks.svc.features import (
     extract_content,
     extract_tracks,
@@ -31,7 +32,9 @@ from tasks.svc.features import (
     normalise,
     require_same_encoder,
 )
+from tasks.svc.voice import voice_files, with_voice
 
+NO_VOICE = "a base model holds no voice: give a clip as --voice, or train one with train_svc.py"
 MAX_SEMITONES = 36  # largest --transpose, up or down
 OVERLAP_FRAMES = 128  # frames by which consecutive chunks overlap, which gives each chunk context
 FADE_FRAMES = 16  # length of the cross-fade in the middle of that overlap
@@ -79,6 +82,9 @@ CONTRACT = VoiceConverter
 class Options(VoiceOptions):
     """Singing voice conversion."""
 
+    # files or folders with about 20 s of one person singing or speaking, in whose voice a base model such as
+    # pretrained/svc then sings; clone a voice only with its owner's consent
+    voice: list[Path] = field(default_factory=list)
     # pitch shift in semitones; or whole octaves into the singer's range, which auto chooses for each input and
     # auto_all once for all inputs
     transpose: str = "0"
@@ -93,7 +99,8 @@ class Options(VoiceOptions):
     gate: float | None = None
     # checkpoint of a music separator, with which each input is a song whose vocal is replaced; separation's flags apply
     separator: str | None = None
-    keep_parts: bool = False  # with --separator: write a folder with the cover, both vocals and the accompaniment
+    accompaniment: Path | None = None  # backing track to mix each converted vocal with; both start together
+    keep_parts: bool = False  # for a cover: write a folder with the cover, both vocals and the accompaniment
 
     def helper_tasks(self) -> list[str]:
         return ["separate"] if self.separator else []
@@ -280,25 +287,24 @@ def parse_conversion_flags(text: str, blend: float | None) -> float | None:
     return semitones
 
 
-def require_singers(model: VoiceConverter) -> None:
-    """Refuses a base model, which cannot sing."""
-    require(model.config.singers, "a base model holds no voice: train_svc.py --dataset SINGERS teaches it one")
-
-
 def _check_cover_flags(semitones: float | None, args: Options) -> None:
     """Refuses what would put the new vocal out of tune with the accompaniment, which is left as it is."""
+    require(not (args.separator and args.accompaniment), "give --separator for a song, or --accompaniment for a vocal")
+    flag = "--separator" if args.separator else "--accompaniment"
     problem = f"--transpose {args.transpose} would take the vocal out of the song's key"
-    require(semitones is None or semitones % 12 == 0, f"{problem}: with --separator, give auto or a multiple of 12")
-    require(not args.auto_f0, "--auto_f0 would take the vocal out of the song's key: drop it, or --separator")
-    require(args.transpose != "auto_all", "with --separator, use --transpose auto, which decides once for each song")
+    require(semitones is None or semitones % 12 == 0, f"{problem}: with {flag}, give auto or a multiple of 12")
+    require(not args.auto_f0, f"--auto_f0 would take the vocal out of the song's key: drop it, or {flag}")
+    require(args.transpose != "auto_all", f"with {flag}, use --transpose auto, which decides once for each song")
 
 
 def make_job(model: VoiceConverter, args: Options) -> Job:
-    """Checks the singing flags, and builds the job that converts each input to the voice of --speaker."""
+    """Checks the singing flags, and builds the job that converts each input to the voice of --speaker or --voice."""
     decides_once = args.transpose == "auto_all"
     semitones = parse_conversion_flags("auto" if decides_once else args.transpose, args.blend)  # None for auto
-    require_singers(model)
-    singer = speaker_index(model.config.singers, args.speaker)
+    clips = voice_files(args.voice or [])
+    require(not (clips and args.speaker), "--voice and --speaker each name the voice to sing in: give only one")
+    require(clips or model.config.singers, NO_VOICE)
+    singer = 0 if clips else speaker_index(model.config.singers, args.speaker)
     if args.auto_f0 or args.noise_scale is not None:
         require(isinstance(model, PredictsPitch), "--auto_f0 and --noise_scale need a paper model")
     options = {}
@@ -309,13 +315,16 @@ def make_job(model: VoiceConverter, args: Options) -> Job:
         require(semitones is not None, "--auto_f0 already moves into the singer's range: drop auto")
     if args.gate is not None:
         require(0 <= args.gate <= 120, f"--gate is in dB below the singing, from 0 to 120, not {args.gate:g}")
-    require(args.separator or not args.keep_parts, "--keep_parts keeps the parts of a cover: add --separator")
-
-    separate_vocal = None
-    if args.separator:
+    if args.separator or args.accompaniment:
         _check_cover_flags(semitones, args)
-        separate_vocal = load_vocal_separator(args.separator, str(device_of(model)), args)
+    else:
+        require(not args.keep_parts, "--keep_parts keeps the parts of a cover: add --separator or --accompaniment")
+
+    backing = open_accompaniment(args.accompaniment) if args.accompaniment else None
+    separate_vocal = load_vocal_separator(args.separator, str(device_of(model)), args) if args.separator else None
     encoder = encoder_of(model, args.content_model)
+    if clips:
+        model = with_voice(model, encoder, clips)
     singer_f0 = model.voices.median_f0[singer].item()
     surveyed_f0: list[np.ndarray] = []  # for auto_all: the F0 of each input's voiced frames
 
@@ -344,5 +353,9 @@ def make_job(model: VoiceConverter, args: Options) -> Job:
             surveyed_f0.append(tracks["f0"][is_voiced])
 
     if separate_vocal:
-        return cover_job(separate_vocal, convert, args.gate, args.keep_parts)
-    return Job(lambda sound: convert(gated(sound, args.gate)), survey=survey if decides_once else None)
+        job = cover_job(separate_vocal, convert, args.gate, args.keep_parts)
+    elif backing:
+        job = stems_job(backing, convert, args.gate, args.keep_parts)
+    else:
+        job = Job(lambda sound: convert(gated(sound, args.gate)), survey=survey if decides_once else None)
+    return replace(job, reads=[*clips, args.accompaniment] if args.accompaniment else clips)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 import scipy
 import torch
+import torch.nn.functional as F
 import torchaudio
 
 from common.audio import Sound, pad_or_trim
@@ -18,6 +19,7 @@ from common.metrics import Scores, mean_scores
 from common.run import MAX_SAMPLE_VOICES
 from common.run.report import new_axes
 from models.features import RATE, ContentEncoder
+from models.singer import audibility
 from models.voices import HOP
 from tasks.inference import device_of
 from tasks.scoring.conversion import (
@@ -34,16 +36,17 @@ from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test, networks_a
 from tasks.scoring.voice import CharacterErrorRate, load_recogniser, reference_audio
 from tasks.scoring.waveform import worst_if_silent
 from tasks.svc.data import Phrase, read_normalised
-from tasks.svc.features import Tracks, extract_tracks, frame_phases, median_f0, normalise
+from tasks.svc.features import Tracks, extract_content, extract_tracks, frame_phases, median_f0, normalise
 from tasks.svc.inference import (
+    NO_VOICE,
     AnalysedVocal,
     VoiceConverter,
     encoder_of,
     match_loudness,
     noise_at,
     parse_conversion_flags,
-    require_singers,
 )
+from tasks.svc.voice import voice_files, with_voice
 
 _MEL_HOP = 256
 _MEL_BANDS = 80
@@ -58,6 +61,7 @@ _PITCH_LAGS = slice(44, 600)  # the periods, in samples, of an F0 from 1,000 Hz 
 class Options(ConversionOptions):
     """Singing voice conversion."""
 
+    voice: list[str] = field(default_factory=list)  # clips of --speaker, in whose voice each base model sings
     transpose: str = "0"  # pitch shift in semitones, or auto for whole octaves into the singer's range
     blend: float | None = None  # weight of kNN-VC matching, from 0 to 1 (default: the model's own setting)
     content_model: str | None = None  # Hub id or folder of the model's content encoder, if it has moved
@@ -159,6 +163,19 @@ def perturbed_mel_distance(model: VoiceConverter, phrase: Phrase, singer: int) -
     batch["content"] = model.voices.blend(batch["content"], singer, model.config.blend)
     output = match_loudness(model.infer(batch)[0, :1].float().cpu().numpy(), phrase.tracks["loudness"], model.hop)
     return mel_distance(Sound.of(read_normalised(phrase.clip), rate), Sound.of(output, rate))
+
+
+def content_distance(vocal: AnalysedVocal, singer: int) -> float:
+    """The mean cosine distance between the content features of a vocal and of its conversion to `singer`."""
+    model = vocal.model
+    converted = vocal.convert(singer, vocal.octaves_to(singer)).read()[0] * vocal.gain
+    features = []
+    for wave in (vocal.sound.read()[0], converted):
+        content = extract_content(wave, vocal.sound.rate, model.hop, vocal.encoder)
+        features.append(model.voices(torch.from_numpy(content).to(device_of(model))).cpu())
+    distances = 1 - F.cosine_similarity(*features)
+    weights = audibility(torch.from_numpy(vocal.tracks["loudness"]))
+    return float(weights @ distances / weights.sum())
 
 
 def convert_to_voices(model: VoiceConverter, encoder: ContentEncoder, source: Sound) -> dict[str, Sound]:
@@ -300,9 +317,13 @@ class _SingingScorer:
 def make_test(systems: Sequence[VoiceConverter | OutputFolder], args: Options) -> Test:
     """Converts each file to every singer, or to --speaker. The conversion to its own singer is a reconstruction."""
     items = find(args.dataset, "speech", args, "test")
+    bases = [network for network in networks_among(systems) if not network.config.singers]
+    require(args.voice or not bases, NO_VOICE)
+    require(bases or not args.voice, "--voice needs a base model, such as pretrained/svc, among the systems")
+    for base in bases:
+        copy = with_voice(base, encoder_of(base, args.content_model), voice_files(args.voice), args.speaker or "voice")
+        systems = [copy if system is base else system for system in systems]
     networks = networks_among(systems)
-    for network in networks:
-        require_singers(network)
     args = match_spellings(items, args, [name for network in networks for name in network.config.singers])
     named = [*args.speakers, args.speaker] if args.speaker else args.speakers
     if networks:

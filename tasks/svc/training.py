@@ -1,9 +1,10 @@
-"""What a singing model holds before its first step: the weights of a base model, and facts about each singer."""
+"""How a singing run starts, from the weights of a base model and facts about each singer, and when it stops."""
 
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import gather_object
 
 from common import checkpoint
 from common.args import TrainArgs
@@ -50,6 +51,13 @@ def load_initial_weights(model: Any, name: str) -> None:
 def began_from_base(run: Run) -> bool:
     """Whether the run's first weights were those of a model without singers."""
     return run.history.init_settings.get("singers") == []
+
+
+def stop_if_stale(run: Run, validations: int) -> None:
+    """Ends the run once so many validations in a row have not improved on best/. With 0 it never does."""
+    (best,) = gather_object([run.models.best] if run.is_main else [])
+    if validations and not run.done and run.step - best["step"] >= validations * run.args.eval_every:
+        run.stop(f"{validations} validations brought no better {best['by']} (--stop_after 0 would carry on)")
 
 
 def _phrases_by_singer(model: Any, items: list[Item], features: FeatureCache) -> dict[int, list[Phrase]]:
