@@ -3,13 +3,14 @@
     fivefold infer CHECKPOINT INPUT [INPUT ...] --output_dir OUT
     fivefold score CHECKPOINT --dataset SOURCE
     fivefold export CHECKPOINT --output FILE.onnx
+    fivefold app CHECKPOINT
     fivefold train TASK --dataset SOURCE --output_dir RUN
     fivefold copy TASK FILE
 
 CHECKPOINT is a run folder, a model folder, a Hub id, or a starter model: pretrained/enhance or pretrained/bwe.
 TASK is enhance, separate, bwe, vqvae or svc. Options of `accelerate launch`, such as --num_processes, pass through.
 `copy` writes a task's training script to FILE, for you to change and run with `accelerate launch FILE`.
-Add --help to infer, score, export or train TASK for its flags.
+Add --help to infer, score, export, app or train TASK for its flags.
 """
 
 import re
@@ -83,7 +84,7 @@ def _copy(words: list[str]) -> None:
 def main() -> None:
     command, *words = sys.argv[1:] or ["--help"]
     asks_for_help = words[:1] in (["-h"], ["--help"])
-    if command in ("infer", "score", "export"):
+    if command in ("infer", "score", "export", "app"):
         run(ROOT / f"{command}.py", words)
     elif command in ("-h", "--help") or (command in ("train", "copy") and asks_for_help):
         print(__doc__.strip())
@@ -92,7 +93,7 @@ def main() -> None:
     elif command == "copy":
         _copy(words)
     else:
-        raise SystemExit(f"error: the commands are copy, export, train, infer and score, not {command!r} (see --help)")
+        raise SystemExit(f"error: the commands are app, copy, export, train, infer and score, not {command!r}")
 
 
 if __name__ == "__main__":
