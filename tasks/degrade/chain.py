@@ -48,7 +48,10 @@ class Compose:
             if effect.p == 1 and len(rows) == len(degraded):  # which saves copying the batch
                 degraded, target = effect.apply(degraded, target, params, segment)
             elif len(rows):
-                params = {parameter: value[rows] for parameter, value in params.items()}
+                # Each use of a CPU index on a GPU's tensor would wait for the GPU.
+                host_rows = rows
+                rows = host_rows.to(degraded.device, non_blocking=degraded.is_cuda)
+                params = {key: value[host_rows if key.startswith("host_") else rows] for key, value in params.items()}
                 new_degraded, new_target = effect.apply(degraded[rows], target[rows], params, segment)
                 degraded = degraded.index_put((rows,), new_degraded)
                 target = target.index_put((rows,), new_target)
