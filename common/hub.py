@@ -1,5 +1,6 @@
 """--push_to_hub: the run's repository, what may be replaced in it, and uploading in the background."""
 
+import hashlib
 import json
 import math
 import time
@@ -17,6 +18,7 @@ from .errors import as_user_error, first_line, require, warn
 RUN_KEY = "fivefold_run"  # the key in a card's metadata for the id of the run that made the model
 BACKUP_HISTORY = "resume/run.json"
 BACKUP_STATE = "resume/state.json"  # the checkpoint, with a name in place of each tensor
+BACKUP_TENSORS = "resume/state.safetensors"
 _NOT_A_MODEL = (".gitattributes", CARD, "LICENSE", "resume/")  # how the paths in a repository without a model begin
 _REMEDY = "choose another --hub_model_id, or add --hub_overwrite to replace it"
 Files = Callable[[], dict[str, bytes]]  # reads what is to be uploaded, in the training thread so that it is of one step
@@ -64,6 +66,7 @@ class Uploader:
         self.is_outdated = False  # whether the run folder has something that the Hub lacks
         self._started = -math.inf
         self._commit: Future | None = None
+        self._backups: set[str] = set()  # the SHA-256 of each BACKUP_TENSORS that this command has uploaded
 
         model_id = full_id(args.hub_model_id, args.output_dir)
         with as_user_error(f"cannot create {model_id} on the Hub: check --hub_model_id and that the token may write"):
@@ -119,7 +122,7 @@ class Uploader:
         """Starts an upload in the background. No failure stops training."""
         self._started = time.monotonic()
         try:
-            self._commit = self._create_commit(step, files, in_background=True)
+            self._commit = self.api.run_as_future(self._upload, step, self._collect(step, files))
         except Exception as error:
             self._report_failure(error)
 
@@ -131,14 +134,28 @@ class Uploader:
         self._wait()
         if self.is_outdated:
             with as_user_error(f"all is safe in {self.args.output_dir}, and the same command retries the upload"):
-                self._create_commit(step, files, in_background=False)
+                self._upload(step, self._collect(step, files))
 
-    def _create_commit(self, step: int, files: Files, in_background: Any) -> Any:
+    def _collect(self, step: int, files: Files) -> dict[str, bytes]:
         self._require_replaceable(step)  # the repository may have changed since the run began
-        additions = [huggingface_hub.CommitOperationAdd(name, content) for name, content in files().items()]
         self.is_outdated = False
-        message = f"Upload at step {step}"
-        return self.api.create_commit(self.model_id, additions, commit_message=message, run_as_future=in_background)
+        return files()
+
+    def _upload(self, step: int, contents: dict[str, bytes]) -> None:
+        additions = [huggingface_hub.CommitOperationAdd(name, content) for name, content in contents.items()]
+        self.api.create_commit(self.model_id, additions, commit_message=f"Upload at step {step}")
+        if BACKUP_TENSORS in contents:
+            self._delete_replaced_backups(newest=hashlib.sha256(contents[BACKUP_TENSORS]).hexdigest())
+
+    def _delete_replaced_backups(self, newest: str) -> None:
+        """The Hub keeps each version of a file, so backups would fill the account. Only this command's are deleted."""
+        self._backups.add(newest)
+        replaced = self._backups - {newest}
+        try:
+            files = [file for file in self.api.list_lfs_files(self.model_id) if file.file_oid in replaced]
+            self.api.permanently_delete_lfs_files(self.model_id, files, rewrite_history=False)  # commits keep their ids
+        except Exception as error:
+            warn(f"earlier backups still take up room in {self.model_id} ({first_line(error)})")
 
     def _wait(self) -> None:
         if self._commit and (error := self._commit.exception()):

@@ -49,9 +49,12 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"error": "Invalid token"}, 401)
         if self.path == "/api/repos/create":
             return self.create(json.loads(body))
-        name, action = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)/", self.path).groups()
+        name, action = re.match(r"/api/models/([^/]+/[^/]+)/([\w-]+)/", self.path).groups()
         if not self.may_write(name):
             return self.reply({"error": "Forbidden"}, 403)
+        if action == "lfs-files":
+            self.server.deleted.setdefault(name, set()).update(json.loads(body)["deletions"]["sha"])
+            return self.reply({})
         if action == "preupload":
             files = json.loads(body)["files"]
             return self.reply(
@@ -91,6 +94,15 @@ class Handler(BaseHTTPRequestHandler):
         by_commit = {revision_of(files): files for files in [*named, *self.server.commits.get(name, [])]}
         return repos.get(f"{name}@{revision}", by_commit.get(revision))
 
+    def large_files(self, name):
+        """Every version of a model's safetensors files that has not been deleted for good."""
+        versions = {hashlib.sha256(c).hexdigest(): f for files in self.server.commits[name] for f, c in files.items()}
+        return [
+            {"fileOid": sha, "oid": sha[:40], "filename": file, "pushedAt": "2025-01-01T00:00:00.000Z", "size": 1}
+            for sha, file in versions.items()
+            if file.endswith(".safetensors") and sha not in self.server.deleted.get(name, ())
+        ]
+
     def serve_dataset(self, query):
         found = re.fullmatch(
             r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve|paths-info)/[^/]+/?(.*))?",
@@ -126,6 +138,8 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/api/whoami-v2":
             is_known = self.token() in ("good", "read-only")
             return self.reply({"name": "tester"}) if is_known else self.reply({"error": "Invalid token"}, 401)
+        if found := re.fullmatch(r"/api/models/(.+)/lfs-files", path):
+            return self.reply(self.large_files(found[1]))
         if found := re.fullmatch(r"/api/models/(.+)/auth-check/write", path):
             return self.reply({}) if self.may_write(found[1]) else self.reply({"error": "Forbidden"}, 403)
 
@@ -155,6 +169,7 @@ def start():
     server.repos, server.refuse_commits, server.url = {}, False, f"http://127.0.0.1:{server.server_port}"
     server.datasets, server.fetched = {}, []
     server.private, server.commits, server.may_commit = set(), {}, threading.Event()
+    server.deleted = {}  # for each model, the SHA-256 of each file that was deleted for good
     server.may_commit.set()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return server

@@ -1,5 +1,6 @@
 """--push_to_hub, against the stand-in: what is refused, what is uploaded when, and resuming on another machine."""
 
+import hashlib
 import json
 import math
 import os
@@ -127,6 +128,15 @@ def test_each_new_best_model_is_uploaded_at_a_bounded_rate(hub, name, tmp_path, 
     assert losses == sorted(losses, reverse=True)  # so each was a new best
     assert uploaded_steps(hub, name) == expected
     assert hub.repos[name] == files_of(tmp_path / "best")
+
+
+def test_a_backup_frees_the_room_of_those_that_the_same_command_uploaded(hub, name, tmp_path, wait_for_uploads):
+    flags = f"--push_to_hub --hub_model_id {name} --hub_strategy checkpoint --hub_every_minutes 0 --eval_every 1"
+    train_linear(tmp_path, f"{flags} --max_steps 1")
+    train_linear(tmp_path, flags, loss_that_calls(dict.fromkeys(range(3), wait_for_uploads)))
+    backups = [hashlib.sha256(files["resume/state.safetensors"]).hexdigest() for files in hub.commits[name]]
+    assert len(set(backups)) == 4
+    assert hub.deleted[name] == set(backups[1:3])  # neither the earlier command's, nor the newest, nor any model
 
 
 def test_training_goes_on_during_an_upload_which_keeps_its_own_steps_files(hub, name, tmp_path):
