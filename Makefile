@@ -6,7 +6,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 endif
 
-.PHONY: setup setup-metrics demo test test-slow lint benchmark
+.PHONY: setup setup-metrics demo test test-slow lint benchmark gpu-check
 
 setup: .venv/installed
 
@@ -26,7 +26,7 @@ setup-metrics: .venv/installed-metrics
 	touch $@
 
 demo: setup
-	$(BIN)/accelerate launch train_enhance.py --dataset demo --max_minutes 1.5 --output_dir runs/demo
+	$(BIN)/python train_enhance.py --dataset demo --max_minutes 1.5 --output_dir runs/demo
 	$(BIN)/python -m common.demo runs/demo/synthetic
 	$(BIN)/python infer.py runs/demo runs/demo/synthetic/pairs/noisy/bass_0.wav --output_dir runs/demo/cleaned
 	@echo "The report is at $(CURDIR)/runs/demo/report.html"
@@ -43,6 +43,9 @@ test-slow:
 benchmark: setup
 	$(BIN)/pip install -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks
+
+gpu-check: setup
+	PYTHONPATH=. $(BIN)/python tests/check_gpu.py
 
 lint: setup
 	$(BIN)/ruff check .

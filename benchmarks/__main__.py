@@ -41,14 +41,13 @@ CASES = {
 }
 # For each case, the installable packages that are timed side by side with it.
 PEERS = {
-    "enhance/small": {"pyrnnoise": peers.rnnoise, "noisereduce": peers.noisereduce},
+    "enhance/small": {"noisereduce": peers.noisereduce},
     "separate/small": {"demucs HTDemucs": peers.htdemucs},
     "separate/paper": {"demucs HDemucs": peers.hdemucs},
 }
 # The figures that are compared, and their titles in the second table.
 MEASURES = {"trained": "training speed", "inferred": "inference speed", "peak_gib": "peak GiB"}
 SPEED_COLUMNS = [
-    "Case",
     "Precision",
     "Batch",
     "Training (x real time)",
@@ -82,11 +81,8 @@ def apart(work: Callable[..., Figures], *arguments: Any) -> Figures:
 
 def cpu_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
-    if cpuinfo.exists():
-        match = re.search(r"model name\s*: (.*)", cpuinfo.read_text())
-        if match:
-            return match[1]
-    return platform.processor()
+    match = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return match[1] if match else platform.processor()
 
 
 def machine(threads: int) -> str:
@@ -118,10 +114,9 @@ def print_header(columns: list[str]) -> None:
     print(markdown_row(["---"] * len(columns)))
 
 
-def row(name: str, ours: Figures) -> str:
-    """Formats a case's figures as a Markdown row under `SPEED_COLUMNS`."""
-    cells = [
-        name,
+def speed_cells(ours: Figures) -> list[str]:
+    """Formats a case's figures for `SPEED_COLUMNS`."""
+    return [
         "fp32" if ours["precision"] == "no" else ours["precision"],
         f"{ours['batch_size']} x {ours['example_seconds']:.3g} s",
         f"{ours['trained']:.3g}",
@@ -130,7 +125,6 @@ def row(name: str, ours: Figures) -> str:
         f"{ours['peak_gib']:.1f}",
         f"{ours['inferred']:.3g}",
     ]
-    return markdown_row(cells)
 
 
 def print_comparisons(name: str, ours: Figures) -> None:
@@ -153,11 +147,11 @@ def main(args: Args) -> None:
     os.environ["OMP_NUM_THREADS"] = str(args.threads)  # the peers have no flag for their threads
     print(machine(args.threads))
 
-    print_header(SPEED_COLUMNS)
+    print_header(["Case", *SPEED_COLUMNS])
     results = {}
     for name in args.cases:
         ours = apart(measure, CASES[name], f"--num_threads {args.threads} {args.flags}", args.seconds)
-        print(row(name, ours), flush=True)
+        print(markdown_row([name, *speed_cells(ours)]), flush=True)
         results[name] = ours | {"against": rivals(name, ours, args)}
 
     print_header(COMPARISON_COLUMNS)

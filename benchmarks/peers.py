@@ -4,7 +4,6 @@ Each function takes our own figures for a case, which give the input's size and 
 measure for. It returns the peer's figures under the same keys. The Demucs networks have random weights.
 """
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -13,20 +12,6 @@ from .scripts import RATES, Figures, clip
 
 SOURCES = ["drums", "bass", "other", "vocals"]
 HTDEMUCS_SECONDS = 7.8  # the segment length of the released HTDemucs
-
-
-def rnnoise(ours: Figures, seconds: float) -> Figures:
-    """Times denoising by RNNoise, which takes 16-bit samples."""
-    from pyrnnoise import RNNoise
-
-    sound = clip("enhance", ours["clip_seconds"])
-    audio = (sound.read() * 32767).astype(np.int16)
-
-    def denoise() -> None:
-        frames = RNNoise(sound.rate).denoise_chunk(audio, partial=True)
-        list(frames)  # a generator does its work only when it is read
-
-    return {"inferred": ours["clip_seconds"] / clocks.mean_seconds(denoise, seconds, fewest=1)}
 
 
 def noisereduce(ours: Figures, seconds: float) -> Figures:

@@ -1,29 +1,21 @@
-"""Every script and preset on a GPU. One case runs on the CPU, so that the test's own steps are known to work."""
+"""Every script and preset on a GPU. One case runs on the CPU, so that the test's own steps are known to work.
 
-import subprocess
+check_gpu.py makes a table of the results.
+"""
+
+import io
+import os
+from contextlib import redirect_stdout
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from processes import run_forked
-from support import (
-    ROOT,
-    TINY_PAPER,
-    drawn_examples,
-    infer,
-    launch_command,
-    launch_environment,
-    load,
-    parts,
-    preset_words,
-    rows,
-    snr,
-    voice_flags,
-    weights,
-)
+from support import ROOT, TINY_PAPER, drawn_examples, infer, load, parts, rows, snr, train_preset, voice_flags, weights
 from torch.utils.data import default_collate
 
 from common.audio import open_sound
+from common.launch import has_bf16
 from common.run import state
 from tasks.inference import build_job
 from tasks.loading import load_checkpoint
@@ -48,17 +40,19 @@ STEPS = 24  # fp16 may spend 16 on finding its loss scale
 ONLY_GRADIENTS = "--optimizer adam --betas 0 0.9 --learning_rate 1e-12 --weight_decay 0 --clip_norm 0"
 
 
-def launch_on(device, precision, task, preset, run, flags):
+def train_on(device, precision, task, preset, run, flags):
+    """Trains in this process, since starting another takes longer than the run. Returns what the script printed."""
+    if (device, precision) == ("cuda", "bf16") and not has_bf16(torch.device("cuda")):
+        pytest.skip("this GPU has no bf16")
     flags += f" --mixed_precision {precision}" + " --noise_dataset demo" * (task == "enhance")
-    words = preset_words(task, preset, run, flags)
-    if device == "cpu":
-        said = run_forked(f"train_{task}.py", words)
-    else:  # CUDA cannot start in a forked process
-        command = launch_command(f"train_{task}.py", words, options=["--num_machines", "1"])
-        environment = launch_environment() | {"ACCELERATE_USE_CPU": "false"}
-        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
-        assert result.returncode == 0, result.stdout + result.stderr
-        said = result.stdout
+    try:
+        with patch.dict(os.environ, ACCELERATE_USE_CPU=str(device == "cpu")), redirect_stdout(io.StringIO()) as output:
+            train_preset(task, preset, run, flags)
+    finally:  # so that inference and later tests start as a new process would
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.benchmark = False
+        torch.compiler.reset()
+    said = output.getvalue()
     assert f"device: {device}," in said and f"mixed precision: {precision}" in said
     return said
 
@@ -82,7 +76,7 @@ def lost_gradients(run, reference, least=0.5):
 def test_each_parameter_keeps_the_gradient_that_it_has_in_fp32(task, preset, device, precision, more, tmp_path):
     flags = f"{more} {ONLY_GRADIENTS} --max_steps {STEPS if precision == 'fp16' else 1}"
     for name in (precision, "no"):
-        launch_on(device, name, task, preset, tmp_path / name, flags)
+        train_on(device, name, task, preset, tmp_path / name, flags)
     # In an untrained so-vits-svc, emulated bf16 rounding alone leaves some of the decoder's gradients a tenth as large.
     least = 0.02 if (task, preset) == ("svc", "paper") else 0.5
     assert lost_gradients(tmp_path / precision, tmp_path / "no", least) == {}
@@ -90,9 +84,9 @@ def test_each_parameter_keeps_the_gradient_that_it_has_in_fp32(task, preset, dev
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("task", "preset", "device", "precision", "more"), CASES)
-def test_it_trains_saves_resumes_and_infers(task, preset, device, precision, more, tmp_path):
+def test_it_trains_saves_resumes_and_infers(task, preset, device, precision, more, tmp_path, record_property):
     def train(steps):
-        return launch_on(device, precision, task, preset, run, f"--max_steps {steps} --log_every 1 {more}")
+        return train_on(device, precision, task, preset, run, f"--max_steps {steps} --log_every 1 {more}")
 
     run = tmp_path / "run"
     train(STEPS)
@@ -113,6 +107,7 @@ def test_it_trains_saves_resumes_and_infers(task, preset, device, precision, mor
     files = [f"input/{stem}.wav" for stem in job.stems] or ["input.wav"]
     found = np.concatenate([load(tmp_path / "out" / file)[0] for file in files])
     assert found.shape == expected.shape and np.isfinite(found).all() and found.any()
+    record_property("snr", f"{snr(expected, found):.0f} dB")
     if task in ("enhance", "separate"):  # the others draw samples or phases, which rounding can send another way
         assert snr(expected, found) > (100 if device == "cpu" else 30)
     if device == "cpu":  # where that limit is tight enough to tell the weights from those of four steps before
