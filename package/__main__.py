@@ -9,14 +9,16 @@
 
 CHECKPOINT is a run folder, a model folder, a Hub id, or a starter model: pretrained/enhance or pretrained/bwe.
 TASK is enhance, separate, bwe, vqvae or svc. Options of `accelerate launch`, such as --num_processes, pass through.
-`copy` writes a task's training script to FILE, for you to change and run with `accelerate launch FILE`.
+`copy` writes a task's training script to FILE, for you to change and run with `python FILE`.
 Add --help to infer, score, export, app or train TASK for its flags.
 """
 
+import os
 import re
 import runpy
 import shlex
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 ROOT = Path(__file__).parent
@@ -50,20 +52,36 @@ def _training_script(command: str, words: list[str]) -> Path:
     return scripts[words[0]]
 
 
+def _become_script(args: Namespace) -> None:
+    """Replaces this process by the script's, in the environment that Accelerate's options describe."""
+    from accelerate.commands.config import default_config_file
+    from accelerate.utils import prepare_simple_launcher_cmd_env
+
+    command, environment = prepare_simple_launcher_cmd_env(args)
+    if not args.config_file and not os.path.isfile(default_config_file):
+        del environment["ACCELERATE_MIXED_PRECISION"]  # the launcher's default, which would turn bf16 off
+    os.execvpe(command[0], command, environment)
+
+
 def train(words: list[str]) -> None:
     script = _training_script("train", words)
     words = words[1:]
     if {"-h", "--help"} & set(words):
         return run(script, words)
 
-    from accelerate.commands.launch import launch_command, launch_command_parser
+    from accelerate.commands import launch
 
-    parser = launch_command_parser()
+    # Saving and uploading take time, and Accelerate kills one process 5 s after Ctrl-C or SIGTERM, and several 30 s.
+    if os.name == "posix":
+        launch.simple_launcher = _become_script
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1800")
+
+    parser = launch.launch_command_parser()
     # Accelerate lists each flag in both spellings, and `share_out` wants the one with underscores.
     launcher_flags = {name for action in parser._actions for name in action.option_strings}
     for_launcher, for_script = share_out(words, launcher_flags)
     # --quiet: the script has already explained its own failure.
-    launch_command(parser.parse_args([*for_launcher, "--quiet", str(script), *for_script]))
+    launch.launch_command(parser.parse_args([*for_launcher, "--quiet", str(script), *for_script]))
 
 
 def _copy(words: list[str]) -> None:
@@ -75,10 +93,10 @@ def _copy(words: list[str]) -> None:
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
         with copy.open("x", encoding="utf-8") as file:  # never over the user's own edits
-            file.write(script.read_text("utf-8").replace(f"launch {script.name}", f"launch {copy.name}"))
+            file.write(script.read_text("utf-8").replace(f"{script.name} --", f"{copy.name} --"))
     except OSError as error:
         raise SystemExit(f"error: {copy} was not written ({error.strerror}): choose another name") from None
-    print(f"Wrote {copy}. Try: accelerate launch {shlex.quote(str(copy))} --dataset demo --output_dir runs/mine")
+    print(f"Wrote {copy}. Try: python {shlex.quote(str(copy))} --dataset demo --output_dir runs/mine")
 
 
 def main() -> None:
