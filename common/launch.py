@@ -32,7 +32,8 @@ def launcher_command() -> list[str]:
     ancestors = (parent.cmdline() for parent in psutil.Process().parents())
     # In a virtual environment on Windows, the parent is a python.exe that only passes its arguments on.
     command = next((words for words in ancestors if words[1:] != sys.orig_argv[1:]), [])
-    return command if re.search(r"\blaunch\b|fivefold\S* train", " ".join(command)) else []
+    is_launcher = re.search(r"\blaunch\b|fivefold\S* train", " ".join(command))
+    return command if is_launcher and "ACCELERATE_MIXED_PRECISION" in os.environ else []  # which it always exports
 
 
 def launcher_precision() -> str | None:
@@ -65,7 +66,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def require_no_unusable_gpu() -> None:
-    """Refuses to fall back to the CPU on a machine with an NVIDIA GPU, unless the user has hidden that."""
+    """Refuses to fall back to the CPU on a machine with an NVIDIA GPU, unless the user has hidden the GPU."""
     if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         cards = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
         require(

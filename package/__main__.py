@@ -3,7 +3,7 @@
     fivefold infer CHECKPOINT INPUT [INPUT ...] --output_dir OUT
     fivefold score CHECKPOINT --dataset SOURCE
     fivefold export CHECKPOINT --output FILE.onnx
-    fivefold app CHECKPOINT
+    fivefold app [CHECKPOINT ...]
     fivefold train TASK --dataset SOURCE --output_dir RUN
     fivefold copy TASK FILE
 

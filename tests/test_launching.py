@@ -32,9 +32,11 @@ def test_the_launcher_is_found_behind_the_python_of_a_windows_environment(monkey
     assert launch.launcher_precision() is None
 
 
-@pytest.mark.parametrize(("parent", "warns"), [("accelerate launch x.py", True), ("bash", False)])
+@pytest.mark.parametrize(("parent", "warns"), [("accelerate launch x.py", True), ("srun fivefold train", False)])
 def test_a_launcher_that_would_kill_the_last_upload_is_named(parent, warns, hub, tmp_path, monkeypatch, capsys):
     set_ancestors(monkeypatch, parent.split())
+    if parent.startswith("accelerate"):
+        monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
     reset_accelerate()
     launch.start(arguments("bwe", tmp_path, "--push_to_hub"))
     assert ("with `python`" in capsys.readouterr().err) == warns
