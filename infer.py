@@ -33,6 +33,7 @@ from common.files import require_replaceable
 from tasks import unit_files
 from tasks.inference import Job, build_job, with_progress_bar
 from tasks.loading import load_checkpoint
+from tasks.loudness import with_loudness
 from tasks.registry import Flags, parse_command
 from tasks.scoring.systems import without_extension
 
@@ -47,9 +48,9 @@ class Args:
     # audio files, folders, tables or Hub dataset ids
     inputs: list[Path] = field(positional=True, nargs="+", metavar="INPUT")
     output_dir: Path = field(required=True)  # folder for the results, which keep the inputs' folder structure
-    # format of the results: wav (32-bit float, which never clips), wav16, wav24, flac, mp3 or ogg;
-    # with --units, parquet or jsonl writes one table of all inputs
-    format: Literal["wav", "wav16", "wav24", "flac", "mp3", "ogg", "parquet", "jsonl"] = "wav"
+    # format of the results: wav (32-bit float, which never clips), wav16, wav24, flac, mp3, ogg, m4a, opus, or
+    # same (each input's own, or else wav); with --units, parquet or jsonl writes one table of all inputs
+    format: Literal["wav", "wav16", "wav24", "flac", "mp3", "ogg", "m4a", "opus", "same", "parquet", "jsonl"] = "wav"
     device: str | None = None  # device to run on, such as cpu, cuda:1 or mps (default: a CUDA GPU if there is one)
     dataset_config: str | None = None  # name of the configuration of a Hub dataset among the inputs
     dataset_split: str | None = None  # split of a Hub dataset among the inputs (default: test, or its only one)
@@ -119,6 +120,12 @@ def open_input(file: Input) -> audio.Sound:
     return audio.open_sound(file) if isinstance(file, Path) else file.open(lambda message: warn(f"{file}: {message}"))
 
 
+def output_format(file: Input, args: Args) -> str:
+    if args.format != "same":
+        return args.format
+    return next(map(audio.same_format, data.files_of([file])), "wav")  # a table's own audio has no file
+
+
 def each_result(work: Callable[[Input], Any], names: dict[Input, Path], failed: list[Input]) -> Iterator[Any]:
     """Yields each input's name and result. A bad file is named and added to `failed`, and does not stop the others."""
     for file, name in progress(names.items(), unit="file", disable=len(names) == 1):
@@ -129,12 +136,15 @@ def each_result(work: Callable[[Input], Any], names: dict[Input, Path], failed: 
             failed.append(file)
 
 
-def write_files(job: Job, args: Args, failed: list[Input]) -> int:
+def write_files(job: Job, args: Args, lufs: float | None, failed: list[Input]) -> int:
     """Writes a file for each input, or a folder with a file for each stem, and returns the number of inputs."""
     names = plan_outputs(args, reads_units=job.from_units is not None)
-    extension = "txt" if job.to_units else audio.FORMATS[args.format][0]
-    endings = [f"/{stem}.{extension}" for stem in job.stems] or [f".{extension}"]
-    paths = {file: [args.output_dir / f"{name}{ending}" for ending in endings] for file, name in names.items()}
+    kinds = {file: output_format(file, args) for file in names}
+    endings = [f"/{stem}" for stem in job.stems] or [""]
+    paths = {}
+    for file, name in names.items():
+        extension = "txt" if job.to_units else audio.FORMATS[kinds[file]][0]
+        paths[file] = [args.output_dir / f"{name}{ending}.{extension}" for ending in endings]
     is_result = unit_files.is_unit_file if job.to_units else audio.is_marked
     inputs = itertools.chain(data.files_of(names), job.reads)
     require_replaceable(itertools.chain(*paths.values()), is_result, args.overwrite, inputs)
@@ -149,9 +159,12 @@ def write_files(job: Job, args: Args, failed: list[Input]) -> int:
             result = job.process(source)
         seconds = source.stats.samples / source.rate  # measuring the result instead would run the model twice
         result = with_progress_bar(result, seconds, names[file].name)
-        gain = audio.write(paths[file], result, args.format, seconds, args.bitrate, marked=True)
+        if lufs is not None:
+            result = with_loudness(result, lufs, kinds[file], args.bitrate)
+        tags = next(map(audio.read_tags, data.files_of([file])), {})
+        gain = audio.write(paths[file], result, kinds[file], args.bitrate, tags, marked=True)
         if gain < 1:
-            warn(f"{file}: the result was scaled by {gain:.2f} to fit --format {args.format}; wav needs no scaling")
+            warn(f"{file}: the result was scaled by {gain:.2f} to fit --format {kinds[file]}; wav needs no scaling")
 
     if job.survey:
         for file in progress(names, desc="Measuring", unit="file", leave=False, delay=2):
@@ -181,7 +194,7 @@ def main(args: Args, flags: Flags) -> None:
     if not any(map(is_table, args.inputs)):
         warn_if_set(args, "without a table among the inputs", "dataset_config", "dataset_split", "columns")
     stages = [load_checkpoint(name, args.device, flags["network_file"]) for name in [args.checkpoint, *args.then]]
-    job = build_job(stages, flags)
+    job = build_job(stages, flags, for_files=True)
 
     failed: list[Input] = []
     if args.format in unit_files.TABLE_FORMATS:
@@ -189,7 +202,7 @@ def main(args: Args, flags: Flags) -> None:
         total = write_table(job, destination, args, failed)
     else:
         destination = args.output_dir
-        total = write_files(job, args, failed)
+        total = write_files(job, args, flags.get("loudness"), failed)
     print(f"Wrote the results of {total - len(failed)} of {total} files to {destination}.")
     if failed:
         raise SystemExit(1)

@@ -7,6 +7,7 @@ must meet.
     contract.py    what every network must have, and the check before training
     loading.py     loading a checkpoint: your own, or the released weights of a paper
     inference.py   what infer.py and `fivefold.load` do to one input
+    loudness.py    the loudness meter and the limiter
     unit_files.py  unit ids as text files and tables
     scoring/       what score.py shares among the tasks
     degrade/       effects that make training pairs from clean speech

@@ -9,25 +9,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 import torch
 
 from common.audio import Blocks, Sound, pad_or_trim, resample
 from common.data import match_name
-from common.errors import UserError, progress, require, warn
+from common.errors import UserError, progress, require
 from tasks.contract import AudioModel
+from tasks.loudness import with_loudness
 from tasks.registry import Flags, select, task_module, unread_flags
 from tasks.scoring.streams import spooled
-
-GATE_LUFS = -70  # ITU-R BS.1770 leaves out all that is quieter
 
 
 @dataclass(kw_only=True)
 class InferOptions:
     """Inference, for every task."""
 
-    # bring each result to this integrated loudness in LUFS, such as -16 (default: the level is left as it is)
+    # loudness of each result in LUFS, such as -16, with true peaks limited to -1 dB (default: the level is left)
     loudness: float | None = None
     quiet: bool = False  # do not print the detected bandwidth or the chosen transposition
     # Python file that defines a checkpoint's network, if that is your own; the file is imported, so it runs code
@@ -60,8 +58,11 @@ class Job:
     reads: Sequence[Path] = ()  # audio files that flags name, which no output may replace
 
 
-def build_job(stages: Sequence[tuple[AudioModel, str]], flags: Flags) -> Job:
-    """The job that runs each (model, task) on the result of the one before. Another task's flags are refused."""
+def build_job(stages: Sequence[tuple[AudioModel, str]], flags: Flags, for_files: bool = False) -> Job:
+    """The job that runs each (model, task) on the result of the one before. Another task's flags are refused.
+
+    With `for_files`, --loudness is left to the caller, who knows each file's codec.
+    """
     tasks = [task for _, task in stages]
     options = [select(task_module(task, "inference").Options, flags, all_flags=flags) for task in tasks]
     helpers = [task for each in options for task in each.helper_tasks()]
@@ -82,7 +83,7 @@ def build_job(stages: Sequence[tuple[AudioModel, str]], flags: Flags) -> Job:
         return job
     require(-60 <= lufs <= 0, f"--loudness is in LUFS, from -60 to 0 (-16 is usual for podcasts), not {lufs:g}")
     require(not job.stems and not job.to_units, "--loudness does not apply to stems or to --units")
-    return _followed_by(job, partial(with_loudness, lufs=lufs))
+    return job if for_files else _followed_by(job, partial(with_loudness, lufs=lufs))
 
 
 def _followed_by(job: Job, process: Callable[[Sound], Sound]) -> Job:
@@ -128,48 +129,6 @@ def with_progress_bar(sound: Sound, seconds: float, name: str) -> Sound:
                 yield block
 
     return Sound(sound.rate, sound.channels, blocks)
-
-
-def integrated_loudness(sound: Sound) -> float:
-    """The loudness in LUFS by FFmpeg's EBU R 128 meter. It is `GATE_LUFS` for silence, and for less than 0.4 s."""
-    sound = sound.to(max(sound.rate, 8000), sound.channels)  # the weighting filter is unstable at very low rates
-    layout = "5.1" if sound.channels == 6 else f"{sound.channels} channels"  # the standard weights 5.1's channels
-    graph = av.filter.Graph()
-    source = graph.add_abuffer(sample_rate=sound.rate, format="flt", layout=layout)
-    graph.link_nodes(source, graph.add("ebur128", "metadata=1"), graph.add("abuffersink")).configure()
-
-    loudness = float(GATE_LUFS)
-    for block in sound.blocks():
-        frame = av.AudioFrame.from_ndarray(block.T.reshape(1, -1), format="flt", layout=layout)
-        frame.sample_rate = sound.rate
-        graph.push(frame)
-        try:
-            while True:  # each frame that comes out carries the loudness so far
-                loudness = float(graph.pull().metadata["lavfi.r128.I"])
-        except BlockingIOError:  # the meter needs more audio
-            continue
-    return loudness
-
-
-def scaled(sound: Sound, gain: float) -> Sound:
-    return Sound(sound.rate, sound.channels, lambda: (block * np.float32(gain) for block in sound.blocks()))
-
-
-def with_loudness(sound: Sound, lufs: float) -> Sound:
-    """The sound times the one gain that gives it this loudness. Nothing is compressed or limited.
-
-    The sound is read three times.
-    """
-    # Measuring at full scale keeps a very quiet recording above the gate.
-    to_full_scale = 1 / sound.stats.peak if sound.stats.peak else 1
-    measured = integrated_loudness(scaled(sound, to_full_scale))
-    if measured <= GATE_LUFS:
-        warn("--loudness leaves this result as it is: it is silent, or shorter than 0.4 s")
-        return sound
-    gain_db = lufs - measured  # applied to peaks that are at full scale
-    if gain_db > 0:
-        warn(f"at --loudness {lufs:g} the peaks are {gain_db:.1f} dB over full scale, and may clip when played")
-    return scaled(sound, to_full_scale * 10 ** (gain_db / 20))
 
 
 def speaker_index(speakers: Sequence[str], name: str | None) -> int:

@@ -11,7 +11,7 @@ from common.audio import Sound, resample
 from common.errors import UserError
 from models.extender import Extender
 from models.live import LiveEnhancer
-from tasks.inference import integrated_loudness
+from tasks.loudness import integrated_loudness
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -32,7 +32,7 @@ def test_a_chain_gives_what_two_commands_give_and_each_flag_finds_its_model(call
     np.testing.assert_allclose(chained, expected, atol=1e-4)
 
 
-def test_each_model_runs_once_even_if_the_result_is_measured_and_written_twice(call, tmp_path, monkeypatch, capsys):
+def test_each_model_runs_once_even_if_the_result_is_measured_and_written_several_times(call, tmp_path, monkeypatch):
     seconds = {"step": 0, "infer": 0}
 
     def counted(network, name, rate):
@@ -46,10 +46,8 @@ def test_each_model_runs_once_even_if_the_result_is_measured_and_written_twice(c
 
     counted(LiveEnhancer, "step", 16000)
     counted(Extender, "infer", 48000)
-    flags = ["--then", "pretrained/bwe", "--loudness", 0, "--format", "flac"]
+    flags = ["--then", "pretrained/bwe", "--loudness", -12, "--format", "flac"]
     infer("pretrained/enhance", call, "--output_dir", tmp_path / "out", *flags)
-    said = capsys.readouterr().err
-    assert "over full scale" in said and "was scaled by" in said
     assert seconds == pytest.approx({"step": 1.5, "infer": 1.5}, abs=0.06)
 
 

@@ -227,10 +227,11 @@ def test_a_wav_file_is_read_under_any_name(tmp_path, name):
 
 
 @pytest.mark.parametrize("channels", [3, 4, 5, 6, 7, 8])
-def test_surround_channels_keep_their_places_in_ogg(tmp_path, channels):
+@pytest.mark.parametrize("kind", ["ogg", "m4a", "opus"])
+def test_surround_channels_keep_their_places(tmp_path, kind, channels):
     pitches = [100 + 10 * index for index in range(channels)]  # low, since the LFE channel may be filtered
-    write([tmp_path / "a.ogg"], Sound.of(np.stack([tone(hertz, 1, RATE) for hertz in pitches]), RATE), "ogg")
-    assert [round(pitch(channel, RATE)) for channel in open_sound(tmp_path / "a.ogg").read()] == pitches
+    write([tmp_path / "a"], Sound.of(np.stack([tone(hertz, 1, 48000) for hertz in pitches]), 48000), kind)
+    assert [round(pitch(channel[:48000], 48000)) for channel in open_sound(tmp_path / "a").read()] == pitches
 
 
 @pytest.mark.parametrize(
@@ -239,6 +240,8 @@ def test_surround_channels_keep_their_places_in_ogg(tmp_path, channels):
         ("ogg", 352_800, 1, "up to 192000 Hz"),
         ("mp3", 96_000, 1, "44100, 48000 Hz"),
         ("mp3", 48_000, 6, "at most 2 channels"),
+        ("m4a", 192_000, 1, "88200, 96000 Hz"),
+        ("opus", 48_000, 10, "at most 8 channels"),
         ("flac", 48_000, 10, "at most 8 channels"),
     ],
 )
@@ -268,7 +271,7 @@ def file_size_limit(size):
         signal.signal(signal.SIGXFSZ, handler)
 
 
-@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "ogg"])
+@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "ogg", "m4a", "opus"])
 def test_a_refused_last_write_leaves_no_file(tmp_path, kind):
     sound = Sound.of(hiss(RATE), RATE)
     write([tmp_path / "whole"], sound, kind)
@@ -285,17 +288,27 @@ def press_ctrl_c():
     signal.signal(signal.SIGINT, handler)
 
 
-@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "ogg"])
-def test_ctrl_c_within_a_write_stops_it_and_leaves_no_file(tmp_path, monkeypatch, press_ctrl_c, kind):
-    class Interrupted(writing._CheckedFile):
+@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "ogg", "m4a", "opus"])
+def test_ctrl_c_between_blocks_stops_a_write_and_leaves_no_file(tmp_path, press_ctrl_c, kind):
+    def blocks():
+        yield hiss(1, RATE)
+        press_ctrl_c()
+
+    with pytest.raises(KeyboardInterrupt):
+        write([tmp_path / "a"], Sound(RATE, 1, blocks), kind)
+    assert not os.listdir(tmp_path)
+
+
+def test_ctrl_c_within_libsndfile_stops_a_write_and_leaves_no_file(tmp_path, monkeypatch, press_ctrl_c):
+    class Interrupted(io.BytesIO):
         def write(self, content):
             if self.tell() > 5000:
                 press_ctrl_c()
             return super().write(content)
 
-    monkeypatch.setattr(writing, "_CheckedFile", Interrupted)
+    monkeypatch.setattr(writing, "io", SimpleNamespace(BytesIO=Interrupted))
     with pytest.raises(KeyboardInterrupt):
-        write([tmp_path / "a"], Sound.of(hiss(5 * RATE), RATE), kind)
+        write([tmp_path / "a"], Sound.of(hiss(5 * RATE), RATE), "ogg")
     assert not os.listdir(tmp_path)
 
 

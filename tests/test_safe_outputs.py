@@ -39,7 +39,7 @@ def test_a_command_runs_twice_but_replaces_a_recording_only_when_told(tmp_path, 
     infer(*flags)
     ((result, first),) = contents(tmp_path / "out").items()
     infer(*flags)
-    if kind not in ("wav", "ogg"):  # libsndfile stamps those with the time
+    if kind != "ogg":  # libsndfile gives it a random serial number
         assert result.read_bytes() == first
 
     soundfile.write(result, hiss(5000), 16000)
@@ -48,7 +48,7 @@ def test_a_command_runs_twice_but_replaces_a_recording_only_when_told(tmp_path, 
     assert load(result)[0].shape == (1, samples)
 
 
-@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "ogg"])
+@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "ogg", "m4a", "opus"])
 def test_a_result_that_an_editor_saved_with_its_tags_is_the_users(tmp_path, kind):
     flags = [ENHANCER, save(tmp_path / "a.aiff", hiss(8000)), "--output_dir", tmp_path, "--format", kind]
     infer(*flags)

@@ -119,8 +119,7 @@ class Sound:
 def _stereo_downmix(channels: int) -> np.ndarray:
     """FFmpeg's matrix (2, channels) from the usual surround layout. The centre goes to both sides, and LFE to none."""
     layout = "3.0" if channels == 3 else f"{channels}c"  # FFmpeg would take a third channel for LFE
-    impulses = av.AudioFrame.from_ndarray(np.eye(channels, dtype=np.float32).reshape(1, -1), "flt", layout)
-    impulses.sample_rate = 48000
+    impulses = to_frame(np.eye(channels), 48000, layout)
     (mixed,) = av.AudioResampler("fltp", "stereo", threads=1).resample(impulses)
     return mixed.to_ndarray()
 
@@ -137,6 +136,18 @@ def _remix(audio: np.ndarray, channels: int) -> np.ndarray:
         channels == 2 and len(audio) <= 8, f"its {len(audio)} channels have no usual mix to {channels}: mix it first"
     )
     return _stereo_downmix(len(audio)) @ audio
+
+
+def scaled(sound: Sound, gain: float) -> Sound:
+    return Sound(sound.rate, sound.channels, lambda: (block * np.float32(gain) for block in sound.blocks()))
+
+
+def to_frame(block: np.ndarray, rate: int, layout: str, position: int | None = None) -> av.AudioFrame:
+    """A block as an interleaved frame for FFmpeg, which begins `position` samples into its stream."""
+    frame = av.AudioFrame.from_ndarray(block.T.astype(np.float32, "C").reshape(1, -1), "flt", layout)
+    frame.sample_rate = rate
+    frame.pts = position
+    return frame
 
 
 def pad_or_trim(audio: np.ndarray, samples: int) -> np.ndarray:

@@ -8,12 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from common.audio import Sound
+from common.audio import Sound, scaled
 from common.data import SLACK_SECONDS, Item, find
 from common.errors import require, warn
 from common.metrics import Scores, energy, mean, ratio_db
 from tasks.alignment import describe_unequal_lengths
-from tasks.inference import scaled
 from tasks.scoring.streams import pieces, spooled, stacked
 from tasks.scoring.systems import OutputFolder, ScoreOptions, Scorer, Sounds, Test, networks_among
 from tasks.separate.data import CHECKED_SECONDS, choose_sources, describe_shift, describe_wrong_sum

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, windows
+from common.audio import SILENCE_RMS, Blocks, Sound, pad_or_trim, scaled, windows
 from common.errors import require
 from tasks.chunks import overlap_add
 from tasks.contract import AudioModel, Config
-from tasks.inference import Job, VoiceOptions, device_of, integrated_loudness, scaled, speaker_index
+from tasks.inference import Job, VoiceOptions, device_of, speaker_index
+from tasks.loudness import integrated_loudness
 from tasks.scoring.streams import spooled, stacked
 
 # Loudness in LUFS of speech decoded from a file of units, which has no source to match. Stored files give this level.
