@@ -46,6 +46,7 @@ class Args(bwe.PairArgs):
     stft_critic: float = 0.0  # weight of the GAN losses from the multi-resolution STFT discriminator; 0 omits it
     critic_width: int = 64  # base channel count of the discriminators; 64 is the published size
     fine_only_steps: int = 0  # freeze mdctGAN's coarse path for this many steps at the start (paper only)
+    free_low_band: bool = False  # suppress the generator's change to the input's band only at inference (paper only)
 
     @property
     def discriminators(self) -> dict[str, float]:
@@ -97,7 +98,9 @@ def envelope_losses(model: nn.Module, batch: data.Batch, args: Args) -> tuple[Lo
 
 def mdct_losses(model: nn.Module, batch: data.Batch, args: Args) -> tuple[Losses, WaveAndMdct]:
     """The losses of a network that predicts the MDCT, and the generated audio. The paper has only the GAN's losses."""
-    mdct = model(batch["narrow"], batch["keep"])  # (B, N, F)
+    # A low band that is copied from the input would tell the discriminator which audio is generated.
+    keep = torch.zeros_like(batch["keep"]) if args.free_low_band else batch["keep"]
+    mdct = model(batch["narrow"], keep)  # (B, N, F)
     wave = MDCT.inverse(mdct, batch["wide"].shape[-1])
     losses = {}
     if args.lsd_weight or args.magnitude_weight:
@@ -156,9 +159,11 @@ PRESETS = {
     ),
     "paper": Args(
         network=mdctgan.MdctGAN,
-        model=mdctgan.MdctGANConfig(),
+        model=mdctgan.MdctGANConfig(resampler="torchaudio"),
         objective=mdct_losses,
         mdct_critic=1.0,
+        free_low_band=True,
+        resample_valid=True,
         max_steps=260_000,
         batch_size=20,
         segment_seconds=32_512 / 48_000,

@@ -39,6 +39,7 @@ class Args(enhance.MixingArgs):
     best_by: Literal["pesq", "loss"] = "pesq"  # validation score that chooses the best model: pesq or loss
     halve_after: int = 0  # halve the learning rate after this many validations without a new best; 0 never does
     stop_after: int = 0  # stop early after this many validations without a new best; 0 never does
+    patience_from_previous: bool = False  # make --halve_after and --stop_after compare with the previous validation
 
 
 @dataclass(kw_only=True)
@@ -157,10 +158,12 @@ PRESETS = {
         warmup_steps=0,
         decay_share=0,
         clip_norm=0,
+        mixed_precision="no",
         eval_every=2675,
         max_eval_files=1000,
         halve_after=3,
         stop_after=5,
+        patience_from_previous=True,
     ),
     "live": LiveArgs(
         network=live.LiveEnhancer,
@@ -222,7 +225,7 @@ def main(args: Args) -> None:
 
     # The prepared `model` synchronises gradients between processes. `raw_model` is for everything else.
     model, optimizer = accelerator.prepare(raw_model, make_optimizer(args, {"params": raw_model.parameters()}))
-    plateau = enhance.Plateau()  # counts the validations since the best one, for --halve_after and --stop_after
+    plateau = enhance.Plateau()  # counts the validations without a gain, for --halve_after and --stop_after
     # If --output_dir has a checkpoint, this restores the model and whatever is passed by keyword.
     run = Run(accelerator, args, TASK, audio, raw_model, baseline, optimizer=optimizer, plateau=plateau)
     if run.validation_changed:  # the stored best score cannot be compared with those to come
@@ -252,8 +255,8 @@ def main(args: Args) -> None:
             # The extra validation at a run's last step must not count, or resuming would change the schedule.
             if run.step % args.eval_every == 0:
                 error = scores["loss"] if args.best_by == "loss" else -scores["pesq"]  # lower is better
-                plateau.update(error, args.halve_after)  # may halve `plateau.rate_factor`
-                if args.stop_after and plateau.stale >= args.stop_after:  # only a new best resets `stale`
+                plateau.update(error, args.halve_after, args.patience_from_previous)  # may halve `rate_factor`
+                if args.stop_after and plateau.stale >= args.stop_after:  # a halving does not reset `stale`
                     run.stop(f"{plateau.stale} validations brought no better {args.best_by}")
         run.save_if_due()  # a checkpoint: every --save_every steps, after a validation, and before stopping
     run.finish()  # writes the report, and uploads with --push_to_hub

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import checkpoint, data, launch
+from common import checkpoint, data, launch, metrics
 from common.args import require_positive
 from common.errors import plain_errors, require, warn
 from common.optim import EMA, make_optimizer, using_weights
@@ -122,12 +122,13 @@ PRESETS = {
         gain=(0.3, 1.4),
         ema=(0.999,),
     ),
-    "paper": Args(  # an epoch of MUSDB is about 4,800 steps at this batch size
+    "paper": Args(  # an epoch of MUSDB is about 300 steps at the published batch of 64
         network=hdemucs.HybridDemucs,
-        model=hdemucs.HybridDemucsConfig(),
+        model=hdemucs.HybridDemucsConfig(chunk_seconds=44.0),
         objective=waveform_loss,
-        max_steps=360 * 4800,
+        max_steps=600 * 300,
         batch_size=4,
+        gradient_accumulation_steps=16,
         segment_seconds=8.68,
         optimizer="adam",
         learning_rate=3e-4,
@@ -135,26 +136,45 @@ PRESETS = {
         warmup_steps=0,
         decay_share=0,
         clip_norm=0,
+        mixed_precision="no",
         ema=(0.9995, 0.9999),
         slow_ema=(0.9, 0.95),
+        slow_ema_every=300,
         svd_penalty=1e-5,
         best_by="loss",
-        eval_every=4800,
-        save_every=2400,
+        eval_every=300,
+        save_every=150,
+        test_every=20 * 300,
         diverged_loss=(0.25, 0.18),
-        diverged_after=(100 * 4800, 180 * 4800),
+        diverged_after=(100 * 300, 180 * 300),
     ),
 }
-PRESETS["htdemucs"] = replace(  # the same solver, without what is tuned to Hybrid Demucs
+PRESETS["htdemucs"] = replace(  # the same solver without what is tuned to Hybrid Demucs, at a batch for fine-tuning
     PRESETS["paper"],
     network=htdemucs.HTDemucs,
     model=htdemucs.HTDemucsConfig(),
+    max_steps=360 * 4800,  # an epoch of MUSDB is about 4,800 steps at a batch of 4
+    gradient_accumulation_steps=1,
     segment_seconds=7.8,
     betas=(0.9, 0.999),
+    mixed_precision=None,
+    slow_ema_every=4800,
+    eval_every=4800,
+    save_every=2400,
+    test_every=20 * 4800,
     svd_penalty=0.0,
     diverged_loss=(),
     diverged_after=(),
 )
+
+
+def with_weighted_nsdr(scores: metrics.Scores, args: Args) -> metrics.Scores:
+    """If the mean nSDR chooses the best model, weights it by --source_weights, as the loss is."""
+    if args.best_by != "nsdr" or not args.source_weights:
+        return scores
+    by_source = torch.tensor([scores[f"nsdr_{name}"] for name in args.model.sources])
+    weights = args.loss_weights() * by_source.isfinite()  # a silent source has no score
+    return scores | {"nsdr": float(by_source.nan_to_num() @ weights / weights.sum())}
 
 
 @torch.no_grad()
@@ -167,13 +187,15 @@ def validate(
         """The training loss of a whole song, which inference has already separated."""
         return args.objective(lambda mixture: estimate, {"stems": stems}, args)
 
+    if args.train_on_valid and run.is_main:  # scores on training songs cannot rank the steps, so the latest wins
+        run.models.best = {}
     raw_model = run.model.eval()
     candidates: dict[str, dict[str, Tensor]] = {"raw": {}}  # the weights to swap in, by name
     candidates |= {name: ema.weights for name, ema in emas.items() if ema.count}
     lowest_loss = math.inf
     for name, weights in candidates.items():
         with using_weights(raw_model, weights), separate.quantised(raw_model, quantiser):
-            scores = separate.score_songs(raw_model, songs, losses)  # shares the songs among the processes
+            scores = with_weighted_nsdr(separate.score_songs(raw_model, songs, losses), args)  # over all processes
             if args.svd_penalty:
                 scores["svd_penalty"] = args.exact_svd_penalty(raw_model)
             samples = separate.report_samples(run, songs)
@@ -193,7 +215,7 @@ def main(args: Args) -> None:
     make_example = partial(song_example, songs=songs.train, args=args)
     examples = data.Examples(songs.train, make_example, args, group_of=lambda item: item.source)
     valid_songs = data.first_seconds(songs.valid, args.valid_seconds) if args.valid_seconds else songs.valid
-    baseline = separate.baseline_scores(valid_songs, args.model.sources)
+    baseline = with_weighted_nsdr(separate.baseline_scores(valid_songs, args.model.sources), args)
 
     # Model, with an output for each source. --init_from's outputs are matched to them by name.
     raw_model = checkpoint.build(args.network, args.model)

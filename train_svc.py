@@ -131,6 +131,14 @@ def paper_losses(model: nn.Module, batch: data.Batch, args: Args) -> tuple[Losse
     return losses, output.wave
 
 
+# A network of your own is built as `Class(config)`, with `config` annotated as a dataclass whose fields become flags.
+# It keeps that subclass of `VoiceConfig` as `self.config`, and infer.py finds it by `--network_file FILE.py`. It has:
+#   voices          `Voices(config)`, in which the script stores each singer's median F0 and content frames
+#   hop = HOP       the samples between frames
+#   chunk_seconds   the length of the pieces into which inference cuts a long recording
+#   infer(frames)   the features that models/voices.py lists to (B, 3, T): the voice, its harmonics and its noise
+#   singer_axes()   for --init_from only: the name of each tensor that has a slice for each singer, and the axis
+# Its `forward` is whatever its loss calls. A loss returns its terms, and a segment for any discriminator or else None.
 PRESETS = {
     "small": Args(
         network=singer.Singer,
@@ -169,6 +177,7 @@ PRESETS = {
         decay_share=0,
         epoch_decay=0.998,
         clip_norm=0,
+        mixed_precision="no",
         save_every=1000,
     ),
 }
@@ -202,7 +211,6 @@ def validate(run: Run, raw_model: svc.VoiceConverter, encoder: svc.ContentEncode
 def main(args: Args) -> None:
     # Each singer's stored content frames are a large buffer that never changes, so DDP need not broadcast it.
     accelerator = launch.start(args, DistributedDataParallelKwargs(broadcast_buffers=False))
-    torch.backends.cudnn.benchmark = True  # every batch has the same shape
 
     # Recordings are cut into phrases. The model's config gains the singers' names and the speech encoder's width.
     phrases, encoder, args.model = svc.load_data(args, accelerator)
@@ -238,6 +246,7 @@ def main(args: Args) -> None:
     if run.starts_fine_tuning:  # record the scores that fine-tuning has to beat
         validate(run, raw_model, encoder, args)
 
+    torch.backends.cudnn.benchmark = True  # every batch has the same shape, unlike the phrases that were encoded above
     for batch in run.batches(examples):  # resumes in place, and ends at the budget or on Ctrl-C or SIGTERM
         if args.swap_share:
             batch["content"] = raw_model.voices.blend_each(batch["content"], batch["knn_singer"], batch["knn_weight"])

@@ -136,6 +136,9 @@ class Transformer(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
         self.qkv = nn.Linear(width, 3 * width)
         self.mix = nn.Linear(width, width)  # the attention's output projection
+        nn.init.xavier_uniform_(self.qkv.weight)  # these three as in nn.MultiheadAttention, which the authors use
+        nn.init.zeros_(self.qkv.bias)
+        nn.init.zeros_(self.mix.bias)
         # The two directions are separate GRUs, so that the backward one can start at the last real frame.
         self.ahead = Fp32GRU(width, 2 * width, batch_first=True)
         self.back = Fp32GRU(width, 2 * width, batch_first=True)
@@ -244,7 +247,7 @@ class DBAIAT(nn.Module):
         self.real_decoder = Decoder(width)
         self.imag_decoder = Decoder(width)
         # One (scale, bias) pair for each of the three affine maps in the mask's gated activation.
-        self.gates = nn.Parameter(torch.tensor([[1.0, 0.0]] * 3))
+        self.gates = nn.Parameter(torch.empty(3, 2).uniform_(-1, 1))
 
     def forward(self, noisy: Tensor, valid: Tensor) -> Tensor:
         """Estimates the clean compressed spectrum from the noisy one. Both are (B, T, F, 2): real and imaginary."""

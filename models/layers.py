@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+MAX_CUDNN_STEPS = 65_535  # cuDNN's RNNs refuse a longer sequence
+
 
 def fp32(tensor: Tensor) -> torch.autocast:
     """Returns a context manager that turns autocast off on the device of `tensor`.
@@ -13,6 +15,11 @@ def fp32(tensor: Tensor) -> torch.autocast:
     Spectra need full precision: some transforms fail in bf16, and others silently lose accuracy.
     """
     return torch.autocast(tensor.device.type, enabled=False)
+
+
+def without_tf32(tensor: Tensor) -> Tensor:
+    """Converts a tensor to float64 on CUDA, where TF32 would round the inputs of a float32 product to 10 bits."""
+    return tensor.double() if tensor.is_cuda else tensor
 
 
 def check_sizes(config: object, **limits: tuple[float, float]) -> None:
@@ -128,12 +135,12 @@ def init_gan_weights(module: nn.Module) -> None:
     """Initialises one layer as DCGAN and pix2pixHD do. Pass it to `nn.Module.apply`."""
     if isinstance(module, nn.Conv2d):
         nn.init.normal_(module.weight, mean=0, std=0.02)
-    elif isinstance(module, nn.BatchNorm2d) and module.weight.any():  # a zero-initialised scale stays zero
+    elif isinstance(module, nn.BatchNorm2d):
         nn.init.normal_(module.weight, mean=1, std=0.02)
 
 
 class _Fp32OnCuda(nn.RNNBase):
-    """Runs an RNN in fp32 on CUDA.
+    """Runs an RNN in fp32 on CUDA, and a unidirectional one in pieces if the sequence is too long for cuDNN.
 
     Under autocast, cuDNN's RNNs use fp16 even when bf16 was asked for. bf16 training has no loss scale, so small
     gradients would underflow to zero.
@@ -142,8 +149,15 @@ class _Fp32OnCuda(nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> Any:
         if not input.is_cuda:
             return super().forward(input, hx)
+        time_axis = 1 if self.batch_first else 0
         with fp32(input):
-            return super().forward(input.float(), hx)
+            if self.bidirectional or input.shape[time_axis] <= MAX_CUDNN_STEPS:
+                return super().forward(input.float(), hx)
+            outputs = []
+            for piece in input.float().split(MAX_CUDNN_STEPS, time_axis):
+                output, hx = super().forward(piece, hx)
+                outputs.append(output)
+            return torch.cat(outputs, time_axis), hx
 
 
 class Fp32GRU(_Fp32OnCuda, nn.GRU):

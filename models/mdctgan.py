@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import check_sizes, downsample_image, fp32, init_gan_weights, instance_norm
+from .layers import check_sizes, downsample_image, fp32, init_gan_weights, instance_norm, without_tf32
 
 BINS = 256  # number of MDCT bins, which is also the hop length and half the window length
 HEADS = 6  # number of attention heads
@@ -39,8 +39,8 @@ class MdctGANConfig:
     head_width: int = 128  # size of each of the six attention heads
     # Samples in a training example, and so in an inference chunk: instance norm needs the length that it trained at.
     chunk_samples: int = field(default=127 * BINS, metadata={"cmd": False})
-    # How the input is upsampled. soxr leaves nothing above the input's band. torchaudio leaves a mirror image there,
-    # as the released weights expect. It needs an --input_rate, and all of the input's band then passes unchanged.
+    # How the input is resampled. soxr leaves nothing above the input's band. torchaudio leaves a mirror image there,
+    # as in the authors' recipe. It needs an --input_rate, and all of the input's band then passes unchanged.
     resampler: Literal["soxr", "torchaudio"] = "soxr"
 
 
@@ -65,13 +65,14 @@ class Mdct(nn.Module):
         with fp32(wave):
             to_whole_hop = -wave.shape[-1] % BINS
             frames = F.pad(wave, (BINS, BINS + to_whole_hop)).unfold(-1, 2 * BINS, BINS)
-            return (GAIN * frames @ self.basis).asinh() / SCALE
+            amplified = without_tf32(GAIN * frames) @ without_tf32(self.basis)
+            return amplified.float().asinh() / SCALE
 
     def inverse(self, image: Tensor, samples: int) -> Tensor:
         """Transforms compressed MDCT images (B, T, F) back to waveforms (B, samples)."""
         with fp32(image):
             coefficients = (image * SCALE).sinh() / GAIN
-            frames = coefficients @ self.basis.T * (2 / BINS)
+            frames = (without_tf32(coefficients) @ without_tf32(self.basis.T)).float() * (2 / BINS)
             # Overlap-add, which cancels the time-domain aliasing.
             first_halves, second_halves = frames.chunk(2, -1)
             return (second_halves[:, :-1] + first_halves[:, 1:]).flatten(1)[:, :samples]
@@ -173,14 +174,11 @@ class Attention(nn.Module):
         # Position embeddings for time (rows) and frequency (columns), sized for the paper's images of 128 frames.
         self.rows = nn.Parameter(torch.randn(128 // STRIDE, head_width) * head_width**-0.5)
         self.columns = nn.Parameter(torch.randn(BINS // STRIDE, head_width) * head_width**-0.5)
-
-        last_norm = nn.BatchNorm2d(width)
-        nn.init.zeros_(last_norm.weight)  # so that the attention branch adds nothing at first
         self.out = nn.Sequential(
             nn.BatchNorm2d(attention_width),
             nn.ReLU(),
             nn.Conv2d(attention_width, width, 1, bias=False),
-            last_norm,
+            nn.BatchNorm2d(width),
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -213,11 +211,10 @@ class MdctGAN(nn.Module):
             head_width=(1, 1024),
             chunk_samples=(1, 2**22),
         )
-        if config.resampler == "torchaudio":
-            check_sizes(config, input_rate=(1, config.sample_rate - 1))
-            # Its filter has about input_rate * sample_rate / gcd**2 values, so an unusual rate would take gigabytes.
-            if math.gcd(config.input_rate, config.sample_rate) < 25:
-                raise ValueError("--resampler torchaudio needs a common --input_rate, such as 8000, 11025 or 16000")
+        # torchaudio's filter has about input_rate * sample_rate / gcd**2 values, so an unusual rate takes gigabytes.
+        is_common = 0 < config.input_rate < config.sample_rate and math.gcd(config.input_rate, config.sample_rate) >= 25
+        if config.resampler == "torchaudio" and not is_common:
+            raise ValueError("give one common --input_rate, such as 8000, 11025 or 16000, or else --resampler soxr")
         self.config = config
         self.mdct = Mdct()
         shortest_chunk = (2 * STRIDE - 1) * BINS  # in samples; it leaves two frames at the lowest resolution
@@ -250,8 +247,7 @@ class MdctGAN(nn.Module):
         x = self.fine_in(x) + self.coarse(downsample_image(x))
         residual = self.fine_out(x)[:, 0, :frames].float().tanh()
 
-        # The residual is suppressed below the cut-off. The authors' code does so only at inference; here training
-        # does too, so that the two match.
+        # The residual is suppressed below the cut-off.
         cutoff_bin = keep[:, None, None] * 2 * BINS / self.config.sample_rate
         low_band = torch.arange(1, BINS + 1, device=narrow.device) <= cutoff_bin  # (B, 1, F)
         return image + residual * torch.where(low_band, 0.001, 1.0)

@@ -62,7 +62,12 @@ class Attention(nn.Module):
         self.drop = Dropout(dropout)
         self.inputs = nn.Linear(width, 3 * width)  # the query, key and value projections
         self.output = nn.Linear(width, width)
-        if not causal:
+        self.inputs.weight.detach().mul_(3**0.5)  # from PyTorch's default range to Xavier's for each projection
+        if causal:  # the keys start as copies of the queries, so that each frame first attends to itself
+            for parameter in self.inputs.parameters():
+                query, key, _ = parameter.detach().chunk(3)
+                key.copy_(query)
+        else:
             head_width = width // HEADS
             self.near_keys = nn.Parameter(torch.randn(2 * REACH + 1, head_width) * head_width**-0.5)
             self.near_values = nn.Parameter(torch.randn(2 * REACH + 1, head_width) * head_width**-0.5)

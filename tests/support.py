@@ -43,7 +43,7 @@ TINY = {
 TINY_PAPER = {
     "enhance": "--width 4 --depth 1 --segment_seconds 0.1 --valid_seconds 0.3 --best_by loss "
     "--gradient_accumulation_steps 1",
-    "separate": "--width 4 --segment_seconds 0.3 --valid_seconds 0.3 --svd_min_mb 0.01",
+    "separate": "--width 4 --segment_seconds 0.3 --valid_seconds 0.3 --svd_min_mb 0.01 --gradient_accumulation_steps 1",
     "bwe": f"{TINY['bwe']} --width 2 --fine_depth 1 --attention_blocks 1 --head_width 8 --critic_width 4",
     "vqvae": f"{TINY['vqvae']} --context_width 4 --sample_width 8 --decoder_width 8 --valid_seconds 0.2",
     "svc": f"{TINY['svc']} --width 8 --decoder_width 16 --harmonics 4 --critic_width 4",

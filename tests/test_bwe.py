@@ -30,7 +30,7 @@ import train_bwe
 from common import data, demo, gan
 from common.audio import Sound, open_sound, resample, write
 from models.discriminators import MultiPeriodDiscriminator, MultiScalePatchDiscriminator
-from models.mdctgan import Attention, Mdct, MdctGAN, MdctGANConfig
+from models.mdctgan import Mdct, MdctGAN, MdctGANConfig
 from tasks import bwe
 from tasks.bwe.inference import extend
 from tasks.bwe.scoring import bandwidth_scores
@@ -81,11 +81,10 @@ def test_mdct_against_its_formula():
 
 
 @pytest.mark.parametrize("samples", [100, 40_000])
-def test_the_generator_takes_any_length_and_shields_the_low_band_in_training(samples):
+def test_the_generator_takes_any_length_and_shields_the_band_below_its_cut_off(samples):
     model, wave = tiny_generator(), torch.from_numpy(hiss(2, samples))
     change = (model(wave, torch.tensor([4000.0, 8000.0])) - model.mdct(wave)).abs().amax(1)
     assert (change > 1e-3).int().argmax(1).tolist() == [42, 85]
-    assert not any(block.out[-1].weight.any() for block in model.modules() if isinstance(block, Attention))
 
 
 def test_gan_losses_against_their_formulas():
@@ -132,6 +131,7 @@ def test_two_processes_with_accumulation_match_one_with_the_larger_batch(tmp_pat
 def test_fp16_gives_the_gradients_of_fp32(tmp_path, monkeypatch):
     """With clipping, accumulation and a loss scale that doubles at every step, on a CPU scaler."""
     flags = f"{PAPER} --betas 0 0.9 --max_steps 2 --learning_rate 1e-7 --gradient_accumulation_steps 2 --clip_norm 1e4"
+    flags += " --attention_blocks 0"  # at this width, they amplify rounding to as much as a wrong scale would give
     train("bwe", tmp_path / "fp32", flags)
 
     def start(args):

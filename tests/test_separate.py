@@ -280,7 +280,7 @@ def test_a_quantised_paper_model_loads_back(tmp_path):
         f"--dataset demo --output_dir {tmp_path} --preset paper --width 4 --max_steps 2 --batch_size 1 --num_threads 1"
     )
     flags += " --segment_seconds 0.3 --valid_seconds 0.3 --ema --slow_ema --quantise_bits 8 --quantise_min_mb 0.01"
-    flags += " --max_eval_files 1 --report false"
+    flags += " --max_eval_files 1 --report false --gradient_accumulation_steps 1"
     run_main("separate", parse("separate", train_separate.PRESETS, None, flags.split()))
     infer(tmp_path, save(tmp_path / "a.wav", hiss(2, 100), 44100), "--output_dir", tmp_path)
     np.testing.assert_allclose(

@@ -10,16 +10,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torchaudio.functional import resample
 
-from common.audio import Sound
+from common.audio import Blocks, Sound
 from common.data import Batch, Example, Item, first_seconds
 from common.errors import require
 from common.flags import TrainArgs, require_positive
+from models.layers import without_tf32
 from tasks.bwe.sinc import down_and_up, uses_sinc
 from tasks.degrade import noises, spectra
 from tasks.degrade.bandwidth import MIN_BANDWIDTH, PASSBAND_SHARE, clip_bandwidth, find_bandwidth
 from tasks.degrade.chain import Compose
 from tasks.degrade.effects import HighPass, MuLaw, Noise, Segment, TransformCodec
+from tasks.scoring.streams import frames, stacked
 
 TELEPHONE_RATE = 8000
 TELEPHONE_SHARE = 0.65  # fraction of calls that have the telephone's bandwidth
@@ -48,6 +51,7 @@ class PairArgs(TrainArgs):
     # measure where each target's treble ends, as for MP3 files, instead of going by its sample rate
     measure_bandwidth: bool = False
     valid_seconds: float = 10  # validate on this many seconds from the start of each file
+    resample_valid: bool = False  # with --resampler torchaudio, make the validation inputs with it too, not with soxr
 
     def check(self) -> None:
         super().check()
@@ -136,7 +140,8 @@ def make_pairs(params: Batch, args: PairArgs) -> Batch:
     wide = (speech + hiss) * spectra.eq_response(params["eq"], *segment)  # (B, F)
     damaged = degrade_calls(wide, params, segment) if args.call_share else wide
     if uses_sinc(args.model):  # one fixed resampler takes the place of the random filters
-        narrow = down_and_up(spectra.to_waveform(damaged, samples), segment.rate, args.model.input_rate)
+        wave = without_tf32(spectra.to_waveform(damaged, samples))
+        narrow = down_and_up(wave, segment.rate, args.model.input_rate).float()
         keep = torch.full_like(params["keep"], args.model.input_rate / 2)
     else:
         filtered = spectra.apply_lowpass(damaged, segment.hertz(wide.device), params["filter"])
@@ -145,9 +150,22 @@ def make_pairs(params: Batch, args: PairArgs) -> Batch:
     return {"narrow": narrow, "wide": spectra.to_waveform(wide, samples), "keep": keep, "top": params["top"]}
 
 
+def sinc_downsample(wide: Sound, rate: int) -> Sound:
+    """Downsamples with torchaudio's resampler, aliasing included, as `make_pairs` does. It streams second by second."""
+
+    def blocks() -> Blocks:
+        for batch in frames(wide, size=4 * wide.rate, hop=wide.rate, centred=True):  # (channels, frames, samples)
+            narrow = resample(torch.tensor(batch), wide.rate, rate)
+            yield narrow[..., 2 * rate : 3 * rate].flatten(1).numpy()  # the second that begins at each frame's centre
+
+    return stacked([Sound(rate, wide.channels, blocks)], round(wide.stats.samples * rate / wide.rate))
+
+
 def validation_pairs(items: list[Item], args: PairArgs) -> list[tuple[Sound, Sound]]:
     """(narrow, wide) for each item, from 16, 8 and 24 kHz in turn, as far as the model is trained for those rates."""
     lowest, highest = args.input_rates
     rates = [args.model.input_rate or min(max(rate, lowest), highest) for rate in (16000, 8000, 24000)]
     originals = [item.parts["audio"].sound() for item in first_seconds(items, args.valid_seconds)]
+    if uses_sinc(args.model) and args.resample_valid:
+        return [(sinc_downsample(wide, args.model.input_rate), wide) for wide in originals]
     return [(wide.to(rates[index % 3], channels=1), wide) for index, wide in enumerate(originals)]

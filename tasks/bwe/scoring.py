@@ -12,8 +12,10 @@ from common.audio import Sound, pad_or_trim
 from common.data import Item, find
 from common.errors import require, warn
 from common.metrics import PESQ_SECONDS, Scores, energy, energy_ratio_db, mean, pesq
+from tasks.bwe.data import sinc_downsample
 from tasks.bwe.envelope import HeldOutEnvelopes, extend_with_envelope
 from tasks.bwe.inference import BandwidthExtender, detect_bandwidths, extend_from_each
+from tasks.bwe.sinc import uses_sinc
 from tasks.degrade.bandwidth import MIN_BANDWIDTH
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.streams import equal_pieces, frames, spooled, stacked
@@ -83,6 +85,8 @@ def _extended(system: BandwidthExtender | OutputFolder, item: Item, sounds: Soun
     narrow = sounds["narrow"]
     if isinstance(system, OutputFolder):
         return system.open(item, narrow, aligned=True)
+    if uses_sinc(system.config) and "wide" in sounds:  # such a model has learned only from this resampler's inputs
+        narrow = sinc_downsample(sounds["wide"].to(system.config.sample_rate, 1), narrow.rate)
     return extend_from_each(system, narrow, detect_bandwidths(system, narrow))
 
 

@@ -40,20 +40,19 @@ def compressed_spectrum(wave: Tensor, rate: int, pool_treble: bool) -> tuple[Ten
 
 @dataclass
 class Plateau:
-    """Halves the learning rate when validation stops improving, and is saved with the run.
+    """Halves the learning rate when validation stops improving, and is saved with the run."""
 
-    It counts validations since the best one. Counting since the previous one would miss an oscillating run.
-    """
-
-    best: float = math.inf  # the lowest validation error so far
-    stale: int = 0  # validations since then
+    best: float = math.inf  # the validation error to beat: the lowest so far or, with `from_previous`, the latest
+    stale: int = 0  # validations in a row that have not beaten it
     rate_factor: float = 1.0  # multiplies the learning rate
 
-    def update(self, error: float, halve_after: int) -> None:
+    def update(self, error: float, halve_after: int, from_previous: bool = False) -> None:
         if error < self.best:
             self.restart(error)
         elif not math.isnan(error):
             self.stale += 1
+            if from_previous:
+                self.best = error
             if halve_after and self.stale % halve_after == 0:
                 self.rate_factor /= 2
 
