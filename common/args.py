@@ -37,7 +37,7 @@ class DataArgs:
     """Where the audio comes from."""
 
     # the audio: one or more folders, Hub dataset ids or tables, or demo for synthetic audio;
-    # SOURCE:CONFIG:SPLIT gives one of them a configuration and a split of its own
+    # SOURCE:CONFIG:SPLIT gives one of them a configuration and a split of its own, and a Hub id may end in @REVISION
     dataset: list[str] = field(default_factory=list)
     dataset_config: str | None = None  # name of the Hub dataset's configuration
     # split to take, or several joined by +, each with an optional [START:STOP] in rows or per cent
@@ -63,6 +63,11 @@ class TrainArgs(DataArgs):
     # validation audio, given like --dataset (default: a fixed part of --dataset is held out)
     valid_dataset: list[str] = field(default_factory=list)
     valid_share: float = 0.05  # fraction of the audio that is held out when there is no --valid_dataset
+    # read --dataset from its parquet or WebDataset shards as training goes, and cache none (enhancement and extension)
+    streaming: bool = False
+    shuffle_buffer: int = (
+        1000  # with --streaming, number of examples whose audio each loader keeps in memory to shuffle
+    )
 
     max_steps: int | None = None  # stop after this many optimiser steps
     # stop after this many minutes of training; without --max_steps it removes the preset's step limit
@@ -83,7 +88,7 @@ class TrainArgs(DataArgs):
     mixed_precision: Literal["no", "bf16", "fp16"] | None = None
     compile: bool = False  # compile the model with torch.compile, which makes the first steps slow
     seed: int = 0  # random seed for the initial weights, the order of the data and its augmentation
-    num_workers: int | None = None  # data loader processes (default: 4 with a GPU, else 0)
+    num_workers: int | None = None  # data loader processes (default: 4 with a GPU, else 1 for a stream and 0 otherwise)
     num_threads: int | None = None  # CPU threads for each process (default: all cores, shared among the processes)
 
     log_every: int = 25  # log the training losses every N optimiser steps
@@ -119,6 +124,7 @@ class TrainArgs(DataArgs):
     # minutes for which processes wait for one that is still caching or validating
     ddp_timeout_minutes: float = 120.0
     resumes: bool = flag(default=False, cmd=False)  # whether `parse` found the run
+    commits: dict[str, str] = flag(default_factory=dict, cmd=False)  # of the run's Hub datasets, by ID or ID@REVISION
 
     @property
     def segment_samples(self) -> int:
@@ -140,7 +146,8 @@ class TrainArgs(DataArgs):
         require_positive(self, "max_steps", "max_minutes", "batch_size", "segment_seconds", "learning_rate")
         require_positive(self, "gradient_accumulation_steps", "num_threads", "max_eval_files")
         require_positive(self, "log_every", "save_every", "eval_every", "keep_checkpoints")
-        require_positive(self, "snapshot_every", "ddp_timeout_minutes")
+        require_positive(self, "snapshot_every", "ddp_timeout_minutes", "shuffle_buffer")
+        require(not (self.streaming and self.speaker_pattern), "--speaker_pattern does not apply to --streaming")
         require(self.valid_share < 1, "--valid_share must be under 1")
         require(self.decay_share <= 1, "--decay_share must be at most 1")
         require(max(self.betas) < 1, "--betas must be under 1")

@@ -245,6 +245,7 @@ def parse(
     args.model = replace(defaults.model, **own_flags(parsed.network))
     args.preset = defaults.preset
     args.init_from = defaults.init_from
+    args.commits = dict(history.at(history.step).get("dataset_commits", {})) if recorded else {}
 
     not_given = {key: value for key, value in own_flags(defaults).items() if key not in given}
     kept = [format_flag(key, value) for key, value in not_given.items() if value != without_record[key]]

@@ -16,11 +16,17 @@ must meet.
 from typing import TypeVar
 
 from common import flags
+from common.errors import UserError
 from models import retired
 from tasks.contract import check_config, check_network
 from tasks.loading import resolve_checkpoint
 
 Args = TypeVar("Args", bound=flags.TrainArgs)
+_WHY_NOT_STREAMED = {
+    "separate": "separation remixes the stems of whole songs from all over the corpus",
+    "vqvae": "the model must know every speaker before its first step",
+    "svc": "each singer's audio is analysed as a whole before the first step",
+}
 
 
 def parse(task: str, presets: dict[str, Args], description: str | None, words: list[str] | None = None) -> Args:
@@ -31,5 +37,7 @@ def parse(task: str, presets: dict[str, Args], description: str | None, words: l
     for preset in presets.values():  # first, because the checks of the flags read the config
         check_config(task, preset.network, preset.model)
     args = flags.parse(task, presets, description, words, resolve_checkpoint, retired.PRESETS.get(task))
+    if args.streaming and task in _WHY_NOT_STREAMED:
+        raise UserError(f"--streaming is only for enhancement and extension: {_WHY_NOT_STREAMED[task]}")
     check_network(task, args.network, args.model, fine_tunes=bool(args.init_from))
     return args

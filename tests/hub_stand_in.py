@@ -5,7 +5,8 @@ lists the paths of the datasets' files whose content was sent.
 
 The token "good" may write to the models of the user "tester", and "read-only" to none. `server.private` has the ids of
 the private models, and `server.commits` each model's files after each of its commits. A commit waits for
-`server.may_commit`. A model's other revisions are in `server.repos` as ID@REVISION.
+`server.may_commit`. Other revisions are in `server.repos` and `server.datasets` as ID@REVISION. While
+`server.failures` has statuses, each request for a dataset fails with one. `server.asked` lists HEAD requests' paths.
 """
 
 import base64
@@ -24,6 +25,10 @@ def digest(content):
 
 def revision_of(files):
     return digest(b"".join(files.values()))
+
+
+def commit_of(files):
+    return digest(repr({path: digest(content) for path, content in files.items()}).encode())
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -105,14 +110,21 @@ class Handler(BaseHTTPRequestHandler):
 
     def serve_dataset(self, query):
         found = re.fullmatch(
-            r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve|paths-info)/[^/]+/?(.*))?",
-            unquote(urlparse(self.path).path),
+            r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve|paths-info)/([^/]+)/?(.*))?",
+            urlparse(self.path).path,  # still quoted, since a revision may hold a slash
         )
+        if self.server.failures:
+            return self.reply({"error": "Try again later"}, self.server.failures.pop())
         if not found or found[1] not in self.server.datasets:
             return self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
-        name, action, path = found.groups()
-        files = self.server.datasets[name]
-        commit = digest(repr(files).encode())
+        name, action, revision, path = (part and unquote(part) for part in found.groups())
+        named = {key: files for key, files in self.server.datasets.copy().items() if key.partition("@")[0] == name}
+        revisions = {key.partition("@")[2] or "main": files for key, files in named.items()}
+        revisions |= {commit_of(files): files for files in named.values()}
+        files = revisions.get(revision or "main")
+        if files is None:
+            return self.reply({"error": "Revision not found"}, 404, X_Error_Code="RevisionNotFound")
+        commit = commit_of(files)
         if action in (None, "revision"):
             return self.reply({"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]})
 
@@ -127,9 +139,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply([entries[e] for e in below if is_recursive or e.rpartition("/")[0] == path])
         if action == "tree" or path not in files:
             return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
-        if self.command == "GET":
-            self.server.fetched.append(path)
-        return self.reply(files[path], ETag=f'"{digest(files[path])}"', X_Repo_Commit=commit)
+        (self.server.fetched if self.command == "GET" else self.server.asked).append(path)
+        content, headers = files[path], {"ETag": f'"{digest(files[path])}"', "X_Repo_Commit": commit}
+        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            return self.reply(content[int(span[1]) : int(span[2] or len(content)) + 1], 206, **headers)
+        return self.reply(content, **headers)
 
     def do_GET(self):
         path = unquote(urlparse(self.path).path)
@@ -167,7 +181,7 @@ class Handler(BaseHTTPRequestHandler):
 def start():
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.repos, server.refuse_commits, server.url = {}, False, f"http://127.0.0.1:{server.server_port}"
-    server.datasets, server.fetched = {}, []
+    server.datasets, server.fetched, server.asked, server.failures = {}, [], [], []
     server.private, server.commits, server.may_commit = set(), {}, threading.Event()
     server.deleted = {}  # for each model, the SHA-256 of each file that was deleted for good
     server.may_commit.set()

@@ -56,6 +56,13 @@ class Entry(NamedTuple):
             return file.get_slice(name)[index]
 
 
+class _InMemory(Arrays):
+    """Stands for an entry that is never written."""
+
+    def read(self, name: str, index: Any) -> np.ndarray:
+        return self[name][index]
+
+
 def _open_entry(path: str) -> Entry | None:
     """The entry in a file, or None if the file is missing or damaged."""
     try:
@@ -171,7 +178,7 @@ def files_of(inputs: Iterable[Path | Recording]) -> list[Path]:
 class Clip:
     """A cached recording, or an excerpt of one. It holds no samples itself, and reads them on demand."""
 
-    entry: Entry  # holds "pcm": int16 samples, (samples, channels)
+    entry: Entry | _InMemory  # holds "pcm": int16 samples, (samples, channels)
     label: str  # names the file in messages
     rate: int  # sample rate of the cached audio
     channels: int
@@ -184,6 +191,7 @@ class Clip:
     digest: str  # hash of the file's decoded samples, before resampling or remixing
     warnings: list[str]  # the flaws that decoding it revealed
     offset: int = 0  # the sample of the recording at which this excerpt starts
+    bandwidth: float | None = field(default=None, init=False, compare=False)  # in Hz, once a task has measured it
 
     @property
     def seconds(self) -> float:
@@ -273,6 +281,13 @@ def _decode(rate: int, channels: int, recording: Recording) -> tuple[Arrays, dic
         "warnings": warnings,
     }
     return {"pcm": pcm}, description
+
+
+def decode_in_memory(recording: Recording, rate: int, channels: int) -> Clip | str:
+    """A recording's clip, or the reason why it is unusable. Nothing is cached."""
+    arrays, description = _decode(rate, channels, recording)
+    entry = _InMemory({name: np.array(array) for name, array in arrays.items()})  # a copy frees the temporary file
+    return description.get("problem") or Clip(entry, recording.label, rate, channels, **description)
 
 
 def cache_recordings(recordings: Sequence[Recording], rate: int, channels: int) -> list[Clip | str]:

@@ -2,12 +2,14 @@
 
 import bisect
 import hashlib
+import itertools
 import os
 import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import scipy
@@ -15,14 +17,16 @@ from accelerate import PartialState
 
 from ..args import TrainArgs
 from ..errors import listing, require, warn_in_main_process
-from .cache import Clip, Recording, cache_recordings, cached
-from .folders import Item, Layout
-from .sampler import clips, length, part
-from .sources import find_with_test, match_speakers
+from .cache import Clip, Recording, cache_recordings, cache_root, cached, decode_in_memory
+from .folders import Item, Layout, Row
+from .sampler import Position, Stream, clips, length, part
+from .sources import find_shards, find_with_test, match_speakers
 
 Check = Callable[[Item[Clip]], str | None]  # returns the reason to skip a cached item, or None to keep it
 SLACK_SECONDS = 0.1  # how much the parts of an item may differ in length, since codecs add padding
 _MIN_COUNT = 8  # the fewest speakers, songs or files from which whole ones are held out
+_SAMPLED_SHARDS = 8  # from whose first rows a stream's validation audio is taken
+_SAMPLED_ITEMS = 24  # that stand for a stream in a run's identity, and give its validation audio babble
 _NEIGHBOURS = 3  # how many training items on each side of a held-out item, in the order of names, are compared with it
 
 
@@ -58,7 +62,9 @@ class Data:
 
     def identity(self) -> dict[str, str]:
         """Fingerprints of the decoded audio, which a resumed run compares with its own. So files may move."""
-        return {"training audio": _fingerprint(self.train + self.extra), "validation audio": _fingerprint(self.valid)}
+        shards = f"{len(self.train.shards)} shards with " if isinstance(self.train, Stream) else ""
+        training = shards + _fingerprint(self.train + self.extra)
+        return {"training audio": training, "validation audio": _fingerprint(self.valid)}
 
 
 def _real_sources(items: list[Item[Clip]]) -> set[str]:
@@ -110,15 +116,17 @@ def _decode_items(items: Sequence[Item], rate: int, channels: int) -> tuple[list
     return decoded, problems
 
 
+def _reason_to_skip(check: Check | None, item: Item[Clip]) -> str | None:
+    if not any(clip.std > 0 for clip in item.parts.values()):
+        return "it is digital silence"
+    return check(item) if check else None
+
+
 def _reasons_to_skip(items: list[Item[Clip]], check: Check | None) -> list[str | None]:
     """For each item, silence or what `check` finds. A check may read all the audio, so its results are cached too."""
     from datasets.fingerprint import Hasher
 
-    def reason(item: Item[Clip]) -> str | None:
-        if not any(clip.std > 0 for clip in item.parts.values()):
-            return "it is digital silence"
-        return check(item) if check else None
-
+    reason = partial(_reason_to_skip, check)
     if not check:
         return list(map(reason, items))
     inputs = [({role: clip.key for role, clip in item.parts.items()}, item) for item in items]
@@ -306,6 +314,60 @@ def _without_overfitting_check(named: list[Item[Clip]], trained: list[Item[Clip]
     return apart
 
 
+def _evenly_spaced(values: list, most: int) -> list:
+    return [values[index] for index in np.linspace(0, len(values) - 1, min(len(values), most)).round().astype(int)]
+
+
+@dataclass
+class _RowDecoder:
+    """Gives a streamed row's item, or the reason to skip it, or None if it is held out."""
+
+    rate: int
+    channels: int
+    check: Check | None
+    held_out: list[Item] = field(default_factory=list)
+    digests: set[str] = field(default_factory=set)  # of what is held out
+
+    def __call__(self, row: Row) -> Item[Clip] | str | None:
+        parts = {}
+        for role, recording in row.parts.items():
+            clip = "it holds only a path" if recording.file else decode_in_memory(recording, self.rate, self.channels)
+            if isinstance(clip, str):
+                return f"{role}: {clip}"
+            parts[role] = clip
+        item: Item = Item(row.name, row.group, parts, source=row.source, row=row.row)
+        near = [
+            other for other in self.held_out if other.source == row.source and abs(other.row - row.row) <= _NEIGHBOURS
+        ]
+        if self.digests & {clip.digest for clip in parts.values()} or any(_is_same_take(item, other) for other in near):
+            return None
+        return _reason_to_skip(self.check, item) or item
+
+
+def _load_stream(args: TrainArgs, layout: Layout, decode: _RowDecoder, given: list[Item[Clip]]) -> Data:
+    """The `Stream` of --dataset. It is validated on `given`, else on the first rows of its validation or own shards."""
+    found = [shard for source in args.dataset for shard in find_shards(source, layout, args)]
+    shards = [shard for shard in found if shard.request.purpose == "train"]
+    valid_shards = [shard for shard in found if shard.request.purpose == "valid"]
+    PartialState().print(f"Found {len(shards)} shards to train on in {', '.join(args.dataset)}.")
+    if args.dry_run:
+        raise SystemExit(0)
+    cache_root().mkdir(parents=True, exist_ok=True)  # a long recording passes through a temporary file there
+    stream = Stream(shards, decode)
+    items = stream.read(_evenly_spaced(shards, _SAMPLED_SHARDS), Position())
+    candidates = stream.read(_evenly_spaced(valid_shards, _SAMPLED_SHARDS), Position()) if valid_shards else items
+    decode.held_out = given or list(itertools.islice(candidates, args.max_eval_files))
+    decode.digests = {clip.digest for clip in clips(decode.held_out)}
+    require(decode.held_out, f"no usable audio to validate on was found in {', '.join(args.dataset)}")
+    for item in itertools.islice(items, _SAMPLED_ITEMS):
+        stream.add(item)
+    require(stream, "nothing usable is left to train on beside the validation audio: lower --max_eval_files")
+    valid = _evenly_spaced(decode.held_out, args.max_eval_files)
+    summary = f"Training on a stream of {len(shards)} shards; validating on {_describe_size(valid, decode.rate)}."
+    PartialState().print(summary)
+    return Data(stream, valid, summary, held_out=decode.held_out)
+
+
 def load(
     args: TrainArgs,
     layout: Layout,
@@ -332,15 +394,20 @@ def load(
 
     `new_groups` holds out whole speakers or songs, for a model that must generalise to unseen ones. `known_speakers`
     is for a model that can validate only on speakers that it has learned, and names those that it knows already.
+    With --streaming, the training items are a `Stream`, to which only `check` applies.
     """
     needs_speakers = known_speakers is not None
-    found, test_split = find_with_test(args.dataset, layout, args, "train", needs_speakers)
+    found, test_split = find_with_test([] if args.streaming else args.dataset, layout, args, "train", needs_speakers)
     found_valid, other_test_split = find_with_test(args.valid_dataset, layout, args, "valid", needs_speakers)
     prepare(found + found_valid)
     if known_speakers is not None:
         found = _keep_known_speakers(found, found_valid, known_speakers)
     _print_found(found, args.dry_run)
     _print_found(found_valid, args.dry_run)
+    if args.streaming:
+        has_given = found_valid and not args.dry_run
+        given = cache_items(found_valid, "Validation data", rate, channels, check) if has_given else []
+        return _load_stream(args, layout, _RowDecoder(rate, channels, check), given)
     if args.dry_run:
         raise SystemExit(0)
 
@@ -366,9 +433,7 @@ def load(
     apart = _without_overfitting_check(named, items)
     audio = Data(train, [], "", held_out=held_out + apart)
     audio.train = audio.drop_held_out(train)
-    scored = valid or audio.train
-    evenly_spaced = np.linspace(0, len(scored) - 1, min(len(scored), args.max_eval_files)).round().astype(int)
-    audio.valid = [scored[index] for index in evenly_spaced]
+    audio.valid = _evenly_spaced(valid or audio.train, args.max_eval_files)
 
     validation = _describe_size(valid, rate) if valid else "the training audio, because nothing could be held out"
     audio.summary = f"Training on {_describe_size(audio.train, rate)}; validating on {validation}"

@@ -1,12 +1,13 @@
-"""From cached items to excerpts and batches. An example depends only on the seed and its sample number."""
+"""From items to excerpts and batches. An example from the cache depends only on the seed and its sample number."""
 
 import atexit
 import itertools
+import math
 import re
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -14,14 +15,16 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import recursively_apply, send_to_device
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 from ..args import TrainArgs
-from ..errors import UserError
+from ..errors import UserError, require, warn
 from .cache import Clip
-from .folders import Item
+from .folders import Item, Row
+from .sources import Shard
 
 MAX_REPEATS = 10  # the largest factor by which --balance oversamples a group
+INTERLEAVED_SHARDS = 4  # how many shards a loader reads at once, since each may hold only a few speakers
 Example = dict[str, Any]  # arrays and numbers, by name
 Batch = dict[str, torch.Tensor]  # examples stacked along a new first axis
 
@@ -86,6 +89,98 @@ class Examples(Dataset[Example]):
         return self.make(item, rng)
 
 
+@dataclass
+class Position:
+    """How far one loader has read a stream."""
+
+    group: int = 0  # the number of the group of interleaved shards that it is in, which goes on rising in each epoch
+    rows: int = 0  # read of that group
+    skipped: int = 0  # unusable rows in all groups
+
+
+class Stream(list[Item[Clip]]):
+    """Audio that is decoded as it is read from shards. The list holds the shuffle buffer, or before that a sample.
+
+    `decode` gives a row's item, or the reason to skip it, or None if it is held out.
+    """
+
+    def __init__(self, shards: list[Shard], decode: Callable[[Row], Item[Clip] | str | None]) -> None:
+        self.shards = shards
+        self.decode = decode
+        self.clips: list[Clip] = []  # one of each item, kept in step with them, for babble
+        self.used = self.failed = 0  # rows since the loader began
+
+    def add(self, item: Item[Clip]) -> None:
+        self.append(item)
+        self.clips.append(clips([item])[0])
+
+    def read(self, shards: list[Shard], position: Position, offset: int = 0, stride: int = 1) -> Iterator[Item[Clip]]:
+        """The usable items of each shard in turn, from `position` on. Of each it takes the rows [offset::stride]."""
+        turns = itertools.zip_longest(*(shard.rows(offset, stride) for shard in shards))
+        rows = filter(None, itertools.chain.from_iterable(turns))
+        for row in itertools.islice(rows, position.rows, None):
+            position.rows += 1
+            item = self.decode(row)
+            if isinstance(item, str):
+                position.skipped += 1
+                self.failed += 1
+                problem = f"{row.source} row {row.row}: {item}"
+                share = f"only {self.used} of {self.used + self.failed} streamed rows are usable"
+                require(self.failed < 200 + 20 * self.used, f"{share}, and the last was {problem}")
+                if position.skipped.bit_count() == 1:  # the 1st, 2nd, 4th and so on
+                    warn(f"skipped {problem} ({position.skipped} so far)")
+            elif item:
+                self.used += 1
+                yield item
+
+
+@dataclass
+class _StreamedExamples(IterableDataset[Example]):
+    """The endless examples of one process. Each loader, which is a worker or else the process, has its own rows."""
+
+    stream: Stream
+    make: Callable[[Item[Clip], np.random.Generator], Example]
+    args: TrainArgs
+    rank: int
+    processes: int
+    first: int  # the number of examples that the run has drawn
+    positions: dict[str, list[int]]  # by the loader's name
+
+    def _items(self, loader: int, loaders: int, position: Position) -> Iterator[Item[Clip]]:
+        has_own_shards = len(self.stream.shards) >= loaders
+        shards = self.stream.shards[loader::loaders] if has_own_shards else self.stream.shards
+        offset, stride = (0, 1) if has_own_shards else (loader, loaders)
+        groups = math.ceil(len(shards) / INTERLEAVED_SHARDS)
+        self.stream.used = self.stream.failed = 0
+        for count in itertools.count():
+            problem = f"{shards[0].file} and the other shards of its loader have no row to train on"
+            require(self.stream.used or count <= groups, f"{problem}: remove them, or lower --num_workers")
+            epoch, group = divmod(position.group, groups)
+            order = epoch_order(self.args.seed, epoch, len(shards))
+            yield from self.stream.read([shards[index] for index in order[group::groups]], position, offset, stride)
+            position.group += 1
+            position.rows = 0
+
+    def __iter__(self) -> Iterator[Example]:
+        worker = get_worker_info()
+        workers = worker.num_workers if worker else 1
+        loader = self.rank * workers + (worker.id if worker else 0)
+        name = f"{loader} of {self.processes * workers}"
+        position = Position(*self.positions.get(name, [self.first]))  # other loaders than before begin a new shuffle
+        items = self._items(loader, self.processes * workers, position)
+        rng = np.random.default_rng([self.args.seed, self.first, 3, loader])
+        buffer = self.stream
+        del buffer[:], buffer.clips[:]
+        while True:
+            while len(buffer) < self.args.shuffle_buffer:
+                item = next(items)
+                for _ in range(max(1, round(length(item) / self.args.segment_samples))):
+                    buffer.add(item)
+            index = rng.integers(len(buffer))
+            yield self.make(buffer[index], rng) | {"host_position": np.array(astuple(position)), "host_loader": name}
+            del buffer[index], buffer.clips[index]
+
+
 def sample_numbers(first: int, batch_size: int, rank: int, processes: int) -> Iterator[list[int]]:
     """Yields the sample numbers of one process's batches for ever. The processes take turns, from `first` on."""
     for start in itertools.count(first + rank * batch_size, processes * batch_size):
@@ -135,18 +230,30 @@ def _running_workers(loader: DataLoader) -> Iterator[Iterator[Any]]:
         end_workers()
 
 
-def batches(examples: Examples, args: TrainArgs, accelerator: Accelerator, first: int) -> Iterator[Batch]:
-    """Yields this process's batches on its device, from sample number `first` on.
+def batches(
+    examples: Examples, args: TrainArgs, accelerator: Accelerator, first: int, positions: dict[str, list[int]]
+) -> Iterator[Batch]:
+    """Yields this process's batches on its device, from sample number `first` or from a stream's `positions` on.
 
     Values whose names start with `host_` stay on the CPU, so that the loop can read them without waiting for a GPU.
     """
     on_gpu = accelerator.device.type == "cuda"
     num_workers = args.num_workers
     if num_workers is None:
-        num_workers = 4 if on_gpu else 0
-    loader = DataLoader(
-        examples,
-        batch_sampler=sample_numbers(first, args.batch_size, accelerator.process_index, accelerator.num_processes),
+        num_workers = 4 if on_gpu else 1 if args.streaming else 0
+    rank = accelerator.process_index
+    processes = accelerator.num_processes
+    source: dict[str, Any]
+    if args.streaming:
+        if not isinstance(examples.items, Stream):
+            raise UserError("with --streaming, `Examples` must get the training items just as `load` returned them")
+        streamed = _StreamedExamples(examples.items, examples.make, args, rank, processes, first, positions)
+        # A deep queue hides the wait for a shard's next rows.
+        source = {"dataset": streamed, "batch_size": args.batch_size, "prefetch_factor": 8 if num_workers else None}
+    else:
+        source = {"dataset": examples, "batch_sampler": sample_numbers(first, args.batch_size, rank, processes)}
+    loader: DataLoader = DataLoader(
+        **source,
         num_workers=num_workers,
         collate_fn=_collate_in_worker if num_workers else None,
         pin_memory=on_gpu,

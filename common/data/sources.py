@@ -1,37 +1,43 @@
 """From a folder, a table, a Hub dataset or `demo` to items. Nothing is decoded.
 
 Each source gives rows, which are joined into items. Of those, the splits and speakers that were asked for are kept.
+For streaming, a source gives shards, whose rows are read later.
 """
 
 import glob
+import itertools
 import json
 import os
+import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+import filelock
 import huggingface_hub
 
 from .. import demo
 from ..args import DataArgs, TrainArgs
-from ..errors import UserError, as_user_error, listing, require, warn_in_main_process
+from ..errors import UserError, as_user_error, first_line, listing, require, warn_in_main_process
 from ..files import write_text
 from . import folders, tables
 from .cache import Recording, cache_root, files_of, short_hash
 from .folders import Folder, Item, Layout, Row, Split, named_split, normalise_name, strictest_split
 
-# LOCATION:CONFIG or LOCATION:CONFIG:SPLITS. A location has two characters or more, so C: is not one.
-_SOURCE = re.compile(r"(.{2,}?):([\w.=-]*)(?::(.+))?")
+# LOCATION[:CONFIG[:SPLITS]]. A location has two characters or more, so C: is not one.
+_SOURCE = re.compile(r"(.{2,}?)(?::([\w.=-]*)(?::(.+))?)?")
 # NAME or NAME[START:STOP], where each bound is a row or a percentage, as in `datasets`.
 _SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 # The name of a folder or table that says what it holds, and not whose voice that is.
 _CONTAINER = re.compile(r"(wave?|flac|mp3|audio|clip|recording|vocal|raw|clean|(meta)?data|list|train|test)s?[\d_k]*")
 _SAVED_MARKERS = ("state.json", "dataset_dict.json")  # `save_to_disk` writes one of these
 _LIST_FORMATS = (*tables.TABLE_FORMATS, ".txt", ".lst", ".json")  # in which a corpus may list the files of a split
+_NOT_LOADED = "is neither a folder here nor a dataset that could be loaded"
+_ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
 _MAX_PATTERNS = 10_000  # in one download; many more would overflow Python's cache of compiled patterns
 
 
@@ -66,6 +72,7 @@ class _Request:
     slices: list[_Slice] = field(default_factory=list)  # empty to take what suits the purpose
     columns: dict[str, str] = field(default_factory=dict)  # the column for each role, or "" for none
     needs_speakers: bool = False  # the model learns each voice, so speakers that are in doubt are refused
+    revision: str | None = None  # of a Hub dataset; once that is found, its commit
 
     @property
     def path(self) -> Path:
@@ -78,24 +85,33 @@ class _Request:
         """A test split may only be used for testing."""
         return self.purpose == "test" or named_split(split_name) != "test"
 
+    def allows_shard(self, path: PurePosixPath) -> bool:
+        return all(map(self.allows, [path.stem, *filter(_is_test_name, path.parts[:-1])]))
 
-def split_source(source: str) -> tuple[str, str | None, str | None]:
-    """The location, configuration and splits of LOCATION[:CONFIG[:SPLITS]]. A path that exists is taken as it is."""
+
+def split_source(source: str) -> tuple[str, str | None, str | None, str | None]:
+    """The location, configuration, splits and revision of a source. A path that exists is taken as it is."""
     match = _SOURCE.fullmatch(source)
     if not match or os.path.exists(os.path.expanduser(source)):
-        return source, None, None
-    return match[1], match[2] or None, match[3]
+        return source, None, None, None
+    location, _, revision = match[1].partition("@")
+    if not _is_hub_location(Path(location)):
+        return match[1], match[2] or None, match[3], None
+    return location, match[2] or None, match[3], revision or None
+
+
+def _is_hub_location(path: Path) -> bool:
+    return len(path.parts) == 2 and not path.parent.exists()
 
 
 def is_hub_id(source: str) -> bool:
     """Whether a source has the form USER/NAME, and there is no such folder USER here."""
-    path = Path(split_source(source)[0])
-    return len(path.parts) == 2 and not path.parent.exists()
+    return _is_hub_location(Path(split_source(source)[0]))
 
 
 def _make_request(source: str, layout: Layout, args: DataArgs, purpose: Split, needs_speakers: bool) -> _Request:
     """Reads a source's own configuration and splits, or else those of the flags."""
-    location, config, splits = split_source(source)
+    location, config, splits, revision = split_source(source)
     # --dataset_config and --dataset_split describe --dataset, not the noise, the validation set or a run's test set.
     if source in args.dataset:
         config = config or args.dataset_config
@@ -103,7 +119,7 @@ def _make_request(source: str, layout: Layout, args: DataArgs, purpose: Split, n
             splits = splits or args.dataset_split
     require(all("=" in pair for pair in args.columns), "--columns takes ROLE=COLUMN, such as clean=target")
     columns = {} if layout == "noise" else dict(pair.split("=", 1) for pair in args.columns)
-    request = _Request(location, layout, purpose, config, [], columns, needs_speakers)
+    request = _Request(location, layout, purpose, config, [], columns, needs_speakers, revision)
     for term in splits.split("+") if splits else []:
         match = _SPLIT.fullmatch(term.strip())
         if not match:
@@ -111,6 +127,10 @@ def _make_request(source: str, layout: Layout, args: DataArgs, purpose: Split, n
         require(request.allows(match[1]), f"{source}, split {splits}: a test split is only scored")
         request.slices.append(_Slice(*match.groups()))
     return request
+
+
+def _with_revision(dataset_id: str, revision: str | None) -> str:
+    return f"{dataset_id}@{revision}" if revision else dataset_id
 
 
 @dataclass
@@ -122,17 +142,25 @@ class _Repository:
     files: list[str]
 
     @classmethod
-    def find(cls, dataset_id: str) -> "_Repository | None":
-        """Lists the newest commit, or without a connection the one that was listed last. None if there is neither."""
-        record = cache_root() / "hub" / f"{dataset_id.replace('/', '--')}.json"
+    def find(cls, dataset_id: str, revision: str | None) -> "_Repository | None":
+        """Lists a revision, or without a connection gives its last listing. None if there is neither."""
+
+        def record(revision: str | None) -> Path:
+            return cache_root() / "hub" / f"{_with_revision(dataset_id, revision).replace('/', '--')}.json"
+
         try:
-            commit = huggingface_hub.dataset_info(dataset_id).sha or "main"
+            commit = huggingface_hub.dataset_info(dataset_id, revision=revision).sha or "main"
             files = huggingface_hub.list_repo_files(dataset_id, repo_type="dataset", revision=commit)
-        except Exception:  # the client raises many unrelated types
-            return cls(**json.loads(record.read_bytes())) if record.is_file() else None
+        except Exception as error:  # the client raises many unrelated types
+            if record(revision).is_file():
+                return cls(**json.loads(record(revision).read_bytes()))
+            has_answered = isinstance(error, huggingface_hub.errors.HfHubHTTPError)
+            require(not has_answered, f"{_with_revision(dataset_id, revision)} {_NOT_LOADED} ({first_line(error)})")
+            return None
         repository = cls(dataset_id, commit, files)
         with suppress(OSError):  # the cache may be read-only, or another process may be writing the same
-            write_text(record, json.dumps(vars(repository)))
+            for name in (revision, commit):
+                write_text(record(name), json.dumps(vars(repository)))
         return repository
 
     @property
@@ -156,12 +184,15 @@ class _Repository:
         others -= wanted
         # The client tries each pattern on each file, so a wildcard stands for files wherever it takes no others.
         mixed = {(folder, path.suffix) for path in others for folder in path.parents}
-        patterns = set()
-        for path in wanted:
-            if not (root / path).exists():
-                name = glob.escape(path.name) if (path.parent, path.suffix) in mixed else f"*{path.suffix}"
-                patterns.add(str(PurePosixPath(glob.escape(str(path.parent)), name)))
-        with as_user_error(f"{self.id} could not be fetched from the Hub"):
+        if all((root / path).exists() for path in wanted):
+            return
+        lock = filelock.FileLock(cache_root() / "hub" / f"{self.commit}.lock")  # or each process asks for each file
+        with as_user_error(f"{self.id} could not be fetched from the Hub"), lock:
+            patterns = set()
+            for path in wanted:
+                if not (root / path).exists():
+                    name = glob.escape(path.name) if (path.parent, path.suffix) in mixed else f"*{path.suffix}"
+                    patterns.add(str(PurePosixPath(glob.escape(str(path.parent)), name)))
             for start in range(0, len(patterns), _MAX_PATTERNS):
                 batch = sorted(patterns)[start : start + _MAX_PATTERNS]
                 huggingface_hub.snapshot_download(
@@ -180,6 +211,17 @@ class _Repository:
                 recording.label = recording.label.replace(str(root), self.id)
 
 
+def _find_repository(source: str, request: _Request, args: DataArgs) -> _Repository | None:
+    """Pins the request to the commit with which the run began, or else to the revision's newest."""
+    require(is_hub_id(source), f"{source} does not exist: give a folder, a Hub dataset id, or demo")
+    commits = args.commits if isinstance(args, TrainArgs) else {}
+    name = _with_revision(request.location, request.revision)
+    repository = _Repository.find(request.location, commits.get(name, request.revision))
+    if repository:
+        request.revision = commits[name] = repository.commit
+    return repository
+
+
 def _choose_splits(available: list[str], request: _Request) -> list[str]:
     """Of a table's own splits, those that were asked for, else the one that suits the purpose, else the only one."""
     if request.slices and len(available) > 1:  # within an only split, the request may mean a split column
@@ -191,6 +233,19 @@ def _choose_splits(available: list[str], request: _Request) -> list[str]:
     require(len(matches) == 1, f"it has the splits {', '.join(available)}: choose one with --dataset_split")
     require(request.allows(matches[0]), "it has only a test split, which is only scored")
     return matches
+
+
+def _keep_splits(builder: Any, names: list[str], request: _Request) -> None:
+    """Leaves a `datasets` builder with only these splits, and without files whose paths call them test shards."""
+    import datasets
+
+    files = builder.config.data_files
+    builder.config.data_files = datasets.data_files.DataFilesDict()
+    for name in names:
+        root = posixpath.commonpath([posixpath.dirname(file) for file in files[name]])
+        kept = [file for file in files[name] if request.allows_shard(PurePosixPath(file).relative_to(root))]
+        require(kept, f"its split {name} holds only test shards, which are only scored")
+        builder.config.data_files[name] = datasets.data_files.DataFilesList(kept, files[name].origin_metadata)
 
 
 def _load_shards(location: str, request: _Request) -> dict[str, Any]:
@@ -205,15 +260,15 @@ def _load_shards(location: str, request: _Request) -> dict[str, Any]:
 
     # A folder for each choice, because `datasets` would take a part of the splits for all of them.
     choice = [term.name for term in request.slices] or request.purpose
-    cache_dir = cache_root() / "tables" / short_hash([location, request.config, choice, request.purpose == "test"])
-    builder = datasets.load_dataset_builder(location, request.config, cache_dir=str(cache_dir))
+    key = [_with_revision(location, request.revision), request.config, choice, request.purpose == "test"]
+    cache_dir = str(cache_root() / "tables" / short_hash(key))
+    builder = datasets.load_dataset_builder(location, request.config, revision=request.revision, cache_dir=cache_dir)
     if files := builder.config.data_files:  # without a connection there are none, and the cached splits are used
-        builder.config.data_files = datasets.data_files.DataFilesDict()
-        for name in _choose_splits(list(map(str, files)), request):
-            kept = [file for file in files[name] if request.allows(Path(file).stem)]
-            require(kept, f"its split {name} holds only test shards, which are only scored")
-            builder.config.data_files[name] = datasets.data_files.DataFilesList(kept, files[name].origin_metadata)
-    builder.download_and_prepare(verification_mode="no_checks")  # the checks expect every split
+        _keep_splits(builder, _choose_splits(list(map(str, files)), request), request)
+    try:
+        builder.download_and_prepare(verification_mode="no_checks")  # the checks expect every split
+    except datasets.exceptions.DatasetGenerationError as error:  # whose own message gives no reason
+        raise error.__cause__ or error from None
     return builder.as_dataset()
 
 
@@ -226,7 +281,7 @@ def _table_rows(request: _Request, location: Path | str, folder: Path) -> list[R
     if path.is_file():
         is_test_shard = "-of-" in path.name and named_split(path.stem) == "test"  # as test-00000-of-00002.parquet
         splits["test" if is_test_shard else "train"] = tables.read_table(path)
-    with as_user_error(f"{request.location} is neither a folder here nor a dataset that could be loaded"):
+    with as_user_error(f"{request.location} {_NOT_LOADED}"):
         splits = splits or _load_shards(str(location), request)
         names = _choose_splits(list(map(str, splits)), request)
     dataset = datasets.concatenate_datasets([splits[name] for name in names])
@@ -271,12 +326,20 @@ def _shards(folder: Folder) -> list[PurePosixPath]:
     ]
 
 
+def _refuse_archives(request: _Request, folder: Folder) -> None:
+    archives = [str(path) for path in folder.others if _ARCHIVES.intersection(path.suffixes)]
+    remedy = "unpack them and give that folder. If they are WebDataset shards, --streaming true reads them as --dataset"
+    problem = f"{request.location} keeps its files in archives ({listing(archives, 2)})"
+    require(folder.audio or _shards(folder) or not archives, f"{problem}: {remedy}")
+
+
 def _local_rows(request: _Request, is_only_source: bool) -> list[Row]:
     """Reads a folder as audio files if it has any, and otherwise as a table."""
     path = demo.folder(request.layout, request.purpose) if request.location == "demo" else request.path
     if path.is_file() and path.suffix.lower() in tables.TABLE_FORMATS:
         return _table_rows(request, path, path.parent)
     folder = Folder.scan(path)
+    _refuse_archives(request, folder)
     if not folder.audio:
         return _table_rows(request, path, path) if _shards(folder) else []
     if is_only_source:  # among several, the flags may be meant for another
@@ -289,6 +352,7 @@ def _local_rows(request: _Request, is_only_source: bool) -> list[Row]:
 def _hub_rows(request: _Request, repository: _Repository) -> list[Row]:
     """Reads a repository as the same folder, without fetching its audio. Shards that name splits make it a table."""
     folder = repository.folder()
+    _refuse_archives(request, folder)
     if folder.audio and not any(named_split(str(path)) for path in _shards(folder)):
         name = request.config  # a repository of audio files keeps a configuration in a folder of its name
         if name and any(file.startswith(f"{name}/") for file in repository.files):
@@ -321,6 +385,12 @@ def _take_slices(items: list[Item[Recording]], request: _Request) -> list[Item[R
     return selected
 
 
+def _require_known_splits(source: str, names: Iterable[str]) -> None:
+    unknown = listing(sorted({name for name in names if not named_split(name)}))
+    remedy = "call it train, valid or test, or name the splits to use, as in --dataset_split train or SOURCE::train"
+    require(not unknown, f"{source} has the unknown split {unknown}: {remedy}")
+
+
 def _select_split(items: list[Item[Recording]], request: _Request) -> list[Item[Recording]]:
     """Keeps the items of one source that may be used for the request's purpose.
 
@@ -335,9 +405,7 @@ def _select_split(items: list[Item[Recording]], request: _Request) -> list[Item[
         return declared
     kept = [item for item in items if item.split != "test"]
     require(kept, f"{source} holds only a test split, which is never trained or validated on")
-    unknown = listing(sorted({name for item in kept for name in item.split_names if not named_split(name)}))
-    remedy = "call it train, valid or test, or name the splits to use, as in --dataset_split train or SOURCE::train"
-    require(not unknown, f"{source} has the unknown split {unknown}: {remedy}")
+    _require_known_splits(source, (name for item in kept for name in item.split_names))
     if len(kept) < len(items):
         warn_in_main_process(f"{source}: its test split ({len(items) - len(kept)} items) is left for score.py")
     if request.purpose == "train" and all(item.split == "valid" for item in kept):  # as in LibriSpeech's dev-clean
@@ -405,8 +473,7 @@ def _find_in_source(source: str, request: _Request, args: DataArgs) -> tuple[lis
     if request.location == "demo" or request.path.exists():
         rows = _local_rows(request, args.dataset == [source])
     else:
-        require(is_hub_id(source), f"{source} does not exist: give a folder, a Hub dataset id, or demo")
-        repository = _Repository.find(request.location)
+        repository = _find_repository(source, request, args)
         # Without a listing, `datasets` may have the table in its cache, and otherwise gives the reason.
         rows = _hub_rows(request, repository) if repository else _table_rows(request, request.location, Path())
     found = folders.join_rows(rows)
@@ -425,6 +492,12 @@ def _find_in_source(source: str, request: _Request, args: DataArgs) -> tuple[lis
     return items, [item for item in found if item.split == "test"]
 
 
+def _refuse_test_source(request: _Request, sources: list[str]) -> None:
+    """Refuses a test split among several sources to train on, as a shell gives it for CORPUS/*."""
+    is_meant = len(sources) == 1 or not _is_test_name(request.path.stem)
+    require(is_meant, f"{request.location} is a test split, which is never trained on: leave it out")
+
+
 def find_with_test(
     sources: list[str], layout: Layout, args: DataArgs, split: Split, needs_speakers: bool = False
 ) -> tuple[list[Item[Recording]], list[Item[Recording]]]:
@@ -436,9 +509,8 @@ def find_with_test(
     test = []
     for source in sources:
         request = _make_request(source, layout, args, split, needs_speakers)
-        # A shell gives such a source for CORPUS/*.
-        if _is_test_name(request.path.stem) and split == "train" and isinstance(args, TrainArgs):
-            require(len(sources) == 1, f"{source} is a test split, which is never trained on: leave it out")
+        if split == "train" and isinstance(args, TrainArgs):
+            _refuse_test_source(request, sources)
         found, declared_test = _find_in_source(source, request, args)
         items += found
         test += declared_test
@@ -450,6 +522,68 @@ def find_with_test(
 def find(sources: list[str], layout: Layout, args: DataArgs, split: Split) -> list[Item[Recording]]:
     """Lists the items in folders, files, Hub datasets or `demo`. A source with splits gives only what suits `split`."""
     return find_with_test(sources, layout, args, split)[0]
+
+
+@dataclass
+class Shard:
+    """One parquet or WebDataset file, for streaming."""
+
+    request: _Request
+    file: str
+    dataset: Any  # the `datasets.IterableDataset` of its whole split
+    index: int  # of the file within that
+
+    def rows(self, offset: int, stride: int) -> Iterator[Row]:
+        """Reads those of the rows [offset::stride] that may serve the request's purpose."""
+        request = self.request
+        numbers = itertools.count()
+        with as_user_error(f"{self.file} cannot be streamed"):
+            for part in tables.stream_shard(self.dataset.shard(self.dataset.num_shards, self.index)):
+                table = tables.Table(part, Path(self.file).name, request.columns, False, request.purpose)
+                for row, number in zip(tables.table_rows(table, request.layout, Path()), numbers, strict=False):
+                    if number % stride == offset and self._is_wanted(row):
+                        yield replace(row, source=self.file, row=number)
+
+    def _is_wanted(self, row: Row) -> bool:
+        request = self.request
+        names = row.split_names or ("train",)
+        if request.slices and self.dataset.split != "train":  # which is what `datasets` calls an undivided table too
+            names = (str(self.dataset.split), *row.split_names)
+        asked_for = {name for term in request.slices for name in term.matches(names)}
+        if request.slices and not asked_for:
+            return False
+        _require_known_splits("it", set(names) - asked_for)
+        return strictest_split(set(names) - asked_for) in (None, "train", request.purpose)
+
+
+def find_shards(source: str, layout: Layout, args: TrainArgs) -> list[Shard]:
+    """A source's shards for training, and those of the validation splits that it declares."""
+    import datasets
+
+    request = _make_request(source, layout, args, "train", needs_speakers=False)
+    _refuse_test_source(request, args.dataset)
+    with as_user_error(f"{source} cannot be streamed"):
+        require(not any(term.start or term.stop for term in request.slices), "give whole splits, and no slice")
+        require(source != "demo" and not request.path.is_file(), "give a folder of shards, or a Hub dataset")
+        if not request.path.exists():
+            _find_repository(source, request, args)
+        location = os.path.expanduser(request.location)
+        builder = datasets.load_dataset_builder(location, request.config, revision=request.revision)
+        require(builder.name in ("parquet", "webdataset"), "it holds no parquet or WebDataset shards")
+        available = list(map(str, builder.config.data_files))
+        for_validation = replace(request, purpose="valid", slices=[])
+        requests = {name: for_validation for name in available if named_split(name) == "valid"}
+        requests |= dict.fromkeys(_choose_splits(available, request), request)
+        _keep_splits(builder, list(requests), request)
+        if builder.name == "webdataset":  # it would infer features that need torchcodec
+            builder.info.features = datasets.Features(__key__=datasets.Value("string"))
+        shards = []
+        for name, dataset in builder.as_streaming_dataset().items():
+            if builder.name == "webdataset":  # its files then stay bytes
+                dataset.info.features = None
+            files = builder.config.data_files[name]
+            shards += [Shard(requests[name], file, dataset, index) for index, file in enumerate(files)]
+    return shards
 
 
 def folder_items(source: Path, layout: Layout) -> list[Item[Recording]]:

@@ -10,7 +10,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -40,6 +40,7 @@ _MAY_BE_SPLIT = re.compile(r"split|set$|partition|fold$", re.IGNORECASE)
 _FILE_COLUMNS = ("file", "file_name", "path")  # the columns in which a table may name each row's file
 _FILE_NAME = re.compile(r"(^|[ _-])file[ _-]?name$")  # ends the name of an AudioFolder's column, after any role
 _MAX_NAME_BYTES = 200  # per path component; file systems allow 255, and output files add suffixes
+_STREAMED_ROWS = 32  # how many rows of a shard are read as one table
 Texts = list[str | None]  # a column, with None for its empty cells
 
 
@@ -120,8 +121,37 @@ def read_table(path: Path) -> Any:
             records = [_json_record(line) for line in str(text).split("\n") if line.strip()]
         else:
             records = _csv_records(str(text))
-        names = dict.fromkeys(name for record in records for name in record)
-        return datasets.Dataset.from_dict({name: [record.get(name) for record in records] for name in names})
+        return datasets.Dataset.from_dict(_as_columns(records))
+
+
+def _as_columns(records: list[dict]) -> dict[str, list]:
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: [record.get(name) for record in records] for name in names}
+
+
+def _webdataset_tables(shard: Any) -> Iterator[pyarrow.Table]:
+    """KEY.flac gives the column audio, KEY.clean.flac the column clean, and KEY.json the other columns."""
+    roles: dict[str, None] = {}  # all so far, so that a file that a sample lacks is an empty cell
+    for batch in shard.iter(_STREAMED_ROWS):
+        records = []
+        for index, key in enumerate(batch["__key__"]):
+            sample = {name: cells[index] for name, cells in batch.items() if cells[index]}
+            files = {name.rpartition(".")[0] or "audio": sample[name] for name in sample if _is_audio_path(f"_.{name}")}
+            roles |= dict.fromkeys(files)
+            labels = {name: str(value) for name, value in sample.get("json", {}).items() if value is not None}
+            for folder in filter(SPLIT_FOLDER.fullmatch, key.split("/")[:-1]):
+                labels["split"] = folder
+            records.append(labels | {"id": key} | {role: {"bytes": files.get(role)} for role in roles})
+        yield pyarrow.table(_as_columns(records))
+
+
+def stream_shard(shard: Any) -> Iterator[Any]:
+    """Reads a `datasets.IterableDataset` of one file, as a `datasets.Dataset` for every few rows."""
+    import datasets
+
+    # Unless it is resharded into its row groups, a parquet file is read ahead into memory whole.
+    parts = shard.reshard().with_format("arrow").iter(_STREAMED_ROWS) if shard.features else _webdataset_tables(shard)
+    return (datasets.Dataset(part, fingerprint="streamed") for part in parts)
 
 
 @dataclass
@@ -132,6 +162,7 @@ class Table:
     title: str  # names it in messages
     chosen: dict[str, str]  # from --columns: the column for each role, or "" for none
     needs_speakers: bool  # the model learns each voice, so speakers that are in doubt are refused
+    part_of: str | None = None  # the split for which these rows are streamed, if they are only a few of a shard's
 
     @property
     def columns(self) -> list[str]:
@@ -181,7 +212,9 @@ class Table:
         for name in self.columns:
             values = {value or "" for value in self.texts(name) if not _is_audio_path(value)}
             if _MAY_BE_SPLIT.search(name) or all(SPLIT_FOLDER.fullmatch(value) for value in values if value):
-                kinds = set(map(named_split, values))
+                kinds: set[str | None] = set(map(named_split, values))
+                if self.part_of and any(kinds):  # the rows of other splits may lie elsewhere in the stream
+                    kinds.add(self.part_of)
                 remedy = f"give --columns 'split={name}', or --columns split= if it has none"
                 require(len(kinds) < 2, f"{self.title} seems to have its splits in {name!r}: {remedy}")
 
@@ -216,7 +249,7 @@ class Table:
     def recordings(self, column: str, folder: Path) -> list[Recording]:
         """A recording for each cell of a column. A relative path starts from `folder`, or else from the working one."""
         files = [file["filename"] for file in self.dataset.cache_files] or [os.path.expanduser(self.title)]
-        version = short_hash([(file, os.path.getmtime(file)) for file in files])
+        version = short_hash([(file, os.path.getmtime(file)) for file in files if os.path.exists(file)])
         contents = [cells.is_valid() for name, cells in self.fields(column).items() if name in ("bytes", "array")]
         recordings = []
         for row, path in enumerate(self.paths(column)):

@@ -23,7 +23,7 @@ from tqdm import tqdm
 from .. import checkpoint, hub
 from ..args import TrainArgs
 from ..audio import Sound, open_sound
-from ..data import Data, clips
+from ..data import Data, clips, sampler
 from ..errors import UserError, require, warn
 from ..metrics import Scores
 from . import state
@@ -123,6 +123,7 @@ class Run(Loop):
             self.config[checkpoint.LICENCE] = str(origin[checkpoint.LICENCE])
 
         self._entry = describe_command(args, self.step, baseline, self.accelerator.num_processes)
+        self._entry["dataset_commits"] = args.commits
         if not self.history.entries:  # a new run
             self.history.entries.append(self._entry)
         self.history.assume_validation(self._entry, args)
@@ -246,12 +247,17 @@ class Run(Loop):
 
     def save_if_due(self) -> None:
         """The last call of a step: saves a checkpoint on schedule, after a validation, and before stopping."""
+        was_validated = self._validated_at == self.step
+        is_due = self.due(self.args.save_every) or was_validated or self.interrupted
+        if is_due and self.args.streaming:
+            self.progress.positions.update(gather_object(list(self._positions.items())))
+            if skipped := sum(sampler.Position(*values).skipped for values in self.progress.positions.values()):
+                self.record("stream", {"skipped_rows": float(skipped)})
         if not self.is_main:
             return
         if self._snapshot_is_due and not snapshot_path(self.folder, self.step).exists():
             self.models.save_snapshot({"step": self.step, "permanent": True}, {}, self.args.keep_snapshots)
-        was_validated = self._validated_at == self.step
-        if self.due(self.args.save_every) or was_validated or self.interrupted:
+        if is_due:
             self._require_finite()
             saved = {
                 "release": checkpoint.RELEASE,

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class Progress:
     bad_steps: int = 0  # steps in a row whose gradient was not finite
     stopped: str = ""  # why the script ended the run before its budget did
     branch: str = ""  # the --resume_from that led here
+    positions: dict[str, list[int]] = field(default_factory=dict)  # each loader's `Position` in a stream
 
 
 class Loop:
@@ -49,6 +50,7 @@ class Loop:
         self.interrupted = 0  # the stop signal that all processes have agreed on
         self._signal = 0  # the one that this process received
         self._gradients_checked = False
+        self._positions: dict[str, list[int]] = {}  # of this process's loaders, as of their latest batches
 
     @property
     def step(self) -> int:
@@ -82,7 +84,8 @@ class Loop:
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining} {desc}"
         self.bar = progress(total=1, initial=self.fraction, bar_format=layout, smoothing=0, disable=not self.is_main)
         self._started = time.monotonic() - self.progress.seconds
-        stream = sampler.batches(examples, self.args, self.accelerator, 0 if repeat else self.progress.samples)
+        first = 0 if repeat else self.progress.samples
+        stream = sampler.batches(examples, self.args, self.accelerator, first, self.progress.positions)
         if repeat:
             stream = itertools.repeat(next(stream))
         on_cpu = self.accelerator.device.type == "cpu"
@@ -97,6 +100,8 @@ class Loop:
                 if monitor and monitor.free_cores != torch.get_num_threads():
                     torch.set_num_threads(monitor.free_cores)
                 batch = next(stream)
+                if self.args.streaming:
+                    self._positions[str(batch["host_loader"][-1])] = batch["host_position"][-1].tolist()
                 first_example = offset if repeat else self.progress.samples + offset
                 reseed(int(np.random.default_rng([self.args.seed, first_example, 2]).integers(2**62)))
                 self.progress.samples += self.args.batch_size * self.accelerator.num_processes

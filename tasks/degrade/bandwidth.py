@@ -18,8 +18,6 @@ EDGE_DB = 12  # the cut-off frequency is where the level has fallen this far bel
 _PASSBAND_START = 0.85  # the passband's level is measured from here up to the candidate
 _STOPBAND_START = 1.12  # the stopband's level is measured from here, past the transition band
 
-_clip_bandwidths: dict[tuple, float] = {}  # by `Clip.key`
-
 
 def average_spectrum(sound: Sound) -> np.ndarray:
     """Welch's power spectrum in dB, up to a constant, with a bin about every `RESOLUTION_HZ` from 0 to Nyquist."""
@@ -62,10 +60,10 @@ def find_bandwidth(sound: Sound, cliff_db: float = CLIFF_DB) -> float:
 
 def clip_bandwidth(clip: Clip) -> float:
     """The bandwidth in Hz of a cached clip's first half minute. It is measured once in each process."""
-    if clip.key not in _clip_bandwidths:
+    if clip.bandwidth is None:
         found = find_bandwidth(clip.part(0, 30 * clip.rate).sound(), CERTAIN_CLIFF_DB)
-        _clip_bandwidths[clip.key] = min(found, clip.native_rate / 2)
-    return _clip_bandwidths[clip.key]
+        clip.bandwidth = min(found, clip.native_rate / 2)
+    return clip.bandwidth
 
 
 def _find_cutoff(level_db: np.ndarray, frequencies: np.ndarray, nyquist: float, cliff_db: float) -> float | None:

@@ -26,7 +26,7 @@ def load_data(args: MixingArgs) -> tuple[data.Data, Chain | None]:
     speech = data.load(args, "speech", rate, prepare=require_clean_only)
     cached = [data.cache_items(items, title, rate) if items else [] for title, items in found.items()]
     noise, music, rooms = (data.clips(speech.add_extra(items)) for items in cached)
-    talkers = data.clips(speech.train)
+    talkers = speech.train.clips if isinstance(speech.train, data.Stream) else data.clips(speech.train)
     if args.degrade:
         return speech, full_chain(args, talkers, noise, music, rooms)
     return speech, noise_chain(args, talkers, noise)
