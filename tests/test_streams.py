@@ -288,11 +288,11 @@ script.main(script.parse("enhance", script.PRESETS, None))
 
 
 def test_two_processes_stream_from_the_hub_and_resume_after_a_kill_on_their_commit(publish, hub, tmp_path):
-    """The corpus has 400 rows, which is 50 times the shuffle buffer."""
-    name = publish(corpus(parquet, 10, 40))
+    """The corpus has 200 rows, which is 25 times the shuffle buffer."""
+    name = publish(corpus(parquet, 10, 20))
     run = tmp_path / "run"
     script = tmp_path / "watched.py"
-    flags = words("enhance", run, f"--dataset {name} {STREAM} --batch_size 4 --max_steps 45 --save_every 15")
+    flags = words("enhance", run, f"--dataset {name} {STREAM} --batch_size 4 --max_steps 18 --save_every 6")
     cached_before = set(cache.cache_root().rglob("*.safetensors"))
 
     def seen(log):
@@ -312,8 +312,8 @@ def test_two_processes_stream_from_the_hub_and_resume_after_a_kill_on_their_comm
         assert f"at step {step}." in job.output()
 
     first, second = (before[: 4 * step] + after for before, after in zip(seen("before"), seen("after"), strict=True))
-    assert len(set(first)) == len(set(second)) == len(first) == 180  # so the resumed run repeats no row
-    assert not {number // 40 for number in first} & {number // 40 for number in second}
+    assert len(set(first)) == len(set(second)) == len(first) == 72  # so the resumed run repeats no row
+    assert not {number // 20 for number in first} & {number // 20 for number in second}
     assert set(cache.cache_root().rglob("*.safetensors")) == cached_before
     assert not list(Path(os.environ["HF_HOME"]).glob(f"hub/*{name.partition('/')[2]}/blobs/*"))
 

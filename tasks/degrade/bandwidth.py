@@ -1,5 +1,7 @@
 """Detecting a recording's bandwidth, whatever its sample rate, from the cut-off in its long-term average spectrum."""
 
+import statistics
+
 import numpy as np
 import scipy
 
@@ -68,12 +70,13 @@ def clip_bandwidth(clip: Clip) -> float:
 
 def _find_cutoff(level_db: np.ndarray, frequencies: np.ndarray, nyquist: float, cliff_db: float) -> float | None:
     """The lowest frequency in Hz at which the level drops by `cliff_db` and does not recover for half an octave."""
+    levels = level_db.tolist()  # whose short slices Python reduces many times faster than NumPy
     # The highest level in the half octave above each bin. Looking further would be wrong, since upsampling leaves
     # faint images of the bass an octave above the cut-off.
-    ceiling_db = np.array([level_db[index : int(1.45 * index) + 1].max() for index in range(len(level_db))])
+    ceiling_db = np.array([max(levels[index : int(1.45 * index) + 1]) for index in range(len(levels))])
 
     candidates = np.flatnonzero((frequencies >= MIN_BANDWIDTH) & (frequencies * _STOPBAND_START < nyquist))
-    passband_db = np.array([np.median(level_db[int(_PASSBAND_START * index) : index]) for index in candidates])
+    passband_db = np.array([statistics.median(levels[int(_PASSBAND_START * index) : index]) for index in candidates])
     stopband_db = ceiling_db[(_STOPBAND_START * candidates).astype(int)]
     is_steep = passband_db - stopband_db > cliff_db
     if not is_steep.any():
