@@ -140,6 +140,7 @@ def test_held_out_splits_are_not_trained_on(write, tmp_path):
 
 def test_a_folder_within_a_tar_names_the_split(tmp_path):
     records = [pair(number, key=f"{folder}/{number}") for number, folder in enumerate(["train", "test", "train"])]
+    records.append(pair(3, key="train/3", split="test"))
     assert trained_on(write_files(tmp_path / "set", {"0.tar": tar(records)}), tmp_path, count=20) == ({2}, {0})
 
 

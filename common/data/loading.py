@@ -25,8 +25,8 @@ from .sources import find_shards, find_with_test, match_speakers
 Check = Callable[[Item[Clip]], str | None]  # returns the reason to skip a cached item, or None to keep it
 SLACK_SECONDS = 0.1  # how much the parts of an item may differ in length, since codecs add padding
 _MIN_COUNT = 8  # the fewest speakers, songs or files from which whole ones are held out
-_SAMPLED_SHARDS = 8  # from whose first rows a stream's validation audio is taken
-_SAMPLED_ITEMS = 24  # that stand for a stream in a run's identity, and give its validation audio babble
+_SAMPLED_SHARDS = 8  # a stream's validation audio is the first rows of this many shards
+_SAMPLED_ITEMS = 24  # this many rows stand for a stream in a run's identity, and are its validation's babble
 _NEIGHBOURS = 3  # how many training items on each side of a held-out item, in the order of names, are compared with it
 
 
@@ -336,9 +336,8 @@ class _RowDecoder:
                 return f"{role}: {clip}"
             parts[role] = clip
         item: Item = Item(row.name, row.group, parts, source=row.source, row=row.row)
-        near = [
-            other for other in self.held_out if other.source == row.source and abs(other.row - row.row) <= _NEIGHBOURS
-        ]
+        nearby_rows = {(row.row or 0) + step for step in range(-_NEIGHBOURS, _NEIGHBOURS + 1)}
+        near = [other for other in self.held_out if other.source == row.source and other.row in nearby_rows]
         if self.digests & {clip.digest for clip in parts.values()} or any(_is_same_take(item, other) for other in near):
             return None
         return _reason_to_skip(self.check, item) or item

@@ -93,8 +93,8 @@ class Examples(Dataset[Example]):
 class Position:
     """How far one loader has read a stream."""
 
-    group: int = 0  # the number of the group of interleaved shards that it is in, which goes on rising in each epoch
-    rows: int = 0  # read of that group
+    group: int = 0  # index of the current group of interleaved shards, counted on through the epochs
+    rows: int = 0  # how many rows of that group have been read
     skipped: int = 0  # unusable rows in all groups
 
 
@@ -107,8 +107,8 @@ class Stream(list[Item[Clip]]):
     def __init__(self, shards: list[Shard], decode: Callable[[Row], Item[Clip] | str | None]) -> None:
         self.shards = shards
         self.decode = decode
-        self.clips: list[Clip] = []  # one of each item, kept in step with them, for babble
-        self.used = self.failed = 0  # rows since the loader began
+        self.clips: list[Clip] = []  # a clip for each item in the list, from which babble is drawn
+        self.used = self.failed = 0  # numbers of rows since the loader began
 
     def add(self, item: Item[Clip]) -> None:
         self.append(item)
@@ -166,7 +166,7 @@ class _StreamedExamples(IterableDataset[Example]):
         workers = worker.num_workers if worker else 1
         loader = self.rank * workers + (worker.id if worker else 0)
         name = f"{loader} of {self.processes * workers}"
-        position = Position(*self.positions.get(name, [self.first]))  # other loaders than before begin a new shuffle
+        position = Position(*self.positions.get(name, [self.first]))  # a new name starts at a new shuffle
         items = self._items(loader, self.processes * workers, position)
         rng = np.random.default_rng([self.args.seed, self.first, 3, loader])
         buffer = self.stream
@@ -174,7 +174,7 @@ class _StreamedExamples(IterableDataset[Example]):
         while True:
             while len(buffer) < self.args.shuffle_buffer:
                 item = next(items)
-                for _ in range(max(1, round(length(item) / self.args.segment_samples))):
+                for _ in range(max(1, round(length(item) / self.args.segment_samples))):  # as in `Examples`
                     buffer.add(item)
             index = rng.integers(len(buffer))
             yield self.make(buffer[index], rng) | {"host_position": np.array(astuple(position)), "host_loader": name}

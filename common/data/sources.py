@@ -86,6 +86,7 @@ class _Request:
         return self.purpose == "test" or named_split(split_name) != "test"
 
     def allows_shard(self, path: PurePosixPath) -> bool:
+        """The same rule for a shard's name and for its folders."""
         return all(map(self.allows, [path.stem, *filter(_is_test_name, path.parts[:-1])]))
 
 

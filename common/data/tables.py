@@ -140,7 +140,7 @@ def _webdataset_tables(shard: Any) -> Iterator[pyarrow.Table]:
             roles |= dict.fromkeys(files)
             labels = {name: str(value) for name, value in sample.get("json", {}).items() if value is not None}
             for folder in filter(SPLIT_FOLDER.fullmatch, key.split("/")[:-1]):
-                labels["split"] = folder
+                labels["split"] = f"{labels.get('split', '')} {folder}"  # of two names, the more held-out one wins
             records.append(labels | {"id": key} | {role: {"bytes": files.get(role)} for role in roles})
         yield pyarrow.table(_as_columns(records))
 
