@@ -65,9 +65,7 @@ class TrainArgs(DataArgs):
     valid_share: float = 0.05  # fraction of the audio that is held out when there is no --valid_dataset
     # read --dataset from its parquet or WebDataset shards as training goes, and cache none (enhancement and extension)
     streaming: bool = False
-    shuffle_buffer: int = (
-        1000  # with --streaming, number of examples whose audio each loader keeps in memory to shuffle
-    )
+    shuffle_buffer: int = 1000  # with --streaming, how many examples each loader shuffles in memory
 
     max_steps: int | None = None  # stop after this many optimiser steps
     # stop after this many minutes of training; without --max_steps it removes the preset's step limit
