@@ -1,9 +1,9 @@
 """Bandwidth extension: learns to restore the high band of narrow-band speech.
 
-    accelerate launch train_bwe.py --dataset demo --max_minutes 2 --output_dir runs/demo_bwe
-    accelerate launch train_bwe.py --dataset SPEECH --max_minutes 10 --output_dir runs/small
-    accelerate launch train_bwe.py --preset calls --dataset SPEECH --output_dir runs/calls
-    accelerate launch train_bwe.py --preset paper --dataset VCTK --output_dir runs/paper
+    python train_bwe.py --dataset demo --max_minutes 2 --output_dir runs/demo_bwe
+    python train_bwe.py --dataset SPEECH --max_minutes 10 --output_dir runs/small
+    python train_bwe.py --preset calls --dataset SPEECH --output_dir runs/calls
+    python train_bwe.py --preset paper --dataset VCTK --output_dir runs/paper
 
 `small` predicts the missing band's spectral envelope, `calls` does so for real calls, and `paper` is mdctGAN.
 A preset is a network, a loss and defaults, and nothing else below depends on which one is chosen.

@@ -1,9 +1,9 @@
 """Speech enhancement: learns to remove noise from speech.
 
-    accelerate launch train_enhance.py --dataset demo --max_minutes 2 --output_dir runs/first
-    accelerate launch train_enhance.py --dataset SPEECH --noise_dataset NOISE --max_minutes 10 --output_dir runs/small
-    accelerate launch train_enhance.py --preset live --dataset SPEECH --noise_dataset NOISE --output_dir runs/live
-    accelerate launch train_enhance.py --preset paper --dataset VOICEBANK --output_dir runs/paper
+    python train_enhance.py --dataset demo --max_minutes 2 --output_dir runs/first
+    python train_enhance.py --dataset SPEECH --noise_dataset NOISE --max_minutes 10 --output_dir runs/small
+    python train_enhance.py --preset live --dataset SPEECH --noise_dataset NOISE --output_dir runs/live
+    python train_enhance.py --preset paper --dataset VOICEBANK --output_dir runs/paper
 
 `small` is a band-split masking network, `live` a causal one for full-band audio, and `paper` is DB-AIAT.
 A preset is a network, a loss and defaults. Axes: B batch, T samples, N frames, F frequency bins.
@@ -158,7 +158,7 @@ PRESETS = {
         warmup_steps=0,
         decay_share=0,
         clip_norm=0,
-        mixed_precision="no",
+        auto_bf16=False,
         eval_every=2675,
         max_eval_files=1000,
         halve_after=3,

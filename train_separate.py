@@ -1,9 +1,9 @@
 """Music source separation: learns to split songs into stems, which are named by the training files.
 
-    accelerate launch train_separate.py --dataset demo --max_minutes 2 --output_dir runs/demo_stems
-    accelerate launch train_separate.py --dataset SONGS --max_minutes 10 --output_dir runs/small
-    accelerate launch train_separate.py --preset paper --dataset MUSDB --test_dataset MUSDB --output_dir runs/paper
-    accelerate launch train_separate.py --init_from htdemucs --dataset SONGS --sources vocals --output_dir runs/tuned
+    python train_separate.py --dataset demo --max_minutes 2 --output_dir runs/demo_stems
+    python train_separate.py --dataset SONGS --max_minutes 10 --output_dir runs/small
+    python train_separate.py --preset paper --dataset MUSDB --test_dataset MUSDB --output_dir runs/paper
+    python train_separate.py --init_from htdemucs --dataset SONGS --sources vocals --output_dir runs/tuned
 
 `small` is a band-split masking network, `paper` is Hybrid Demucs v3, and `htdemucs` is Hybrid Transformer Demucs.
 A preset is a network, a loss and defaults, and nothing else below depends on which one is chosen.
@@ -136,7 +136,7 @@ PRESETS = {
         warmup_steps=0,
         decay_share=0,
         clip_norm=0,
-        mixed_precision="no",
+        auto_bf16=False,
         ema=(0.9995, 0.9999),
         slow_ema=(0.9, 0.95),
         slow_ema_every=300,
@@ -157,7 +157,7 @@ PRESETS["htdemucs"] = replace(  # the same solver without what is tuned to Hybri
     gradient_accumulation_steps=1,
     segment_seconds=7.8,
     betas=(0.9, 0.999),
-    mixed_precision=None,
+    auto_bf16=True,
     slow_ema_every=4800,
     eval_every=4800,
     save_every=2400,

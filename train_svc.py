@@ -1,8 +1,8 @@
 """Singing voice conversion: learns the voices in a folder of recordings, with no preprocessing step.
 
-    accelerate launch train_svc.py --dataset demo --max_minutes 2 --output_dir runs/demo_svc
-    accelerate launch train_svc.py --dataset SINGERS --output_dir runs/small
-    accelerate launch train_svc.py --preset paper --dataset SINGERS --output_dir runs/paper
+    python train_svc.py --dataset demo --max_minutes 2 --output_dir runs/demo_svc
+    python train_svc.py --dataset SINGERS --output_dir runs/small
+    python train_svc.py --preset paper --dataset SINGERS --output_dir runs/paper
 
 A model learns to rebuild a phrase from its content features, F0, loudness and singer id. Another id converts it.
 `small` is a source-filter synthesiser that starts from a base model, and `paper` is so-vits-svc 4.0-v2.
@@ -177,7 +177,7 @@ PRESETS = {
         decay_share=0,
         epoch_decay=0.998,
         clip_norm=0,
-        mixed_precision="no",
+        auto_bf16=False,
         save_every=1000,
     ),
 }

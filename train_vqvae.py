@@ -1,8 +1,8 @@
 """Speech units: learns 50 discrete units a second, and to speak them in any of the training voices.
 
-    accelerate launch train_vqvae.py --dataset demo --max_minutes 2 --output_dir runs/demo_units
-    accelerate launch train_vqvae.py --dataset SPEAKERS --max_minutes 10 --output_dir runs/small
-    accelerate launch train_vqvae.py --preset paper --dataset ZEROSPEECH --output_dir runs/paper
+    python train_vqvae.py --dataset demo --max_minutes 2 --output_dir runs/demo_units
+    python train_vqvae.py --dataset SPEAKERS --max_minutes 10 --output_dir runs/small
+    python train_vqvae.py --preset paper --dataset ZEROSPEECH --output_dir runs/paper
 
 `small` has finite scalar quantisation (FSQ), and a non-autoregressive decoder that drives a source-filter synthesiser.
 `paper` is the ZeroSpeech 2020 VQ-VAE. A preset is a network, its examples, a loss and defaults.

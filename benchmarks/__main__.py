@@ -34,7 +34,9 @@ CASES = {
     "vqvae/small": Case("vqvae", "small", clip_seconds=20),
     "svc/small": Case("svc", "small", clip_seconds=12),
     "enhance/paper": Case("enhance", "paper", clip_seconds=4, cpu_flags="--batch_size 1", flags=ONE_BATCH_A_STEP),
-    "separate/paper": Case("separate", "paper", clip_seconds=10, cpu_flags="--batch_size 1 --segment_seconds 7.8"),
+    "separate/paper": Case(
+        "separate", "paper", clip_seconds=10, cpu_flags="--batch_size 1 --segment_seconds 7.8", flags=ONE_BATCH_A_STEP
+    ),
     "bwe/paper": Case("bwe", "paper", clip_seconds=3, cpu_flags="--batch_size 2"),
     "vqvae/paper": Case("vqvae", "paper", clip_seconds=12, cpu_flags="--segment_seconds 0.04 --decoded_frames 2"),
     "svc/paper": Case("svc", "paper", clip_seconds=6, cpu_flags="--batch_size 2 --segment_seconds 4.644"),

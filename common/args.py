@@ -82,8 +82,9 @@ class TrainArgs(DataArgs):
     decay_share: float = 0.5  # last fraction of the run, over which the learning rate falls linearly to zero
     clip_norm: float = 1.0  # clip the gradient to this norm; 0 turns clipping off
     gradient_accumulation_steps: int = 1  # batches whose gradients are averaged for each optimiser step
-    # no, bf16 or fp16 for the forward pass (default: Accelerate's setting, else bf16 where the hardware has it)
+    # no, bf16 or fp16 for the forward pass (default: Accelerate's setting, or else see --auto_bf16)
     mixed_precision: Literal["no", "bf16", "fp16"] | None = None
+    auto_bf16: bool = True  # if no precision is chosen, use bf16 where the hardware has it; false uses fp32
     compile: bool = False  # compile the model with torch.compile, which makes the first steps slow
     seed: int = 0  # random seed for the initial weights, the order of the data and its augmentation
     num_workers: int | None = None  # data loader processes (default: 4 with a GPU, else 1 for a stream and 0 otherwise)

@@ -91,7 +91,7 @@ def keep_freed_memory() -> None:
 def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
     """Creates the `Accelerator`, sets the thread count, and seeds the global random generators.
 
-    The precision is the script's --mixed_precision, else the launcher's, else bf16 where the hardware has it.
+    The precision is the script's --mixed_precision, else the launcher's, else what --auto_bf16 gives.
     `handlers` are Accelerate's `kwargs_handlers`, such as options for DDP.
     """
     require_own_folder(args.output_dir, args)
@@ -106,7 +106,7 @@ def start(args: TrainArgs, *handlers: KwargsHandler) -> Accelerator:
         require_no_unusable_gpu()
     precision = args.mixed_precision or launcher_precision()
     if not precision:
-        precision = "bf16" if has_bf16(device) else "no"
+        precision = "bf16" if args.auto_bf16 and has_bf16(device) else "no"
     require(precision != "fp16" or device.type != "cpu", "--mixed_precision fp16 needs a GPU: use bf16 or no")
     trackers = [name for name in TRACKERS if name in args.report_to]
     for name in trackers:  # Accelerate would silently leave out one that is not installed

@@ -3,18 +3,19 @@
 import importlib
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from support import LAYOUT_OF, hiss, load, rows, save, score, train, train_preset
+from support import LAYOUT_OF, hiss, load, reset_accelerate, rows, save, score, train, train_preset
 from torchaudio.functional import resample
 
 import train_bwe
 import train_enhance
 import train_separate
 import train_svc
-from common import checkpoint, data, gan
+from common import checkpoint, data, gan, launch
 from common.audio import Sound
 from common.errors import UserError
 from common.flags import parse
@@ -51,9 +52,9 @@ def test_dbaiat_trains_for_the_published_epochs_and_infers_in_long_chunks(tmp_pa
 
 
 def test_a_dbaiat_run_of_an_earlier_release_keeps_its_rules(tmp_path):
-    store_run(tmp_path, gradient_accumulation_steps=1, mixed_precision=None)
+    store_run(tmp_path, gradient_accumulation_steps=1)
     args = paper_flags("enhance", tmp_path)
-    assert (args.gradient_accumulation_steps, args.mixed_precision, args.patience_from_previous) == (1, None, False)
+    assert (args.gradient_accumulation_steps, args.auto_bf16, args.patience_from_previous) == (1, True, False)
     assert DBAIAT(args.model).chunk_seconds == 4
 
 
@@ -103,8 +104,17 @@ def test_a_narrow_singing_decoder_has_the_gradients_of_fp32_under_bf16(width, co
 
 @pytest.mark.parametrize("script", [train_enhance, train_separate, train_svc])
 def test_paper_alone_trains_in_fp32_where_its_authors_did(script):
-    precisions = {name: preset.mixed_precision for name, preset in script.PRESETS.items() if preset.mixed_precision}
-    assert precisions == {"paper": "no"}
+    assert [name for name, preset in script.PRESETS.items() if not preset.auto_bf16] == ["paper"]
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [(None, "no"), ("bf16", "bf16")])
+def test_the_launchers_precision_beats_a_presets_fp32(tmp_path, monkeypatch, chosen, expected):
+    monkeypatch.setattr(launch, "has_bf16", lambda device: True)
+    monkeypatch.setattr(launch, "launcher_precision", lambda: chosen)
+    reset_accelerate()
+    args = replace(train_enhance.PRESETS["paper"], output_dir=tmp_path, num_threads=1)
+    assert launch.start(args).mixed_precision == expected
+    reset_accelerate()
 
 
 def test_dbaiat_halves_and_stops_only_after_successively_worse_epochs(short_sets, tmp_path, monkeypatch):
