@@ -12,7 +12,7 @@ from tasks.chunks import overlap_add
 BIN_HZ = 25  # divides each of `LOW_RATES`, so that each bin's mirror image is a bin too
 LOW_RATES = (8000, 11025, 12000, 16000, 22050, 24000)  # sample rates whose images are looked for
 MAX_IMAGE_ERROR_DB = 3.5  # treble is an image if its bins are, on average, this close to the level of one
-ORDERS = (1, 2)  # of the interpolation's B-spline: 1 repeats samples, and 2 joins them by straight lines
+METHODS = ("repeat", "linear", "catmull_rom", "cubic_spline", "zeros")  # ways to fill in the new samples
 
 
 def dc_offset(audio: np.ndarray, rate: int) -> np.ndarray:
@@ -30,16 +30,20 @@ def without_dc_offset(sound: Sound) -> Sound:
     return Sound(rate, sound.channels, lambda: overlap_add(sound.blocks(), process, 8 * rate, rate, fade=0))
 
 
-def _response(hertz: np.ndarray, low_rate: int, rate: int, order: int) -> np.ndarray:
+def _response(hertz: np.ndarray, low_rate: int, rate: int, method: str) -> np.ndarray:
     """The gain at these frequencies of interpolating from `low_rate` to `rate`."""
-    gain = np.sinc(hertz / low_rate)
-    if rate % low_rate == 0:  # the higher images fold back exactly onto the lower ones
-        gain = gain / np.sinc(hertz / rate)
-    return np.abs(gain) ** order
+    folded = hertz / rate if rate % low_rate == 0 else 0  # then the higher images fall exactly onto the lower ones
+    sinc = np.sinc(hertz / low_rate) / np.sinc(folded)
+    cubic = sinc**4 * (2 + np.cos(2 * np.pi * folded))  # three times the cubic B-spline's
+    if method == "catmull_rom":
+        return np.abs(cubic - 2 * sinc**3 * np.cos(np.pi * hertz / low_rate) * np.cos(np.pi * folded))
+    if method == "cubic_spline":
+        return cubic / (2 + np.cos(2 * np.pi * hertz / low_rate))
+    return np.abs(sinc) ** {"zeros": 0, "repeat": 1, "linear": 2}[method]
 
 
-def _find_interpolation(audio: np.ndarray, rate: int) -> tuple[int, int] | None:
-    """The original sample rate and the order of an interpolation that explains the treble of (samples,), if any."""
+def _find_interpolation(audio: np.ndarray, rate: int) -> tuple[int, str] | None:
+    """The original sample rate and the method of an interpolation that explains the treble of (samples,), if any."""
     size = rate // BIN_HZ
     if len(audio) < 4 * size:
         return None
@@ -49,12 +53,14 @@ def _find_interpolation(audio: np.ndarray, rate: int) -> tuple[int, int] | None:
         period = low_rate // BIN_HZ
         images = np.arange(period // 2 + 2, min(period - 4, size // 2))  # bins; those of the lowest bass are left out
         sources = period - images
-        for order in ORDERS:
-            image_gain, source_gain = (_response(BIN_HZ * bins, low_rate, rate, order) for bins in (images, sources))
+        errors = {}
+        for method in METHODS:
+            image_gain, source_gain = (_response(BIN_HZ * bins, low_rate, rate, method) for bins in (images, sources))
             expected = magnitude[:, sources] * image_gain / source_gain
             error_db = 20 * np.abs(np.log10(magnitude[:, images] / expected))
-            if np.average(error_db, weights=expected) < MAX_IMAGE_ERROR_DB:
-                return low_rate, order
+            errors[method] = np.average(error_db, weights=expected)
+        if min(errors.values()) < MAX_IMAGE_ERROR_DB:
+            return low_rate, min(errors, key=errors.__getitem__)
     return None
 
 
@@ -63,10 +69,10 @@ def _filter_images(audio: np.ndarray, rate: int) -> np.ndarray:
     found = _find_interpolation(audio, rate)
     if not found:
         return audio
-    low_rate, order = found
+    low_rate, method = found
     hertz = np.linspace(0, rate / 2, len(audio), endpoint=False).clip(max=low_rate / 2)
     low_pass = np.interp(hertz, [0.475 * low_rate, 0.5 * low_rate], [1, 0])
-    gain = low_pass / _response(hertz, low_rate, rate, order)
+    gain = low_pass / _response(hertz, low_rate, rate, method)
     return scipy.fft.idct(scipy.fft.dct(audio) * gain).astype(np.float32)  # unlike an FFT, it does not wrap around
 
 
