@@ -34,6 +34,7 @@ FILES = [WEIGHTS, CONFIG, CARD, TRAINED_ON]  # all that a model folder holds, he
 LICENCE = "weights_licence"  # the key in config.json of a model that is, or was fine-tuned from, released weights
 CONVERTED_FROM = "converted_from"  # the key in config.json for the Hub id of released weights
 ROOT = Path(__file__).parents[1]  # the checkout, or the installed package
+STARTERS = ", ".join(f"pretrained/{file.parent.name}" for file in sorted(ROOT.glob(f"pretrained/*/{CONFIG}")))
 PATH_ALIAS = "<a local folder on the machine that trained this model"  # how config.json begins a hidden path
 CONTENT_FRAMES = "voices.kept"  # a singing model's frames of its training audio, (singers, frames, width)
 SEAL = "<!-- fivefold wrote this card, with the checksum "  # begins its last line, by which an edit is noticed
@@ -89,7 +90,8 @@ def read_card(folder: Path) -> str:
 def download(model_id: str, files: list[str]) -> Path:
     """Fetches these files of the model ID or ID@REVISION into the Hub's cache, and returns their folder."""
     repository, _, revision = model_id.partition("@")
-    with as_user_error(f"{model_id} is neither a folder here nor a model that could be fetched from the Hub"):
+    problem = f"{model_id} is neither a folder here, one of {STARTERS}, nor a model that could be fetched from the Hub"
+    with as_user_error(problem):
         return Path(huggingface_hub.snapshot_download(repository, revision=revision or None, allow_patterns=files))
 
 
@@ -102,8 +104,8 @@ def download_once(model_id: str) -> Path:
 def _is_hub_id(checkpoint: str) -> bool:
     """Whether this is USER/NAME or USER/NAME@REVISION. "runs/typo" is not, when "runs" is a folder here."""
     path = Path(checkpoint.partition("@")[0]).expanduser()
-    is_starter = path.parent == Path("pretrained") and (ROOT / path).is_dir()
-    return len(path.parts) == 2 and not (is_starter or path.parent.exists() or Path(checkpoint).exists())
+    is_local = path.parent == Path("pretrained") or path.parent.exists() or Path(checkpoint).exists()
+    return len(path.parts) == 2 and not is_local
 
 
 def hub_origin(checkpoint: str) -> str | None:
@@ -121,7 +123,8 @@ def locate(checkpoint: str) -> Path:
     for folder in (path / "best", path, path / "last"):
         if (folder / CONFIG).is_file() and (folder / WEIGHTS).is_file():
             return folder
-    raise UserError(f"no model at {checkpoint}: give a run folder, a folder with {CONFIG} and {WEIGHTS}, or a Hub id")
+    choices = f"a run folder, a folder with {CONFIG} and {WEIGHTS}, a Hub id, or one of {STARTERS}"
+    raise UserError(f"no model at {checkpoint}: give {choices}")
 
 
 def read_config(checkpoint: str, task: str | None = None) -> dict[str, Any]:

@@ -1,31 +1,20 @@
-"""`load` gives an audio model as a function, and the `fivefold` command runs the scripts that train and score one."""
+"""`load` gives an audio model as a function, and the `fivefold` command runs the scripts that train and score one.
 
-from os import PathLike
+denoise = fivefold.load("pretrained/enhance")
+fivefold.save("clean.mp3", *denoise("noisy.m4a"))
+"""
+
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from common.errors import UserError
-
 if TYPE_CHECKING:
-    from .api import Model
+    from .api import UserError, load, open_audio, save
 
-__all__ = ["UserError", "load"]
+__all__ = ["UserError", "load", "open_audio", "save"]
 
 
-def load(
-    checkpoint: str | PathLike[str],
-    device: str | None = None,
-    *,
-    network_file: str | PathLike[str] | None = None,
-    **options: Any,
-) -> "Model":
-    """Loads a run folder, a model folder, a Hub id, or "pretrained/enhance" or "pretrained/bwe".
-
-    `network_file` is the Python file that defines the network, if that is your own.
-    `options` are infer.py's task flags, such as `speaker` or `two_stems`. A call may override them.
-
-        denoise = fivefold.load("pretrained/enhance")
-        clean, rate = denoise(noisy, 16000)
-    """
-    from .api import Model  # imports torch, which `fivefold --help` need not wait for
-
-    return Model(checkpoint, device, network_file, **options)
+def __getattr__(name: str) -> Any:
+    """Imports the API on first use, since `fivefold --help` need not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(".api", __name__), name)

@@ -1,5 +1,7 @@
-"""A checkpoint as a function of arrays. The work is done by the code that infer.py runs."""
+"""A checkpoint as a function of arrays and files. The work is done by the code that infer.py runs."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike, fspath
 from pathlib import Path
@@ -8,13 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.audio import MAX_CHANNELS, MAX_RATE, MIN_RATE, Sound
+from common.audio import FORMATS, MAX_CHANNELS, MAX_RATE, MIN_RATE, Sound, is_marked, open_sound, write
 from common.errors import UserError, require, warn
+from common.files import require_replaceable
 from tasks.enhance.inference import check_strength
 from tasks.enhance.streaming import CausalEnhancer, Stream, require_causal, stream_delay
-from tasks.inference import VoiceOptions, build_job
+from tasks.inference import Job, VoiceOptions, build_job
 from tasks.loading import load_checkpoint
 from tasks.registry import Flags, default_flags, task_module
+from tasks.unit_files import is_unit_file, write_units
 
 Audio = np.ndarray | torch.Tensor
 Place = str | PathLike[str]
@@ -70,6 +74,52 @@ class Layout:
         if len(self.shape) == 1:
             return like(self.example, samples[0])
         return like(self.example, samples.T if self.channels_last else samples)
+
+
+def as_sound(audio: Audio, rate: int) -> tuple[Sound, Layout]:
+    given = as_array(audio)
+    require(given.ndim in (1, 2) and given.size, f"audio needs samples along one or two axes, not {given.shape}")
+    check_rate(rate)
+    layout = Layout(audio, given.shape)
+    return Sound.of(layout.read(given), int(rate)), layout
+
+
+@contextmanager
+def open_audio(path: Place) -> Iterator[Sound]:
+    """A file's `rate`, `channels` and `blocks()`. Within the `with`, errors begin with its name, as in infer.py."""
+    try:
+        yield open_sound(Path(path).expanduser())
+    except UserError as error:
+        raise UserError(f"{fspath(path)}: {error}") from None
+
+
+def save(
+    path: Place, result: Any, sample_rate: int, *, format: str = "", bitrate: int | None = None, overwrite: bool = False
+) -> None:
+    """Writes what a model returned, as infer.py would. Without `overwrite`, only an earlier result is replaced.
+
+    The extension sets the format. Stems saved as "song.flac" become song/STEM.flac, and unit ids go in a .txt file.
+    """
+    path = Path(path).expanduser()
+    extension = path.suffix[1:].lower()
+    if extension == "txt":
+        units = as_array(result)
+        require(units.ndim == 1 and units.dtype == np.int64, f"{path} takes only the ids that units=True gives")
+        require_replaceable([path], is_unit_file, overwrite)
+        return write_units(path, units)
+
+    kind = format or extension
+    is_known = {kind, extension} <= FORMATS.keys() and kind.startswith(extension)
+    require(is_known, f"{path} needs the extension of its format, which is one of {', '.join(FORMATS)}")
+    require(bitrate is None or kind == "mp3", "bitrate is for mp3")
+    stems = result if isinstance(result, dict) else {}
+    paths = [path.with_suffix("") / f"{name}{path.suffix}" for name in stems] or [path]
+    parts = [as_sound(part, sample_rate)[0].read() for part in stems.values() or [result]]
+    require(len({part.shape for part in parts}) == 1, "the stems differ in length or in channels")
+    require_replaceable(paths, is_marked, overwrite)
+    gain = write(paths, Sound.of(np.concatenate(parts), int(sample_rate)), kind, bitrate=bitrate, marked=True)
+    if gain < 1:
+        warn(f"{path}: the result was scaled by {gain:.2f} to fit {kind}; wav needs no scaling")
 
 
 def check_mix_to_mono(samples: np.ndarray, layout: Layout) -> None:
@@ -131,7 +181,11 @@ class LiveStream:
 
 
 class Model:
-    """What `fivefold.load` returns. `task` names its task, and `network` is the torch module, with its `config`."""
+    """Loads a run folder, a model folder, a Hub id, or a starter model such as "pretrained/enhance".
+
+    `network_file` is the Python file that defines the network, if that is your own. `options` are infer.py's task
+    flags, such as `speaker`, and a call may override them. `task` names the task, and `network` is the torch module.
+    """
 
     def __init__(
         self, checkpoint: Place, device: str | None = None, network_file: Place | None = None, **options: Any
@@ -141,31 +195,44 @@ class Model:
         self.network_file = Path(network_file) if network_file else None
         self.network, self.task = load_checkpoint(self.checkpoint, device, self.network_file)
 
-    def __call__(self, audio: Audio, sample_rate: int, **options: Any) -> tuple[Any, float]:
+    def __call__(self, audio: Audio | Place, sample_rate: int | None = None, **options: Any) -> tuple[Any, Any]:
         """The result and its sample rate. The result is float32, and an array or a tensor laid out as `audio` is.
 
-        `audio` is (samples,), or has two axes, of which the shorter is the channels.
+        `audio` is (samples,), or has two axes, of which the shorter is the channels. A file's path needs no
+        `sample_rate`, and gives (channels, samples). The option `progress` is called with the seconds done so far.
         Separation gives a dictionary of stems. `units=True` gives the unit ids, and how many there are a second.
         """
+        progress = options.pop("progress", lambda seconds: None)
         flags = self.options | as_flags(options) | {"quiet": True, "network_file": self.network_file}
         if flags.get("units") and "speaker" not in options:  # the speaker given to `load` is then for `decode`
             flags.pop("speaker", None)
         job = build_job([(self.network, self.task)], flags)
 
-        given = as_array(audio)
-        require(given.ndim in (1, 2) and given.size, f"audio needs samples along one or two axes, not {given.shape}")
-        check_rate(sample_rate)
-        layout = Layout(audio, given.shape)
-        samples = layout.read(given)
+        if isinstance(audio, str | PathLike):
+            require(sample_rate is None, "a file has its own sample rate: give only its path")
+            with open_audio(audio) as sound:
+                return self._run(job, sound, Layout(np.zeros(0), (0, 0)), progress)  # an array, channels first
+        if sample_rate is None:
+            raise UserError("an array needs its sample rate, as in model(audio, 16000)")
+        sound, layout = as_sound(audio, sample_rate)
         converts_voices = issubclass(task_module(self.task, "inference").Options, VoiceOptions)
         if converts_voices and not (flags.get("separator") or flags.get("accompaniment")):  # a cover keeps the channels
-            check_mix_to_mono(samples, layout)
-        sound = Sound.of(samples, int(sample_rate))
+            check_mix_to_mono(sound.read(), layout)
+        return self._run(job, sound, layout, progress)
+
+    def _run(self, job: Job, sound: Sound, layout: Layout, progress: Callable[[float], object]) -> tuple[Any, Any]:
         if job.to_units:
-            return like(audio, job.to_units(sound)), self.network.config.sample_rate / self.network.unit_samples
+            units_per_second = self.network.config.sample_rate / self.network.unit_samples
+            return like(layout.example, job.to_units(sound)), units_per_second
 
         result = job.process(sound)
-        samples = result.read()
+        blocks = [np.zeros((result.channels, 0), np.float32)]
+        done_samples = 0
+        for block in result.blocks():
+            blocks.append(block)
+            done_samples += block.shape[1]
+            progress(done_samples / result.rate)
+        samples = np.concatenate(blocks, axis=1)
         require(np.isfinite(samples).all(), "the model gave NaN or infinite samples")
         if not job.stems:
             return layout.restore(samples), result.rate
@@ -188,3 +255,6 @@ class Model:
         assert from_units
         speech = from_units(as_array(units))
         return like(units, speech.read()[0]), speech.rate
+
+
+load = Model

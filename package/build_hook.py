@@ -19,7 +19,7 @@ class NestImports(BuildHookInterface):
         self.scratch = tempfile.TemporaryDirectory()
         # `common` and `models` import their own modules relatively, and are packed as they are.
         files = [*root.glob("train_*.py"), *root.glob("tasks/**/*.py")]
-        files += [root / "infer.py", root / "score.py", root / "export.py"]
+        files += [root / "infer.py", root / "score.py", root / "export.py", root / "app.py"]
         places = {file: file.relative_to(root) for file in files}
         places |= {file: Path(file.name) for file in root.glob("package/*.py") if file.name != "build_hook.py"}
         for file, place in places.items():

@@ -15,8 +15,11 @@ from importlib.metadata import Distribution
 import numpy as np
 import pytest
 import torch
+from browser import browsing, durations, needs_page, open_tab, results, serving, upload
+from browser import run as press_run
 from packaging.requirements import Requirement
 from support import ENCODER, ROOT, copy_of_source, hiss, infer, load, rendezvous, rows, save, voice_flags
+from test_python_files import write_m4a
 
 from common import checkpoint
 
@@ -121,6 +124,34 @@ def test_the_commands_work_from_another_folder(home, tmp_path):
 
     save(tmp_path / "speech/a.wav", hiss(24000), 48000)
     assert "lsd" in run(command, "score", "pretrained/bwe", "--dataset", tmp_path / "speech", cwd=home).stdout
+
+
+def test_the_python_example_runs_outside_the_checkout(home, tmp_path):
+    (example,) = re.findall(r"```python\n([^`]*fivefold\.save[^`]*)```", (ROOT / "docs/inference.md").read_text())
+    write_m4a(tmp_path / "noisy.m4a", hiss(16000))
+    run(home / ".venv/bin/python", "-c", example, cwd=tmp_path)
+    clean, rate = load(tmp_path / "clean.mp3")
+    assert clean.shape[1] / rate == pytest.approx(1, abs=0.1) and clean.std() < 0.03
+
+
+@needs_page
+def test_the_page_gives_each_checkpoint_a_tab_with_its_stems_or_speakers(home, fivefold, tmp_path):
+    command = [home / ".venv/bin/fivefold", "app", FIXTURES / "hybrid_demucs", FIXTURES / "fsq_units"]
+    audio, rate = load(SOURCE)
+    seconds = round(audio.shape[1] / rate, 3)
+    with serving(command, tmp_path, cwd=home) as url, browsing(url) as page:
+        tab = open_tab(page, "Split a song")
+        upload(tab, "Recording", SOURCE)
+        assert press_run(tab).startswith("Done")
+        assert durations(results(tab, 3)) == {f"input_{name}.wav": (seconds, rate) for name in ("before", "a", "b")}
+
+        tab = open_tab(page, "Speak in a voice")
+        upload(tab, "Recording", SOURCE)
+        tab.get_by_label("Voice", exact=True).click()
+        page.get_by_role("option", name="tenor").click()
+        assert press_run(tab).startswith("Done")
+        expected, _ = fivefold.load(FIXTURES / "fsq_units")(SOURCE, speaker="tenor")
+        np.testing.assert_allclose(results(tab, 2)["input_vqvae.wav"][0], expected[0], atol=1e-6)
 
 
 def test_the_command_explains_itself_and_its_errors(home):
@@ -275,7 +306,8 @@ def test_units_go_out_and_come_back_and_a_call_overrides_options(fivefold, tmp_p
         (np.full(99, np.nan), 16000, {}, "NaN"),
         (np.zeros(99, np.int64), 16000, {}, "not int64"),
         (np.zeros(99), 44.1, {}, "sample rate"),
-        ("noisy.wav", 16000, {}, "one or two axes"),
+        ("noisy.wav", 16000, {}, "give only its path"),
+        (np.zeros(99), None, {}, "needs its sample rate"),
         (np.zeros(99), 16000, {"speaker": "alto"}, "speaker does not apply"),
         (np.zeros(99), 16000, {"spekaer": "alto"}, "spekaer: the options are"),
     ],

@@ -74,7 +74,7 @@ def test_python_gives_the_commands_samples_and_fits_a_voice_once(base, vocal, cl
     analysed = []
     analyse = voice._analyse
     monkeypatch.setattr(voice, "_analyse", lambda *values: analysed.append(1) or analyse(*values))
-    sing = Model(base, "cpu", None, {"voice": str(clip)})
+    sing = Model(base, "cpu", voice=str(clip))
     for _ in range(2):
         np.testing.assert_array_equal(sing(load(vocal)[0], RATE)[0], load(tmp_path / "out/vocal.wav")[0])
     assert len(analysed) == 1
