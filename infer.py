@@ -10,7 +10,7 @@
     python infer.py RUN song.mp3 --output_dir out --speaker NAME --separator htdemucs
     python infer.py RUN user/dataset --output_dir out --units --format parquet
 
-CHECKPOINT is a run folder, a model folder, a Hub id, or a starter model: pretrained/enhance or pretrained/bwe.
+CHECKPOINT is a run folder, a model folder, a Hub id, or pretrained/enhance, pretrained/bwe or pretrained/svc.
 It may also be a paper's released weights, as a file or by a name such as htdemucs: see docs/inference.md.
 """
 
