@@ -10,7 +10,7 @@ endif
 
 setup: .venv/installed
 
-.venv/installed: requirements.txt requirements-dev.txt
+.venv/installed: requirements.txt requirements-app.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
 ifdef CPU  # `make setup CPU=1` leaves out the CUDA libraries. torchaudio must be of the same build as torch.
 	$(BIN)/pip install torch torchaudio --index-url https://download.pytorch.org/whl/cpu

@@ -12,3 +12,7 @@ A file imports only from the rows above it.
     launch.py, optim.py, gan.py   starting Accelerate; optimisers and the EMA; GAN losses
     flags.py                      `parse`
 """
+
+import os
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime, which tracks pitch, would report to its maker

@@ -7,7 +7,8 @@
     fivefold train TASK --dataset SOURCE --output_dir RUN
     fivefold copy TASK FILE
 
-CHECKPOINT is a run folder, a model folder, a Hub id, or a starter model: pretrained/enhance or pretrained/bwe.
+CHECKPOINT is a run folder, a model folder, a Hub id, or a starter model: pretrained/enhance, pretrained/bwe or
+pretrained/svc.
 TASK is enhance, separate, bwe, vqvae or svc. Options of `accelerate launch`, such as --num_processes, pass through.
 `copy` writes a task's training script to FILE, for you to change and run with `python FILE`.
 Add --help to infer, score, export, app or train TASK for its flags.

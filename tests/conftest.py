@@ -25,6 +25,7 @@ os.environ.update(
     TRACKIO_DIR=f"{HOME}/trackio",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_HUB_DISABLE_TELEMETRY="1",
+    ORT_DISABLE_TELEMETRY="1",
     ACCELERATE_USE_CPU="true",
     OMP_NUM_THREADS="1",
 )

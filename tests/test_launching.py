@@ -1,6 +1,7 @@
 """Launchers and GPUs, imitated on a CPU."""
 
 import os
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -165,3 +166,9 @@ def test_the_gpu_check_prints_its_table_though_parts_fail(monkeypatch, capsys):
     assert "| bwe/calls | skipped |  | FAILED | ok, 61 dB |" in said
     assert "| bwe/paper |  |  |  |  | FAILED: CUDA out of memory |" in said
     assert "| the examples: FAILED |" in said
+
+
+def test_importing_the_project_turns_off_the_telemetry_of_onnx_runtime():
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    program = "import common, os; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment, text=True).strip() == "1"

@@ -51,6 +51,8 @@ def imports_of(path):
 def test_imports_run_from_scripts_to_tasks_to_common_and_models(path):
     folder = path.relative_to(ROOT).parts[0]
     allowed = {folder} if folder in ("common", "models") else LAYERS | {folder}
+    if folder == "app.py":  # a copy of it has only the public API
+        allowed = {"package", "fivefold"}
     forbidden = (SCRIPTS | LAYERS | {"benchmarks", "package", "fivefold", "tests"}) - allowed
     assert not {name.split(".")[0] for name in imports_of(path)} & forbidden
 

@@ -3,12 +3,15 @@
 Axes: T frames, F bins.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import scipy
 
 from common.audio import Sound
 from tasks.chunks import overlap_add
 
+NEGLIGIBLE_OFFSET = 0.02  # as a share of the RMS; it changes the treble of "s" sounds by about 0.1 dB
 BIN_HZ = 25  # divides each of `LOW_RATES`, so that each bin's mirror image is a bin too
 LOW_RATES = (8000, 11025, 12000, 16000, 22050, 24000)  # sample rates whose images are looked for
 MAX_IMAGE_ERROR_DB = 3.5  # treble is an image if its bins are, on average, this close to the level of one
@@ -23,11 +26,15 @@ def dc_offset(audio: np.ndarray, rate: int) -> np.ndarray:
 
 
 def without_dc_offset(sound: Sound) -> Sound:
-    def process(chunks: np.ndarray) -> np.ndarray:
-        return chunks - dc_offset(chunks, sound.rate)
-
+    """The sound less its offset, or the very same samples if that is too small to matter in any channel."""
     rate = sound.rate
-    return Sound(rate, sound.channels, lambda: overlap_add(sound.blocks(), process, 8 * rate, rate, fade=0))
+
+    def mapped(process: Callable[[np.ndarray], np.ndarray]) -> Sound:
+        return Sound(rate, sound.channels, lambda: overlap_add(sound.blocks(), process, 8 * rate, rate, fade=0))
+
+    if mapped(lambda chunks: dc_offset(chunks, rate)).stats.peak <= NEGLIGIBLE_OFFSET * sound.stats.std.min():
+        return sound
+    return mapped(lambda chunks: chunks - dc_offset(chunks, rate))
 
 
 def _response(hertz: np.ndarray, low_rate: int, rate: int, method: str) -> np.ndarray:
