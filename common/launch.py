@@ -31,7 +31,7 @@ def launcher_command() -> list[str]:
     """The command line of the Accelerate launcher that started this process, or an empty list if none did."""
     ancestors = (parent.cmdline() for parent in psutil.Process().parents())
     # In a virtual environment on Windows, the parent is a python.exe that only passes its arguments on.
-    command = next((words for words in ancestors if words[1:] != sys.orig_argv[1:]), [])
+    command: list[str] = next((words for words in ancestors if words[1:] != sys.orig_argv[1:]), [])
     is_launcher = re.search(r"\blaunch\b|fivefold\S* train", " ".join(command))
     return command if is_launcher and "ACCELERATE_MIXED_PRECISION" in os.environ else []  # which it always exports
 

@@ -161,8 +161,8 @@ class Singer(nn.Module):
             weighted = inputs.T * (weights / weights.sum())
             corrections.append(torch.linalg.solve(weighted @ inputs + penalty, weighted @ errors.flatten(0, 1)))
         correction = torch.cat(corrections, 1)  # (width + 1, 2 * P)
-        self.head.weight += correction[:-1].T
-        self.head.bias += correction[-1]
+        self.head.weight.add_(correction[:-1].T)
+        self.head.bias.add_(correction[-1])
 
     def _hidden(self, frames: Frames) -> Tensor:
         """The features (B, T, width) that the last layer reads."""

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import av
 import numpy as np
@@ -29,7 +30,7 @@ def _filtered(sound: Sound, name: str, options: str) -> Iterator[av.AudioFrame]:
         graph.push(frame)
         with suppress(BlockingIOError, EOFError):  # it needs more audio, or has finished
             while True:
-                yield graph.pull()
+                yield cast(av.AudioFrame, graph.pull())
 
 
 def integrated_loudness(sound: Sound) -> float:
