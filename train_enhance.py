@@ -167,8 +167,11 @@ PRESETS = {
     ),
     "live": LiveArgs(
         network=live.LiveEnhancer,
-        model=live.LiveEnhancerConfig(),
+        model=live.LiveEnhancerConfig(floor=0.02),
         objective=compressed_losses,
+        complex_weight=0.8,
+        lost_speech_weight=0.4,
+        waveform_weight=0.04,
         max_steps=50_000,
         segment_seconds=2.4,
         learning_rate=3e-3,

@@ -37,6 +37,7 @@ class LiveEnhancerConfig:
     depth: int = 5  # number of blocks; the middle one has an LSTM over time, and the others a convolution
     lstm_width: int = 224  # hidden size of the LSTM
     local_width: int = 16  # channels of the network that predicts each low bin's complex filter
+    floor: float = 0.0  # at inference, the share of the input that always stays, so that no speech is wholly lost
 
 
 class LocalFilter(nn.Module):
@@ -93,6 +94,7 @@ class LiveEnhancer(nn.Module):
             depth=(1, 128),
             lstm_width=(1, 4096),
             local_width=(1, 512),
+            floor=(0, 1),
         )
         if config.bands not in (3, 6, 12, 24):
             raise ValueError(f"--bands must be 3, 6, 12 or 24, not {config.bands}")
@@ -216,6 +218,8 @@ class LiveEnhancer(nn.Module):
 
         with fp32(wave):
             filtered = self.apply_filters(spectrum, mask, taps)
+            if self.config.floor and not self.training:  # in training, the network would learn to cancel it
+                filtered = filtered + self.config.floor * (spectrum[..., 1:-1, :] - filtered)
             first_halves, second_halves = (self.fourier.inverse(filtered[..., : hop + 1]) * window).chunk(2, -1)
             second_halves = with_past(second_halves, 1, 2, state, "output")[:, :, :-1]
             return (first_halves + second_halves).reshape(wave.shape)
