@@ -15,4 +15,5 @@ Each of the others runs as `python -m benchmarks.NAME`:
     check_denoisers.py  DeepFilterNet3 and RNNoise: their outputs, and their speed beside an exported enhancer
     restoration_set.py  a test set of damaged speech, from the corpus
     render_stems.py     synthetic training songs, from MIDI files and the corpus' singing
+    sung_set.py         synthetic singing for an enhancer to train on, from the corpus' voices
 """

@@ -117,7 +117,8 @@ class Summary:
 
     def data(self, record: Record) -> str:
         datasets = self.public_history().at(record["step"])["flags"].get("dataset", [])
-        text = f"{', '.join('Local audio' if name == 'DATASET' else name for name in datasets)}. {self.audio}"
+        names = dict.fromkeys("Local audio" if name == "DATASET" else name for name in datasets)  # each only once
+        text = f"{', '.join(names)}. {self.audio}"
         if corrected_at := self.history.at(record["step"]).get("validation", {}).get("corrected_at"):
             text += f" Up to step {corrected_at}, an earlier release read or split the audio differently."
         return text
