@@ -23,8 +23,10 @@ from safetensors.torch import load_file
 
 import infer as infer_script
 import score as score_script
-from common import data
+from common import checkpoint, data
 from common.run import Run, state
+from models.features import ContentEncoder
+from models.singer import Singer, SingerConfig
 from tasks import bwe, enhance, parse
 
 ROOT = Path(__file__).parents[1]
@@ -109,6 +111,16 @@ def drawn_examples(tmp_path):
     ]
     for audio, draw, finish in ways:
         yield [draw(audio.train[index], np.random.default_rng(index)) for index in range(12)], finish
+
+
+def save_tiny_base(folder):
+    """An untrained singing model without singers, which reads the tiny encoder."""
+    encoder = ContentEncoder(str(ENCODER), 1, torch.device("cpu"))
+    settings = {"content_model": str(ENCODER), "content_width": encoder.width, "content_digest": encoder.digest}
+    torch.manual_seed(0)
+    model = Singer(SingerConfig(singers=(), width=16, depth=1, content_layer=1, pure_fundamental=True, **settings))
+    checkpoint.save_model(folder, checkpoint.describe("svc", Singer, model.config), model.state_dict(), record={})
+    return folder
 
 
 def copy_of_source(folder):

@@ -11,11 +11,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, copy_of_source, rows
+from support import ROOT, buzz, copy_of_source, hiss, rows, save, save_tiny_base, train
+from support import infer as run_infer
 
 import infer
+import package
 import score
 from common import checkpoint
+from common.audio import Sound, open_sound, write
 from common.flags import parse
 from common.run import Run
 
@@ -61,6 +64,31 @@ def test_the_copied_and_changed_script_trains_resumes_and_scores(tmp_path):
     assert {path.name for path in run.glob("*.py")} == {"train_mine.py", "gru_masker.py"}
     scores = json.loads((run / "scores.json").read_text())
     assert scores["model"]["si_sdr"] > scores["baseline"]["si_sdr"] + 1
+
+
+def test_the_examples_of_the_readme_run(tmp_path, monkeypatch):
+    """Inference runs as written, but with a stand-in for the singing base. Training has a tiny size and four steps."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "fivefold", package)
+    save_tiny_base(tmp_path / "pretrained/svc")
+    write([tmp_path / "noisy.m4a"], Sound.of(buzz(150, 2) + 0.1 * hiss(96000), 48000), "m4a")
+    save(tmp_path / "call.wav", buzz(150, 2)[::6], 8000)
+    save(tmp_path / "vocal.wav", buzz(220, 2), 48000)
+    save(tmp_path / "me.wav", buzz(110, 5), 48000)
+
+    _, (_, jobs), (_, program) = blocks(ROOT / "README.md")
+    for line in jobs.splitlines():
+        _, script, *words = shlex.split(line, comments=True)
+        if script == "infer.py":
+            run_infer(*words)
+        else:
+            train(Path(script).stem.removeprefix("train_"), "unused", shlex.join(words))
+    exec(program, {})
+
+    for name in ("out/noisy.m4a", "out/call.wav", "out/vocal.wav", "clean.mp3"):
+        sound = open_sound(tmp_path / name)
+        assert sound.stats.samples / sound.rate == pytest.approx(2, abs=0.05)
+    assert [checkpoint.read_config(run)["task"] for run in ("runs/stems", "runs/units")] == ["separate", "vqvae"]
 
 
 def test_the_calls_of_run_that_the_manual_lists_exist():

@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from support import ENCODER, ROOT, buzz, hiss, infer, load, save, score
+from support import ENCODER, ROOT, buzz, hiss, infer, load, save, save_tiny_base, score
 
-from common import checkpoint, demo
+from common import demo
 from common.errors import UserError
-from models.features import ContentEncoder
 from models.singer import Singer, SingerConfig
 from package.api import Model
 from tasks.loading import load_checkpoint
@@ -19,13 +18,7 @@ RATE = 48000
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    encoder = ContentEncoder(str(ENCODER), 1, torch.device("cpu"))
-    settings = {"content_model": str(ENCODER), "content_width": encoder.width, "content_digest": encoder.digest}
-    torch.manual_seed(0)
-    model = Singer(SingerConfig(singers=(), width=16, depth=1, content_layer=1, pure_fundamental=True, **settings))
-    folder = tmp_path_factory.mktemp("base")
-    checkpoint.save_model(folder, checkpoint.describe("svc", Singer, model.config), model.state_dict(), record={})
-    return folder
+    return save_tiny_base(tmp_path_factory.mktemp("base"))
 
 
 @pytest.fixture
