@@ -54,7 +54,7 @@ class Args(TrainArgs):
     base_rate: float = 0.15  # multiplies the learning rate of a run that starts from a base model
     # score that chooses the best model; only conversion_error counts the words as well as the voice
     best_by: Literal["mel_distance", "stranger_distance", "conversion_error"] = "mel_distance"
-    stop_after: int = 0  # stop after this many validations without a better --best_by; 0 never stops early
+    stop_after: int = 0  # end a fine-tune after this many validations without a better --best_by; 0 never does
 
     @property
     def frames(self) -> int:

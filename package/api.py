@@ -71,7 +71,7 @@ class Layout:
         return floats
 
     def restore(self, samples: np.ndarray) -> Audio:
-        if len(self.shape) == 1:
+        if len(self.shape) == 1 and len(samples) == 1:  # a mono vocal's cover may be stereo
             return like(self.example, samples[0])
         return like(self.example, samples.T if self.channels_last else samples)
 
@@ -96,7 +96,7 @@ def open_audio(path: Place) -> Iterator[Sound]:
 def save(
     path: Place, result: Any, sample_rate: int, *, format: str = "", bitrate: int | None = None, overwrite: bool = False
 ) -> None:
-    """Writes what a model returned, as infer.py would. Without `overwrite`, only an earlier result is replaced.
+    """Writes what a model returned, in any of infer.py's formats. Without `overwrite`, only results are replaced.
 
     The extension sets the format. Stems saved as "song.flac" become song/STEM.flac, and unit ids go in a .txt file.
     """

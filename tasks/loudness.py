@@ -79,14 +79,14 @@ def with_loudness(sound: Sound, lufs: float, kind: str = "wav", bitrate: int | N
         trial = Path(folder, f"trial.{kind}")
         for _ in range(12):
             # A limiter that acts within a pitch period distorts, so it gets faster only as it costs more loudness.
-            seconds = 0.015 / 2 ** (max(gain_db + measured - lufs, 0) / 3)
+            seconds = max(0.015 / 2 ** (max(gain_db + measured - lufs, 0) / 3), 0.001)
             result = limited(scaled(normalised, 10 ** (gain_db / 20)), ceiling_db, seconds)
             write([trial], result, kind, bitrate)
             shortfall = lufs - integrated_loudness(open_sound(trial))
             overshoot_db = true_peak_db(open_sound(trial)) - MAX_TRUE_PEAK_DB
             if abs(shortfall) < 0.2 and overshoot_db <= 0:
                 return result
-            if overshoot_db > 0:  # from the highest peak, which may be under the ceiling
+            if overshoot_db > 0:  # before limiting, the peak is at `gain_db`, which may be under the ceiling
                 ceiling_db = min(ceiling_db, gain_db) - overshoot_db - 0.2
             gain_db += 1.5 * shortfall if shortfall > 0 else shortfall  # the limiter takes back part of a rise
     raise UserError(f"it cannot reach --loudness {lufs:g} with its peaks under -1 dB: choose a lower loudness")

@@ -74,6 +74,20 @@ def test_same_keeps_the_format_and_the_tags_and_can_be_run_again(tmp_path, kind)
     assert sum("fivefold" in tag for tag in found.values()) == 1
 
 
+@pytest.mark.parametrize(
+    ("title", "encoding"),
+    [(title, "utf-8") for title in ("Épisode 1", "é", "Ü2 — live", "東京", "Привет", "♥♥!!", "Ærø 🎙")]
+    + [(title, "cp1252") for title in ("Épisode 1", "Müllers Café")],
+)
+def test_a_wav_files_title_is_kept_in_either_encoding(tmp_path, title, encoding):
+    path = tmp_path / "a.wav"
+    placeholder = "x" * len(title.encode(encoding)) + "xxxx"
+    write([path], Sound.of(hiss(800), 16000), tags={"title": placeholder})
+    path.write_bytes(path.read_bytes().replace(placeholder.encode(), title.encode(encoding) + bytes(4)))
+    assert read_tags(path) == {"title": title}
+    assert not is_marked(path)
+
+
 def test_same_is_wav_for_a_format_that_is_not_written(tmp_path):
     assert finish(save(tmp_path / "a.aiff", hiss(800)), tmp_path / "out", "--format", "same").name == "a.wav"
 

@@ -2,13 +2,14 @@
 
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import ENCODER, arguments, assert_same, band, hiss, infer, load, rows, save, train, weights
+from support import ENCODER, arguments, assert_same, band, hiss, infer, load, rows, save, save_tiny_base, train, weights
 
 import train_svc
 from common import checkpoint, demo, metrics
@@ -204,15 +205,24 @@ def test_content_distance_is_zero_for_a_copy_and_not_for_other_sounds(tiny_base,
 
 
 def test_a_run_stops_when_the_words_outweigh_the_voice_and_reports_it(soloist, tmp_path, monkeypatch, capsys):
-    voice, words = iter([4, 3.5, 3.4, 3.3, 3.2]), iter([0.2, 0.2, 0.25, 0.3, 0.35])
+    voice, words = iter([1, 4, 3.5, 3.4, 3.3, 3.2]), iter([0.2, 0.2, 0.2, 0.25, 0.3, 0.35])
     monkeypatch.setattr(train_svc.svc, "perturbed_mel_distance", lambda *_: next(voice))
     monkeypatch.setattr(train_svc.svc, "content_distance", lambda *_: next(words))
     flags = f"{soloist} --max_steps 50 --eval_every 1 --stop_after 2 --keep_snapshots 0"
-    run = train("svc", tmp_path, f"{flags} --max_steps 3")
+    flags += f" --init_from {save_tiny_base(tmp_path / 'base')}"
+    run = train("svc", tmp_path / "run", f"{flags} --max_steps 3")
     train("svc", run, f"{flags} --report true")  # the count goes on across a resume
     assert [checkpoint.read_record(run / name)["step"] for name in ("best", "last")] == [2, 4]
     assert "Stopped early: 2 validations brought no better conversion_error" in capsys.readouterr().out
-    assert "Use best/, from step 2 of 4" in (run / "report.html").read_text()
+    report = (run / "report.html").read_text()
+    assert "Use best/, from step 2 of 4" in report
+    assert "But it is no better than the model that the run began with" in report
+
+
+def test_a_run_from_random_weights_is_not_stopped_early():
+    run = SimpleNamespace(history=SimpleNamespace(init_settings={}), stop=pytest.fail, done=False, step=1000)
+    vars(run).update(is_main=True, models=SimpleNamespace(best={"step": 1}), args=SimpleNamespace(eval_every=1))
+    assert train_svc.svc.stop_if_stale(run, 3) is None
 
 
 @pytest.mark.parametrize("hertz", [1250, 2000])

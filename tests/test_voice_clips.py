@@ -49,6 +49,12 @@ def test_the_result_takes_the_clips_timbre_and_octave(base, vocal, clip, tmp_pat
     assert shares[1] < shares[0] / 10
 
 
+def test_the_cover_of_a_mono_array_keeps_both_channels_of_the_accompaniment(base, clip, tmp_path):
+    backing = save(tmp_path / "band.wav", hiss(2, RATE), RATE)
+    cover, _ = Model(base)(buzz(220), RATE, voice=clip, accompaniment=backing)
+    assert cover.shape == (2, RATE)
+
+
 def test_the_last_layer_learns_what_the_hidden_features_tell(base):
     model = Singer(SingerConfig(width=16, depth=1, content_width=8)).eval()
     frames = {"content": torch.randn(1, 500, 8), "singer": torch.tensor([0])}

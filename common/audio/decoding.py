@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -152,7 +152,8 @@ def open_container(file: Path | bytes, ignore_length: bool = False) -> Iterator[
     # An absolute path, because FFmpeg reads "take:1.wav" as a protocol.
     source = io.BytesIO(file) if isinstance(file, bytes) else str(file.absolute())
     options = {"ignore_length": "1"} if ignore_length else {}
-    with _as_decoding_error(), av.open(source, "r", container_options=options, metadata_errors="ignore") as container:
+    open_source = partial(av.open, source, "r", container_options=options, metadata_errors="surrogateescape")
+    with _as_decoding_error(), open_source() as container:
         require(container.streams.audio, "it has no audio stream")
         yield container
 

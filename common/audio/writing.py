@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import av
+import charset_normalizer
 import numpy as np
 import soundfile
 
@@ -144,7 +145,7 @@ def write(
     """Writes an equal share of the sound's channels to each of `paths`, and returns the gain that it applied.
 
     `kind` is a key of `FORMATS`. Only float WAV can exceed full scale. In other formats, audio that would clip is
-    written a second time, with all files turned down alike. `bitrate` is in kbit/s, for MP3, M4A and Opus. `marked`
+    written a second time, with all files turned down alike. `bitrate` is in kbit/s, for MP3. `marked`
     adds the tag that `is_marked` looks for.
     """
     if kind == "opus":  # it is always decoded at this rate
@@ -177,11 +178,18 @@ def same_format(path: Path) -> str:
     return "wav"
 
 
+def _as_text(tag: str) -> str:
+    """Decodes a tag's bytes again, since Windows programs write those of WAV files in their own code page."""
+    raw = tag.encode(errors="surrogateescape")
+    return str(charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "cp1252"], threshold=100).best() or "")
+
+
 def read_tags(path: Path) -> Tags:
     """The tags of a file that also hold for a result made from it."""
     with suppress(UserError), open_container(path) as container:
         tags = container.streams.audio[0].metadata if container.format.name == "ogg" else container.metadata
-        return {key.lower(): tag for key, tag in tags.items() if tag and MARK not in tag and not _STALE_TAG.search(key)}
+        kept = [key for key, tag in tags.items() if tag and MARK not in tag and not _STALE_TAG.search(key)]
+        return {_as_text(key).lower(): _as_text(tags[key]) for key in kept}
     return {}
 
 
@@ -196,7 +204,7 @@ def _all_tags(path: Path) -> list[str]:
 def _mark(tags: list[str]) -> str:
     """The mark of a result with these tags. It ends with a checksum of the others, if there are any."""
     others = "\n".join(sorted(tag for tag in tags if not tag.startswith(MARK)))
-    return f"{MARK} {zlib.crc32(others.encode()):08x}" if others else MARK
+    return f"{MARK} {zlib.crc32(others.encode(errors='surrogateescape')):08x}" if others else MARK
 
 
 def is_marked(path: Path) -> bool:

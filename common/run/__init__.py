@@ -319,11 +319,12 @@ class Run(Loop):
         self.models.save(self.folder / "last", {"step": self.step})  # in case a kill came after the checkpoint
         print(f"Stopped early: {self.progress.stopped}." if self.progress.stopped else "Finished.")
         print(f"Best model: {self.folder / 'best'}")
-        if self.args.report:
-            write_report(self.summary, best, self.step)
-            print(f"Report: {self.folder / 'report.html'}")
         start = self._starting_score()
-        if not math.isnan(start) and not self._has_beaten_base():
+        is_setback = not math.isnan(start) and not self._has_beaten_base()
+        if self.args.report:
+            write_report(self.summary, best, self.step, is_setback)
+            print(f"Report: {self.folder / 'report.html'}")
+        if is_setback:
             scores = f"{start:.4g} at step 0, and at best {best['scores'][best['by']]:.4g}"
             warn(f"fine-tuning did not improve {best['by']}: {scores}")
         self._upload()

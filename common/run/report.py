@@ -340,7 +340,7 @@ def _across_the_run(snapshots: dict[int, Path], best: Record) -> str:
     return html
 
 
-def write_report(summary: Summary, best: Record, step: int) -> None:
+def write_report(summary: Summary, best: Record, step: int, is_setback: bool = False) -> None:
     """Writes report.html at `step`, with only those validation scores that can be compared with the best model's."""
     run = summary.args.output_dir
     config = summary.config
@@ -381,6 +381,8 @@ def write_report(summary: Summary, best: Record, step: int) -> None:
     if "by" in best:
         score = f"{best['by']} ({variant(best['by'])})" if variant(best["by"]) else best["by"]
         advice = f"Use best/, from step {best['step']} of {step}. Of this run's models, it has the best {score}."
+        if is_setback:
+            advice += " But it is no better than the model that the run began with, so prefer that one."
         sections.append(f"<p>{escape(advice)}</p>")
     if _voices(config):
         sections.append(f"<p>Voices for --speaker: {escape(', '.join(_voices(config)))}.</p>")

@@ -38,7 +38,10 @@ def without_dc_offset(sound: Sound) -> Sound:
 
 
 def _response(hertz: np.ndarray, low_rate: int, rate: int, method: str) -> np.ndarray:
-    """The gain at these frequencies of interpolating from `low_rate` to `rate`."""
+    """The gain at these frequencies of interpolating from `low_rate` to `rate`.
+
+    It is the Fourier transform of the method's kernel. For a B-spline of degree n, that is sinc ** (n + 1).
+    """
     folded = hertz / rate if rate % low_rate == 0 else 0  # then the higher images fall exactly onto the lower ones
     sinc = np.sinc(hertz / low_rate) / np.sinc(folded)
     cubic = sinc**4 * (2 + np.cos(2 * np.pi * folded))  # three times the cubic B-spline's
