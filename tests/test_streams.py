@@ -144,6 +144,42 @@ def test_a_folder_within_a_tar_names_the_split(tmp_path):
     assert trained_on(write_files(tmp_path / "set", {"0.tar": tar(records)}), tmp_path, count=20) == ({2}, {0})
 
 
+def test_any_test_folder_within_a_tar_is_held_out(tmp_path):
+    records = [pair(number, key=f"{folder}/{number}") for number, folder in enumerate(["a", "test_reverb", "a"])]
+    assert trained_on(write_files(tmp_path / "set", {"0.tar": tar(records)}), tmp_path, count=20) == ({2}, {0})
+
+
+def test_a_validation_shard_in_a_folder_for_training_is_not_trained_on(tmp_path):
+    files = {"training_data/train-0.tar": tar([pair(0), pair(1)]), "training_data/val-0.tar": tar([pair(2), pair(3)])}
+    assert trained_on(write_files(tmp_path / "set", files), tmp_path, count=20)[0] == {1}
+
+
+def test_the_test_split_of_a_valid_dataset_is_held_out(tmp_path):
+    folder = write_files(tmp_path / "set", corpus(parquet, 1, 4))
+    valid = write_files(tmp_path / "bench", {"0.parquet": parquet([pair(1, split="dev"), pair(3, split="test")])})
+    assert trained_on(folder, tmp_path, f"--valid_dataset {valid}", count=30) == ({0, 2}, {1})
+
+
+def test_noisy_speech_in_a_tar_is_not_taken_for_clean(tmp_path):
+    records = [{"key": f"{role}/1", "audio": encoded(take(index))} for index, role in enumerate(["clean", "noisy"])]
+    noise = save(tmp_path / "noise/hiss.wav", hiss(4000)).parent
+    with pytest.raises(UserError, match="lies in a folder of noisy speech"):
+        load(write_files(tmp_path / "set", {"0.tar": tar(records)}), tmp_path, f"--noise_dataset {noise}")
+
+
+@pytest.mark.parametrize("damage", [lambda tar: tar[:2000], lambda tar: tar.replace(b"{}", b"{{")], ids=["cut", "json"])
+def test_a_damaged_shard_is_named_and_the_others_are_trained_on(damage, tmp_path, capsys):
+    files = corpus(tar, 3, 3)
+    files["train-001.tar"] = damage(files["train-001.tar"])
+    assert trained_on(write_files(tmp_path / "set", files), tmp_path, count=30) == ({1, 2, 6, 7, 8}, {0})
+    assert "train-001.tar, which is damaged" in capsys.readouterr().err
+
+
+def test_long_rows_do_not_fill_the_shuffle_buffer(tmp_path):
+    folder = write_files(tmp_path / "set", corpus(parquet, 1, 12, lambda number: pair(100_000 + number)))
+    assert len(trained_on(folder, tmp_path, count=16)[0]) > 5
+
+
 def test_all_of_a_valid_dataset_is_held_out(tmp_path):
     folder = write_files(tmp_path / "set", corpus(parquet, 1, 5))
     valid = write_files(tmp_path / "valid", {"0.parquet": parquet([pair(1), pair(3)])})
@@ -208,7 +244,7 @@ def test_a_loader_with_no_row_stops(tmp_path):
         ({"0.parquet": parquet([pair(0)])}, "--dataset_split train[:1]", "no slice"),
         ({"0.parquet": parquet([pair(0)])}, "", "lower --max_eval_files"),
         ({"0.parquet": parquet([pair(0), pair(1)])[:-9]}, "", "cannot be streamed"),
-        ({"0.tar": tar([pair(0), pair(1)])[:2000]}, "", "0.tar cannot be streamed"),
+        ({"0.tar": tar([pair(0), pair(1)])[:2000]}, "", "no usable audio"),
         ({"a.wav": encoded(take(0))}, "", "no parquet or WebDataset shards"),
     ],
     ids=["test", "slice", "one row", "cut parquet", "cut tar", "audio files"],

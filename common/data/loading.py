@@ -325,6 +325,7 @@ class _RowDecoder:
     rate: int
     channels: int
     check: Check | None
+    prepare: Callable[[list[Item]], None]
     held_out: list[Item] = field(default_factory=list)
     digests: set[str] = field(default_factory=set)  # of what is held out
 
@@ -336,6 +337,7 @@ class _RowDecoder:
                 return f"{role}: {clip}"
             parts[role] = clip
         item: Item = Item(row.name, row.group, parts, source=row.source, row=row.row)
+        self.prepare([replace(item, row=None)])  # as for a file, since a key in a tar is a path
         nearby_rows = {(row.row or 0) + step for step in range(-_NEIGHBOURS, _NEIGHBOURS + 1)}
         near = [other for other in self.held_out if other.source == row.source and other.row in nearby_rows]
         if self.digests & {clip.digest for clip in parts.values()} or any(_is_same_take(item, other) for other in near):
@@ -355,8 +357,9 @@ def _load_stream(args: TrainArgs, layout: Layout, decode: _RowDecoder, given: li
     stream = Stream(shards, decode)
     items = stream.read(_evenly_spaced(shards, _SAMPLED_SHARDS), Position())
     candidates = stream.read(_evenly_spaced(valid_shards, _SAMPLED_SHARDS), Position()) if valid_shards else items
+    # `items` is lazy, so the rows that it reads from here on are compared with what is now held out.
     decode.held_out = given or list(itertools.islice(candidates, args.max_eval_files))
-    decode.digests = {clip.digest for clip in clips(decode.held_out)}
+    decode.digests |= {clip.digest for clip in clips(decode.held_out)}
     require(decode.held_out, f"no usable audio to validate on was found in {', '.join(args.dataset)}")
     for item in itertools.islice(items, _SAMPLED_ITEMS):
         stream.add(item)
@@ -393,7 +396,7 @@ def load(
 
     `new_groups` holds out whole speakers or songs, for a model that must generalise to unseen ones. `known_speakers`
     is for a model that can validate only on speakers that it has learned, and names those that it knows already.
-    With --streaming, the training items are a `Stream`, to which only `check` applies.
+    With --streaming, the training items are a `Stream`, to which only `prepare` and `check` apply.
     """
     needs_speakers = known_speakers is not None
     found, test_split = find_with_test([] if args.streaming else args.dataset, layout, args, "train", needs_speakers)
@@ -406,7 +409,9 @@ def load(
     if args.streaming:
         has_given = found_valid and not args.dry_run
         given = cache_items(found_valid, "Validation data", rate, channels, check) if has_given else []
-        return _load_stream(args, layout, _RowDecoder(rate, channels, check), given)
+        declared_test, _ = _decode_items(other_test_split if has_given else [], rate, channels)
+        digests = {clip.digest for clip in clips(declared_test)}
+        return _load_stream(args, layout, _RowDecoder(rate, channels, check, prepare, digests=digests), given)
     if args.dry_run:
         raise SystemExit(0)
 

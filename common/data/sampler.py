@@ -25,6 +25,7 @@ from .sources import Shard
 
 MAX_REPEATS = 10  # the largest factor by which --balance oversamples a group
 INTERLEAVED_SHARDS = 4  # how many shards a loader reads at once, since each may hold only a few speakers
+MIN_BUFFERED_ITEMS = 8  # so that a few long recordings never fill a shuffle buffer
 Example = dict[str, Any]  # arrays and numbers, by name
 Batch = dict[str, torch.Tensor]  # examples stacked along a new first axis
 
@@ -120,11 +121,11 @@ class Stream(list[Item[Clip]]):
         rows = filter(None, itertools.chain.from_iterable(turns))
         for row in itertools.islice(rows, position.rows, None):
             position.rows += 1
-            item = self.decode(row)
+            item = row if isinstance(row, str) else self.decode(row)
             if isinstance(item, str):
                 position.skipped += 1
                 self.failed += 1
-                problem = f"{row.source} row {row.row}: {item}"
+                problem = row if isinstance(row, str) else f"{row.source} row {row.row}: {item}"
                 share = f"only {self.used} of {self.used + self.failed} streamed rows are usable"
                 require(self.failed < 200 + 20 * self.used, f"{share}, and the last was {problem}")
                 if position.skipped.bit_count() == 1:  # the 1st, 2nd, 4th and so on
@@ -154,7 +155,9 @@ class _StreamedExamples(IterableDataset[Example]):
         self.stream.used = self.stream.failed = 0
         for count in itertools.count():
             problem = f"{shards[0].file} and the other shards of its loader have no row to train on"
-            require(self.stream.used or count <= groups, f"{problem}: remove them, or lower --num_workers")
+            require(
+                self.stream.used or count <= groups, f"{problem}: lower --num_workers, or start a new run without them"
+            )
             epoch, group = divmod(position.group, groups)
             order = epoch_order(self.args.seed, epoch, len(shards))
             yield from self.stream.read([shards[index] for index in order[group::groups]], position, offset, stride)
@@ -174,7 +177,8 @@ class _StreamedExamples(IterableDataset[Example]):
         while True:
             while len(buffer) < self.args.shuffle_buffer:
                 item = next(items)
-                for _ in range(max(1, round(length(item) / self.args.segment_samples))):  # as in `Examples`
+                segments = round(length(item) / self.args.segment_samples)  # an item's share, as in `Examples`
+                for _ in range(max(1, min(segments, self.args.shuffle_buffer // MIN_BUFFERED_ITEMS))):
                     buffer.add(item)
             index = rng.integers(len(buffer))
             yield self.make(buffer[index], rng) | {"host_position": np.array(astuple(position)), "host_loader": name}

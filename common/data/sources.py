@@ -10,6 +10,7 @@ import json
 import os
 import posixpath
 import re
+import tarfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 
 import filelock
 import huggingface_hub
+import pyarrow
 
 from .. import demo
 from ..args import DataArgs, TrainArgs
@@ -245,6 +247,9 @@ def _keep_splits(builder: Any, names: list[str], request: _Request) -> None:
     for name in names:
         root = posixpath.commonpath([posixpath.dirname(file) for file in files[name]])
         kept = [file for file in files[name] if request.allows_shard(PurePosixPath(file).relative_to(root))]
+        splits = {file: named_split(PurePosixPath(file).stem) for file in kept}
+        if "train" in splits.values():  # `datasets` takes all of training_data/ for training, even its val-0.tar
+            kept = [file for file in kept if splits[file] != "valid"]
         require(kept, f"its split {name} holds only test shards, which are only scored")
         builder.config.data_files[name] = datasets.data_files.DataFilesList(kept, files[name].origin_metadata)
 
@@ -534,19 +539,30 @@ class Shard:
     dataset: Any  # the `datasets.IterableDataset` of its whole split
     index: int  # of the file within that
 
-    def rows(self, offset: int, stride: int) -> Iterator[Row]:
-        """Reads those of the rows [offset::stride] that may serve the request's purpose."""
+    def rows(self, offset: int, stride: int) -> Iterator[Row | str]:
+        """Reads those of the rows [offset::stride] that may serve the request's purpose.
+
+        Damage ends the shard, with a description of it. A failed connection is an error, since it may pass.
+        """
+        with as_user_error(f"{self.file} cannot be streamed"):
+            try:
+                yield from self._rows(offset, stride)
+            except (tarfile.TarError, json.JSONDecodeError, pyarrow.ArrowInvalid) as error:
+                yield f"the rest of {self.file}, which is damaged ({first_line(error)})"
+
+    def _rows(self, offset: int, stride: int) -> Iterator[Row]:
         request = self.request
         numbers = itertools.count()
-        with as_user_error(f"{self.file} cannot be streamed"):
-            for part in tables.stream_shard(self.dataset.shard(self.dataset.num_shards, self.index)):
-                table = tables.Table(part, Path(self.file).name, request.columns, False, request.purpose)
-                for row, number in zip(tables.table_rows(table, request.layout, Path()), numbers, strict=False):
-                    if number % stride == offset and self._is_wanted(row):
-                        yield replace(row, source=self.file, row=number)
+        for part in tables.stream_shard(self.dataset.shard(self.dataset.num_shards, self.index)):
+            table = tables.Table(part, Path(self.file).name, request.columns, False, request.purpose)
+            for row, number in zip(tables.table_rows(table, request.layout, Path()), numbers, strict=False):
+                if number % stride == offset and self._is_wanted(row):
+                    yield replace(row, source=self.file, row=number)
 
     def _is_wanted(self, row: Row) -> bool:
         request = self.request
+        if "test" in map(named_split, PurePosixPath(row.name).parts[:-1]):  # a tar's folder, such as test_reverb/
+            return False
         names = row.split_names or ("train",)
         if request.slices and self.dataset.split != "train":  # which is what `datasets` calls an undivided table too
             names = (str(self.dataset.split), *row.split_names)

@@ -135,10 +135,11 @@ def _webdataset_tables(shard: Any) -> Iterator[pyarrow.Table]:
     for batch in shard.iter(_STREAMED_ROWS):
         records = []
         for index, key in enumerate(batch["__key__"]):
-            sample = {name: cells[index] for name, cells in batch.items() if cells[index]}
+            sample = {name: cells[index] for name, cells in batch.items() if cells[index] is not None}
             files = {name.rpartition(".")[0] or "audio": sample[name] for name in sample if _is_audio_path(f"_.{name}")}
             roles |= dict.fromkeys(files)
-            labels = {name: str(value) for name, value in sample.get("json", {}).items() if value is not None}
+            fields = sample["json"] if isinstance(sample.get("json"), dict) else {}
+            labels = {name: str(value) for name, value in fields.items() if value is not None}
             for folder in filter(SPLIT_FOLDER.fullmatch, key.split("/")[:-1]):
                 labels["split"] = f"{labels.get('split', '')} {folder}"  # of two names, the more held-out one wins
             records.append(labels | {"id": key} | {role: {"bytes": files.get(role)} for role in roles})

@@ -61,7 +61,7 @@ def find_bandwidth(sound: Sound, cliff_db: float = CLIFF_DB) -> float:
 
 
 def clip_bandwidth(clip: Clip) -> float:
-    """The bandwidth in Hz of a cached clip's first half minute. It is measured once in each process."""
+    """The bandwidth in Hz of a cached clip's first half minute. The clip remembers it."""
     if clip.bandwidth is None:
         found = find_bandwidth(clip.part(0, 30 * clip.rate).sound(), CERTAIN_CLIFF_DB)
         clip.bandwidth = min(found, clip.native_rate / 2)
