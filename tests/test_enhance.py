@@ -59,7 +59,7 @@ def test_the_result_scales_with_the_input():
 @pytest.mark.parametrize("gain", [0.5, 2])
 def test_the_compressed_loss_against_its_formula(preset, gain):
     """An estimate of `gain` times the speech has `gain ** 0.3` times its compressed spectrum."""
-    weights = {"residual_noise_weight": 0.5, "lost_speech_weight": 0.7}
+    weights = {"residual_noise_weight": 0.5, "lost_speech_weight": 0.7, "complex_weight": 0.4, "waveform_weight": 0.01}
     args = replace(train_enhance.PRESETS[preset], **weights)
     clean = torch.randn(2, 9000)
     magnitude, _, treble = compressed_spectrum(clean, args.model.sample_rate, pool_treble=preset == "live")

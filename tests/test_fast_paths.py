@@ -191,7 +191,7 @@ def test_a_step_reads_nothing_back_that_came_from_its_batch(task, preset, short_
 
 
 def test_no_script_imports_more_than_its_flags_need():
-    scripts = ", ".join(path.stem for path in ROOT.glob("*.py"))
+    scripts = ", ".join(path.stem for path in ROOT.glob("*.py") if path.stem != "app")  # which needs Gradio
     code = f"import sys, {scripts}; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout.split()
     slow = "datasets pandas scipy.signal scipy.fft transformers matplotlib tensorboard onnxruntime torch._dynamo"

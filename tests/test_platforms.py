@@ -7,8 +7,7 @@ import torch
 from support import train
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common import checkpoint
-from common.metrics import waveform
+from common import checkpoint, metrics
 
 
 class LikeMps(TorchDispatchMode):
@@ -26,7 +25,7 @@ def test_extension_trains_and_validates_without_a_complex_gather(short_sets, tmp
 
 def test_enhancement_trains_without_pesq(short_sets, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "pesq", None)
-    monkeypatch.setattr(waveform, "_pesq_library", waveform._pesq_library.__wrapped__)
+    monkeypatch.setattr(metrics, "_pesq_library", metrics._pesq_library.__wrapped__)
     train("enhance", tmp_path, f"--dataset {short_sets / 'pairs'} --max_steps 1")
     assert checkpoint.read_record(tmp_path / "best")["by"] == "loss"
     assert "pip install pesq" in capsys.readouterr().err

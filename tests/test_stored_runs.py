@@ -28,6 +28,7 @@ from common import checkpoint
 from common.errors import UserError
 from common.run import Run
 from tasks import parse
+from tasks.loading import load_checkpoint
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PARTS = {
@@ -116,7 +117,8 @@ def assert_resumes_whole(name, task, run, monkeypatch):
     assert [row["step"] for row in rows(run, "loss")] == [1, 2, 3, 4]
     final = parts_at(run, 4)
     assert {moments["step"].item() for moments in final["optimizer"]["state"].values()} == {4}
-    assert checkpoint.read_config(str(run / "best"), task) == checkpoint.read_config(str(FIXTURES / name / "run"))
+    now, then = (load_checkpoint(str(folder), "cpu")[0] for folder in (run / "best", FIXTURES / name / "run"))
+    assert (type(now), now.config) == (type(then), then.config)  # a setting that was added since has its default
     assert_best_model_runs(task, run)
     return stored, final
 

@@ -303,7 +303,7 @@ def test_small_learns_and_is_scored(singer, choir, tmp_path):
 
 def test_the_singer_id_decides_the_voice(singer, choir, tmp_path):
     def timbre(audio):
-        mel = mel_decibels(Sound.of(audio, RATE))
+        mel = mel_decibels(Sound.of(audio, RATE))[20:]  # from 750 Hz up, as the model sings no noise around F0
         return mel.mean(1) - mel.mean()
 
     takes = {name: load(Path(choir.split()[1]) / name / "take.wav") for name in ("bass", "soprano")}

@@ -208,7 +208,9 @@ def tiny_recogniser(folder):
     return folder
 
 
-def test_the_speaker_id_decides_the_voice(converter, tmp_path):
+def test_the_speaker_id_decides_the_voice(tmp_path):
+    converter = train("vqvae", tmp_path / "run", f"{SMALL} --max_steps 250")
+
     def timbre(audio):
         mel = torchaudio.transforms.MelSpectrogram(16000, n_mels=24)(torch.tensor(audio)).mean(1).log()
         return mel - mel.mean()
