@@ -325,7 +325,7 @@ class _RowDecoder:
     rate: int
     channels: int
     check: Check | None
-    prepare: Callable[[list[Item]], None]
+    prepare: Callable[[list[Item]], object]
     held_out: list[Item] = field(default_factory=list)
     digests: set[str] = field(default_factory=set)  # of what is held out
 
