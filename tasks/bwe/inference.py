@@ -10,7 +10,6 @@ from tqdm import tqdm
 
 from common.audio import Blocks, Sound
 from common.errors import require
-from models.call_extender import CallExtender
 from tasks.bwe.mixed import lower_bandwidths, where_missing
 from tasks.bwe.repair import dc_offset, without_dc_offset, without_images
 from tasks.bwe.sinc import upsample, uses_sinc
@@ -121,9 +120,7 @@ def extend_from_each(model: BandwidthExtender, sound: Sound, bandwidths: list[fl
     *lower, overall = bandwidths
     for bandwidth in lower:
         sound = extend(model, sound, bandwidth, only_where_missing=True)
-    # Even a tiny offset changes the bass that rectifying gives. Other networks get clean input exactly as it is.
-    tolerance = 0 if isinstance(model, CallExtender) else 0.02
-    return extend(model, sound if is_full_band(model, overall) else without_dc_offset(sound, tolerance), overall)
+    return extend(model, sound if is_full_band(model, overall) else without_dc_offset(sound), overall)
 
 
 def make_job(model: BandwidthExtender, args: Options) -> Job:
