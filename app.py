@@ -82,8 +82,8 @@ def draw_spectrogram(path: Path, audio: np.ndarray, rate: int, top_hertz: float)
     figure.savefig(path)
 
 
-def convert(model: Any, path: str | None, options: dict[str, Any], progress: gr.Progress) -> list[Path]:
-    """Runs the model on an upload. Returns a WAV file and a picture for the input, and then for each result."""
+def run_on_upload(model: Any, path: str | None, options: dict[str, Any], progress: gr.Progress) -> list[Path]:
+    """Runs a model from `fivefold.load`. Returns a WAV file and a picture for the input, and then for each result."""
     if not path or not options.get("voice", True):
         raise fivefold.UserError("upload or record audio in each box first")
     progress(0, desc="Analysing")
@@ -109,7 +109,7 @@ def audio_input(label: str) -> gr.Audio:
 
 
 def add_tab(model: Any) -> None:
-    """Lays out one model's inputs and results, and connects its button."""
+    """Lays out the inputs and results for a model from `fivefold.load`, and connects its button."""
     config = model.network.config
     speakers = list(getattr(config, "speakers", getattr(config, "singers", [])))
     controls = {}  # by the name of the model's option
@@ -140,7 +140,7 @@ def add_tab(model: Any) -> None:
     def run(values: dict[Any, Any], progress: gr.Progress = gr.Progress()) -> list[Any]:  # noqa: B008
         options = {name: values[control] for name, control in controls.items()}
         try:
-            files = convert(model, values[source], options, progress)
+            files = run_on_upload(model, values[source], options, progress)
         except (fivefold.UserError, OSError) as error:
             upload_folder = re.escape(os.environ["GRADIO_TEMP_DIR"]) + r"[/\\]\w+[/\\]"
             return [re.sub(upload_folder, "", f"error: {error}"), gr.Row(visible=False), *[None] * len(outputs)]

@@ -79,7 +79,7 @@ def paired_example(item: data.Item, rng: np.random.Generator, samples: int) -> d
     """A random, zero-padded crop of a recorded pair. Draw only from `rng`, so that a resumed run sees the same."""
     length = min(samples, data.length(item))
     crop = data.part(item, int(rng.integers(data.length(item) - length + 1)), length)
-    rms = max(item.parts["noisy"].std, SILENCE_RMS)  # of the whole recording, as at inference
+    rms = max(item.parts["noisy"].std, SILENCE_RMS)  # the whole recording's level, as at inference
     noisy = crop.parts["noisy"].read(0, samples)[0] / rms
     clean = crop.parts["clean"].read(0, samples)[0] / rms
     return {"noisy": noisy, "clean": clean, "samples": length}

@@ -45,7 +45,8 @@ def sing(speech: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     tracks = extract_tracks(Sound.of(speech, RATE), HOP)
     envelope, aperiodicity = analyse(speech, tracks["f0"], tracks["voicing"], RATE, HOP, POINTS)
     vowel_strength = (tracks["voicing"] >= 0.5) * tracks["loudness"] / tracks["loudness"].max()
-    starts = np.cumsum(1 + rng.uniform(4, 16) * vowel_strength**2)  # of each spoken frame, in sung frames
+    durations = 1 + rng.uniform(4, 16) * vowel_strength**2  # how many sung frames each spoken frame lasts
+    starts = np.cumsum(durations)
     frames = int(starts[-1])
 
     def held(values: np.ndarray | torch.Tensor) -> torch.Tensor:

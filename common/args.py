@@ -12,7 +12,7 @@ from simple_parsing import field as flag
 from .errors import require, warn_in_main_process
 
 TRACKERS = ("wandb", "trackio", "mlflow")
-MAX_BATCH_SECONDS = 10_000  # of audio in one process's batch
+MAX_BATCH_SECONDS = 10_000  # the most audio that one process's batch may hold
 # The largest value of each flag whose name ends like this. More is a slip, such as samples given for seconds.
 _MAXIMA = {
     "segment_seconds": 600,
@@ -123,7 +123,8 @@ class TrainArgs(DataArgs):
     # minutes for which processes wait for one that is still caching or validating
     ddp_timeout_minutes: float = 120.0
     resumes: bool = flag(default=False, cmd=False)  # whether `parse` found the run
-    commits: dict[str, str] = flag(default_factory=dict, cmd=False)  # of the run's Hub datasets, by ID or ID@REVISION
+    # the commit that the run reads of each Hub dataset, keyed by ID or ID@REVISION
+    commits: dict[str, str] = flag(default_factory=dict, cmd=False)
 
     @property
     def segment_samples(self) -> int:

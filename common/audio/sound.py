@@ -102,7 +102,7 @@ class Sound:
         after = Stats(1, hashed=False)
         for block in self.blocks():
             yield after.add(_remix(before.add(block), 1))
-        unrelated_power = before.level**2 / self.channels  # of the mean; channels that are alike give more
+        unrelated_power = before.level**2 / self.channels  # the mean's power if the channels are uncorrelated
         problem = "the channels cancel when they are mixed to mono: invert one of them, or keep only one"
         require(after.level**2 >= 0.1 * unrelated_power, problem)
 

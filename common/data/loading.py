@@ -231,7 +231,7 @@ def _is_same_take(*items: Item[Clip]) -> bool:
     # An item is known by its clean speech, or else by its loudest part.
     first, second = (item.parts.get("clean") or max(item.parts.values(), key=lambda clip: clip.std) for item in items)
     frame = round(0.02 * first.rate)
-    frames = min(first.samples, second.samples, 10 * first.rate) // frame  # of the first ten seconds
+    frames = min(first.samples, second.samples, 10 * first.rate) // frame  # at most ten seconds are compared
     is_too_short = frames < 50  # such envelopes could be alike by chance
     if is_too_short or first.digest == second.digest or abs(first.seconds - second.seconds) > SLACK_SECONDS:
         return False
@@ -327,7 +327,7 @@ class _RowDecoder:
     check: Check | None
     prepare: Callable[[list[Item]], object]
     held_out: list[Item] = field(default_factory=list)
-    digests: set[str] = field(default_factory=set)  # of what is held out
+    digests: set[str] = field(default_factory=set)  # a hash of each held-out recording's samples
 
     def __call__(self, row: Row) -> Item[Clip] | str | None:
         parts = {}

@@ -155,9 +155,8 @@ class _StreamedExamples(IterableDataset[Example]):
         self.stream.used = self.stream.failed = 0
         for count in itertools.count():
             problem = f"{shards[0].file} and the other shards of its loader have no row to train on"
-            require(
-                self.stream.used or count <= groups, f"{problem}: lower --num_workers, or start a new run without them"
-            )
+            remedy = "lower --num_workers, or start a new run without them"
+            require(self.stream.used or count <= groups, f"{problem}: {remedy}")
             epoch, group = divmod(position.group, groups)
             order = epoch_order(self.args.seed, epoch, len(shards))
             yield from self.stream.read([shards[index] for index in order[group::groups]], position, offset, stride)

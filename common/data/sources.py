@@ -74,7 +74,7 @@ class _Request:
     slices: list[_Slice] = field(default_factory=list)  # empty to take what suits the purpose
     columns: dict[str, str] = field(default_factory=dict)  # the column for each role, or "" for none
     needs_speakers: bool = False  # the model learns each voice, so speakers that are in doubt are refused
-    revision: str | None = None  # of a Hub dataset; once that is found, its commit
+    revision: str | None = None  # a Hub dataset's branch or tag, which becomes its commit once it is found
 
     @property
     def path(self) -> Path:
@@ -445,7 +445,7 @@ def _keep_speakers_apart(items: list[Item[Recording]], needs_speakers: bool) -> 
     A name such as wavs that several sources share gives way to that of the nearest other folder, in place. The other
     cases cannot be settled, and are refused if the model learns each voice.
     """
-    speakers = defaultdict(set)  # of each source
+    speakers = defaultdict(set)  # the speakers' names in each source
     sharing: dict[str, dict[str, None]] = defaultdict(dict)  # the sources of each speaker, in order
     for item in items:
         speakers[item.source].add(item.group)
@@ -537,7 +537,7 @@ class Shard:
     request: _Request
     file: str
     dataset: Any  # the `datasets.IterableDataset` of its whole split
-    index: int  # of the file within that
+    index: int  # this file's position among the shards of `dataset`
 
     def rows(self, offset: int, stride: int) -> Iterator[Row | str]:
         """Reads those of the rows [offset::stride] that may serve the request's purpose.

@@ -320,11 +320,11 @@ class Run(Loop):
         print(f"Stopped early: {self.progress.stopped}." if self.progress.stopped else "Finished.")
         print(f"Best model: {self.folder / 'best'}")
         start = self._starting_score()
-        is_setback = not math.isnan(start) and not self._has_beaten_base()
+        base_is_unbeaten = not math.isnan(start) and not self._has_beaten_base()
         if self.args.report:
-            write_report(self.summary, best, self.step, is_setback)
+            write_report(self.summary, best, self.step, base_is_unbeaten)
             print(f"Report: {self.folder / 'report.html'}")
-        if is_setback:
+        if base_is_unbeaten:
             scores = f"{start:.4g} at step 0, and at best {best['scores'][best['by']]:.4g}"
             warn(f"fine-tuning did not improve {best['by']}: {scores}")
         self._upload()

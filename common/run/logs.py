@@ -87,7 +87,7 @@ def _without_paths(entry: Entry, is_public: Callable[[str], bool]) -> Entry:
         return name.upper() if may_be_path and not is_public(value) else value
 
     words = []
-    name = "path"  # of the flag that the next values belong to
+    name = "path"  # the flag that the next values belong to
     for word in shlex.split(entry.get("command", "")):
         if word.startswith("--"):
             flag, equals, value = word.partition("=")

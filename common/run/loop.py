@@ -50,7 +50,7 @@ class Loop:
         self.interrupted = 0  # the stop signal that all processes have agreed on
         self._signal = 0  # the one that this process received
         self._gradients_checked = False
-        self._positions: dict[str, list[int]] = {}  # of this process's loaders, as of their latest batches
+        self._positions: dict[str, list[int]] = {}  # how far each of this process's loaders has streamed
 
     @property
     def step(self) -> int:

@@ -95,7 +95,7 @@ class Summary:
     config: dict[str, Any]
     places: dict[str, Any]  # the settings that say where something is
     history: History
-    rows: list[dict[str, Any]]  # of metrics.jsonl
+    rows: list[dict[str, Any]]  # the lines of metrics.jsonl
     audio: str  # a sentence or two on the amount of training and validation audio
     hub_id: str | None
 
@@ -340,7 +340,7 @@ def _across_the_run(snapshots: dict[int, Path], best: Record) -> str:
     return html
 
 
-def write_report(summary: Summary, best: Record, step: int, is_setback: bool = False) -> None:
+def write_report(summary: Summary, best: Record, step: int, base_is_unbeaten: bool = False) -> None:
     """Writes report.html at `step`, with only those validation scores that can be compared with the best model's."""
     run = summary.args.output_dir
     config = summary.config
@@ -381,7 +381,7 @@ def write_report(summary: Summary, best: Record, step: int, is_setback: bool = F
     if "by" in best:
         score = f"{best['by']} ({variant(best['by'])})" if variant(best["by"]) else best["by"]
         advice = f"Use best/, from step {best['step']} of {step}. Of this run's models, it has the best {score}."
-        if is_setback:
+        if base_is_unbeaten:
             advice += " But it is no better than the model that the run began with, so prefer that one."
         sections.append(f"<p>{escape(advice)}</p>")
     if _voices(config):

@@ -19,7 +19,7 @@ from tasks.inference import device_of
 from tasks.svc.augment import perturbed_content
 from tasks.svc.features import extract_content, extract_tracks, median_f0, normalise
 
-MIN_SECONDS = 5  # of audio in all the clips together
+MIN_SECONDS = 5  # the least audio that all the clips together may have
 MIN_VOICED_SECONDS = 2
 MAX_VOICED_SECONDS = 60  # no more pieces are read after this much
 PIECE_SECONDS = 10
