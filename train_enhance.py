@@ -52,11 +52,13 @@ class CompressedArgs(Args):
     lost_speech_weight: float = 0.0  # extra weight where the magnitude or the treble is too low, which takes speech out
     treble_weight: float = 0.0  # weight of the MSE of the envelope above 8 kHz; 0 compares each bin there instead
     waveform_weight: float = 0.01  # weight of the log of the waveform's MSE
+    disturbance_weight: float = 0.0  # weight of a loss after PESQ's model of hearing, which guards faint speech
     level_weighting: bool = False  # make a passage that --degrade turned down count in full in the loss
 
     def check(self) -> None:
         super().check()
-        require(self.model.sample_rate >= 16000 or not self.treble_weight, "--treble_weight needs 16000 Hz or more")
+        if self.treble_weight or self.disturbance_weight:
+            require(self.model.sample_rate >= 16000, "--treble_weight and --disturbance_weight need 16000 Hz or more")
 
     def validation_flags(self) -> list[str]:
         """Losses with other weights are not compared. Defaults are left out, since a stored run may lack them."""
@@ -106,6 +108,9 @@ def compressed_losses(model: nn.Module, batch: data.Batch, args: CompressedArgs)
         "loss_treble": (args.treble_weight, F.mse_loss(treble, clean_treble)),
         "loss_waveform": (args.waveform_weight, ((estimate - clean).square().mean(-1) / 1e-3 + 1).log10().mean()),
     }
+    if args.disturbance_weight:
+        disturbance = enhance.disturbance(estimate, clean, args.model.sample_rate)
+        terms["loss_disturbance"] = (args.disturbance_weight, disturbance)
     return {name: weight * error for name, (weight, error) in terms.items() if weight}
 
 
@@ -167,10 +172,11 @@ PRESETS = {
     ),
     "live": LiveArgs(
         network=live.LiveEnhancer,
-        model=live.LiveEnhancerConfig(floor=0.02),
+        model=live.LiveEnhancerConfig(drop_db=13, floor=0.02),
         objective=compressed_losses,
         complex_weight=0.8,
-        lost_speech_weight=0.4,
+        lost_speech_weight=0.2,
+        disturbance_weight=0.12,
         waveform_weight=0.04,
         max_steps=50_000,
         segment_seconds=2.4,

@@ -5,8 +5,8 @@ reads the level at 192 frequency points: the 128 lowest bins, and 64 log-spaced 
 network predicts a real mask for them, one frame late. In the low bins, where harmonics are resolved, a small network
 that all bins share adds a complex filter over three frames (deep filtering).
 
-Axes: B batch, C audio channels, T frames, F bins, P frequency points, K bands, W width. Spectra are (2, B, C, T, F),
-with the real and the imaginary part on the first axis.
+Axes: B batch, T frames, F bins, P frequency points, K bands, W width. Spectra are (2, B, T, F), with the real and the
+imaginary part on the first axis.
 """
 
 import math
@@ -25,6 +25,8 @@ LOW_BINS = 128  # bins that are each a frequency point, and get the complex filt
 HIGH_POINTS = 64  # frequency points into which the higher bins are averaged
 POINTS = LOW_BINS + HIGH_POINTS
 MEAN_DECAY = 0.98  # decay per frame of the running mean level, which so spans about 0.75 s
+QUIET_FRAMES = 48  # a drop in level is measured from the quietest of this many frames, or 0.72 s
+DROP_FRAMES = 3  # the latest frames are not among those, since they may overlap the drop
 
 
 @dataclass
@@ -37,6 +39,8 @@ class LiveEnhancerConfig:
     depth: int = 5  # number of blocks; the middle one has an LSTM over time, and the others a convolution
     lstm_width: int = 224  # hidden size of the LSTM
     local_width: int = 16  # channels of the network that predicts each low bin's complex filter
+    # a sudden drop by this many dB restarts the running mean level, so that quieter speech is kept; 0 never does
+    drop_db: float = 0.0
     floor: float = 0.0  # at inference, the share of the input that always stays, so that no speech is wholly lost
 
 
@@ -58,7 +62,7 @@ class LocalFilter(nn.Module):
     def forward(self, features: Tensor, bands: Tensor) -> tuple[Tensor, Tensor]:
         """Maps features (B, 2 + T, LOW_BINS, 4) and embeddings (K, T, B, W) to mask logits and complex taps.
 
-        The logits are (B, T, LOW_BINS). The taps are (2, 3, B, 1, T, LOW_BINS): real and imaginary parts, for the
+        The logits are (B, T, LOW_BINS). The taps are (2, 3, B, T, LOW_BINS): real and imaginary parts, for the
         previous, this and the next frame.
         """
         _, frames, batch, _ = bands.shape
@@ -67,7 +71,7 @@ class LocalFilter(nn.Module):
         context = context.view(self.low_bands, frames, batch, -1).permute(2, 1, 0, 3).reshape(x.shape)
         x = self.out(F.relu(self.hidden(F.relu(x + context))))
         logits, taps = x.permute(3, 0, 1, 2).contiguous().float().split([1, 6])
-        taps = taps.view(3, 2, batch, 1, frames, LOW_BINS)  # the order in which stored weights give them
+        taps = taps.view(3, 2, batch, frames, LOW_BINS)  # the order in which stored weights give them
         return logits[0], taps.transpose(0, 1)
 
 
@@ -94,6 +98,7 @@ class LiveEnhancer(nn.Module):
             depth=(1, 128),
             lstm_width=(1, 4096),
             local_width=(1, 512),
+            drop_db=(0, 100),
             floor=(0, 1),
         )
         if config.bands not in (3, 6, 12, 24):
@@ -128,12 +133,19 @@ class LiveEnhancer(nn.Module):
         """The number of samples between frames, at a sample rate of `rate` Hz."""
         return rate * HOP_MS // 1000
 
+    def has_dropped(self, level: Tensor, state: State) -> Tensor:
+        """Whether each frame's compressed `level` (B, T, 1) lies `drop_db` under even the recent pauses."""
+        past = with_past(level, QUIET_FRAMES + DROP_FRAMES, 1, state, "frame_levels")[:, : -DROP_FRAMES - 1]
+        quietest = past.unfold(1, QUIET_FRAMES, 1).amin(-1)
+        ratio = 10 ** (-0.3 * self.config.drop_db / 20) if self.config.drop_db else 0
+        return level < ratio * quietest
+
     def features(self, spectrum: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        """What the network reads of a spectrum (2, B, C, 1 + T, F). None of it depends on the recording's gain.
+        """What the network reads of a spectrum (2, B, 1 + T, F). None of it depends on the recording's gain.
 
         Returns two levels for each point, (B, T, P, 2), and each low bin's phase advance, (B, T, LOW_BINS, 2).
         """
-        bin_power = spectrum.square().sum(0).sum(1)  # (B, 1 + T, F)
+        bin_power = spectrum.square().sum(0)  # (B, 1 + T, F)
         frame_power = bin_power[:, 1:].mean(-1, keepdim=True)
         point_power = torch.cat([bin_power[:, 1:, :LOW_BINS], bin_power[:, 1:, LOW_BINS:] @ self.pool], -1)
         # The floor hides the window's leakage, so an empty band looks the same as one that a low sample rate lacks.
@@ -141,8 +153,10 @@ class LiveEnhancer(nn.Module):
         compressed = (0.15 * (point_power + 1e-7 * frame_power).clamp(min=1e-30).log()).exp()
 
         # Digital silence does not count towards the running mean.
-        is_sound = (frame_power > 1e-14).float()
-        sums = running_sum(torch.cat([compressed * is_sound, is_sound], -1), MEAN_DECAY, state, "level_sums")
+        is_sound = frame_power > 1e-14
+        restarts = is_sound & self.has_dropped(compressed.mean(-1, keepdim=True), state)
+        terms = F.pad(compressed, (0, 1), value=1) * is_sound  # the last column counts the frames
+        sums = running_sum(terms, MEAN_DECAY, restarts, state, "level_sums")
         point_mean = (sums[..., :-1] + 1e-6) / (sums[..., -1:] + 1e-4)
         overall_mean = point_mean.mean(-1, keepdim=True)
         level = (compressed / overall_mean).clamp(max=8)
@@ -152,13 +166,13 @@ class LiveEnhancer(nn.Module):
 
         # The phase advance since the previous frame tells how far a harmonic lies from the bin's centre.
         real, imaginary = spectrum[..., :-1, :LOW_BINS].chunk(2)
-        advance = complex_product(spectrum[..., 1:, :LOW_BINS], torch.cat([real, -imaginary])).sum(2)
+        advance = complex_product(spectrum[..., 1:, :LOW_BINS], torch.cat([real, -imaginary]))
         magnitude = bin_power[..., :LOW_BINS].sqrt()
         scale = level[..., :LOW_BINS].clamp(max=2) / (magnitude[:, 1:] * magnitude[:, :-1]).clamp(min=1e-20)
         return levels, (advance * scale * self.phase_correction).permute(1, 2, 3, 0)
 
     def filters(self, levels: Tensor, advance: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        """The network itself. From `features`, it predicts the mask (B, 1, T, P) and the taps of the frame before."""
+        """The network itself. From `features`, it predicts the mask (B, T, P) and the taps of the frame before."""
         batch, frames, _, _ = levels.shape
         bands = self.config.bands
         local_features = torch.cat([levels[:, :, :LOW_BINS], advance], -1)
@@ -178,25 +192,25 @@ class LiveEnhancer(nn.Module):
         # The slope lets the mask at each point follow that point's own peaks in level.
         relative = levels[:, :-1, :, 1]
         logits = offset + slope * relative + F.pad(local_logits, (0, HIGH_POINTS))
-        return 1.1 * logits[:, None].sigmoid(), taps
+        return 1.1 * logits.sigmoid(), taps
 
     def apply_filters(self, spectrum: Tensor, mask: Tensor, taps: Tensor) -> Tensor:
-        """Filters all but the first and the last frame of a spectrum (2, B, C, 2 + T, any number of bins)."""
+        """Filters all but the first and the last frame of a spectrum (2, B, 2 + T, any number of bins)."""
         low = spectrum[..., :LOW_BINS]
         present = low[..., 1:-1, :]
         previous = low[..., :-2, :] * self.phase_correction
         following = low[..., 2:, :] * self.phase_correction
-        neighbours = torch.stack([previous, present, following], 1)  # (2, 3, B, C, T, LOW_BINS)
+        neighbours = torch.stack([previous, present, following], 1)  # (2, 3, B, T, LOW_BINS)
         filtered = present + complex_product(taps, neighbours).sum(1)
         low_mask, high_points = mask.split([LOW_BINS, HIGH_POINTS], -1)
 
         high_mask = high_points @ self.spread
         if extra_bins := spectrum.shape[-1] - self.bins:  # above the model's Nyquist frequency, its top gain holds
-            high_mask = F.pad(high_mask, (0, extra_bins, 0, 0), mode="replicate")
+            high_mask = F.pad(high_mask, (0, extra_bins), mode="replicate")
         return torch.cat([filtered * low_mask, spectrum[..., 1:-1, LOW_BINS:] * high_mask], -1)
 
     def step(self, wave: Tensor, rate: int, state: State) -> Tensor:
-        """Enhances the next whole hops of a stream (B, C, samples). The result lags by `delay_hops`.
+        """Enhances the next whole hops of a stream (B, channels, samples). The result lags by `delay_hops`.
 
         A stream begins with an empty `state`. How it is cut into steps makes no difference.
         """
@@ -204,14 +218,14 @@ class LiveEnhancer(nn.Module):
         window = (torch.arange(2 * hop, device=wave.device) * math.pi / (2 * hop)).sin()  # the root of Hann's
 
         with fp32(wave):
-            hops = wave.float().reshape(-1, 1, wave.shape[-1] // hop, hop)  # the channels join the batch, so C is 1
-            hops = with_past(hops, 1, 2, state, "input")  # (B, C, 1 + T, hop)
-            frames = torch.cat([hops[:, :, :-1], hops[:, :, 1:]], -1)
+            hops = wave.float().reshape(-1, wave.shape[-1] // hop, hop)  # the channels join the batch
+            hops = with_past(hops, 1, 1, state, "input")  # (B, 1 + T, hop)
+            frames = torch.cat([hops[:, :-1], hops[:, 1:]], -1)
             dc_offset = frames @ window.square()[:, None] / hop
             spectrum = self.fourier((frames - dc_offset) * window)
             if missing_bins := max(self.bins - (hop + 1), 0):
                 spectrum = F.pad(spectrum, (0, missing_bins))
-            spectrum = with_past(spectrum, 2, 3, state, "spectrum")
+            spectrum = with_past(spectrum, 2, 2, state, "spectrum")
             levels, advance = self.features(spectrum[..., 1:, : self.bins], state)
 
         mask, taps = self.filters(levels, advance, state)
@@ -221,11 +235,11 @@ class LiveEnhancer(nn.Module):
             if self.config.floor and not self.training:  # in training, the network would learn to cancel it
                 filtered = filtered + self.config.floor * (spectrum[..., 1:-1, :] - filtered)
             first_halves, second_halves = (self.fourier.inverse(filtered[..., : hop + 1]) * window).chunk(2, -1)
-            second_halves = with_past(second_halves, 1, 2, state, "output")[:, :, :-1]
+            second_halves = with_past(second_halves, 1, 1, state, "output")[:, :-1]
             return (first_halves + second_halves).reshape(wave.shape)
 
     def forward(self, wave: Tensor) -> Tensor:
-        """Enhances whole recordings (B, C, samples). The result (B, 1, C, samples) is aligned with them."""
+        """Enhances whole recordings (B, channels, samples) to (B, 1, channels, samples), without any delay."""
         samples = wave.shape[-1]
         hop = self.hop_samples(self.config.sample_rate)
         delay = self.delay_hops * hop
@@ -233,5 +247,5 @@ class LiveEnhancer(nn.Module):
         return self.step(padded, self.config.sample_rate, {})[:, None, :, delay : delay + samples]
 
     def infer(self, wave: Tensor) -> Tensor:
-        """Enhances one chunk (B, C, samples) to (B, 1, C, samples), exactly as in training."""
+        """Enhances one chunk (B, channels, samples) to (B, 1, channels, samples), exactly as in training."""
         return self(wave)

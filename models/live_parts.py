@@ -1,6 +1,6 @@
 """The layers of the live enhancer. All are causal, and keep what they need of the past in a `State`.
 
-Axes: B batch, C audio channels, T frames, F bins, K bands, W width.
+Axes: B batch, T frames, F bins, K bands, W width.
 """
 
 import torch
@@ -23,13 +23,17 @@ def with_past(x: Tensor, frames: int, axis: int, state: State, name: str) -> Ten
     return joined
 
 
-def running_sum(x: Tensor, decay: float, state: State, name: str) -> Tensor:
-    """Computes `y[t] = x[t] + decay * y[t - 1]` over the frames of (B, T, any), as one matrix product."""
+def running_sum(x: Tensor, decay: float, restarts: Tensor, state: State, name: str) -> Tensor:
+    """Computes `y[t] = x[t] + decay * y[t - 1]` over the frames of (B, T, any), as one matrix product.
+
+    Where `restarts` (B, T, 1) is true, the frames before are forgotten.
+    """
     steps = torch.arange(x.shape[1], device=x.device)
-    weights = (decay ** (steps[:, None] - steps).abs()).tril()
-    total = weights @ x
+    weights = (decay ** (steps[:, None] - steps).abs()).tril()  # (T, T)
+    restarts_so_far = restarts.float().cumsum(1)
+    total = (weights * (restarts_so_far == restarts_so_far.mT)) @ x
     if name in state:
-        total = total + decay * weights[:, :1] * state[name]
+        total = total + decay * weights[:, :1] * (restarts_so_far == 0) * state[name]
     state[name] = total[:, -1:]
     return total
 

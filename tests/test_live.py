@@ -31,7 +31,7 @@ from common.audio import Sound, resample
 from common.errors import UserError
 from models.live import LiveEnhancer, LiveEnhancerConfig
 from models.live_parts import Fourier, running_sum
-from tasks.enhance import load_data
+from tasks.enhance import disturbance, load_data, speech_scores
 from tasks.enhance.export import MatrixFourier, is_exported
 from tasks.enhance.inference import enhance
 from tasks.enhance.streaming import Stream
@@ -96,14 +96,45 @@ def test_inference_is_the_forward_pass_of_training(starter, pair):
     np.testing.assert_allclose(denoised(starter, pair[1]), trained, atol=1e-5)
 
 
-def test_the_running_sum_follows_its_recurrence_across_calls():
-    x = torch.rand(1, 9, 2)
+@pytest.mark.parametrize("restart_frames", [[], [2], [4], [1, 6, 7]])
+def test_the_running_sum_follows_its_recurrence_across_calls(restart_frames):
+    x = torch.rand(2, 9, 2)
+    restarts = torch.zeros(2, 9, 1, dtype=torch.bool)
+    restarts[0, restart_frames] = True
     state = {}
-    found = torch.cat([running_sum(piece, 0.5, state, "sum") for piece in x.split([4, 1, 4], 1)], 1)
+    pieces = zip(x.split([4, 1, 4], 1), restarts.split([4, 1, 4], 1), strict=True)
+    found = torch.cat([running_sum(piece, 0.5, flags, state, "sum") for piece, flags in pieces], 1)
     total = 0
     for index in range(9):
-        total = x[:, index] + 0.5 * total
+        total = x[:, index] + 0.5 * total * ~restarts[:, index]
         torch.testing.assert_close(found[:, index], total)
+
+
+@pytest.mark.parametrize(("drop_db", "fall_db", "expected"), [(13, 30, [60, 61, 62, 63]), (13, 10, []), (0, 90, [])])
+def test_only_a_large_drop_restarts_the_mean_level_and_only_briefly(drop_db, fall_db, expected):
+    model = LiveEnhancer(LiveEnhancerConfig(width=8, depth=1, lstm_width=8, drop_db=drop_db))
+    amplitudes = torch.tensor([1.0] * 60 + [10 ** (-fall_db / 20)] * 60)
+    dropped = model.has_dropped(amplitudes[None, :, None] ** 0.3, {})
+    assert dropped.flatten().nonzero().flatten().tolist() == expected
+
+
+@pytest.mark.parametrize("rate", [16000, 44100])
+def test_the_disturbance_ranks_faults_as_pesq_does(pair, rate):
+    clean = resample(pair[0] / pair[0].std(), 48000, rate)
+    noise = resample(hiss(len(pair[0])), 48000, rate)
+    gap = np.r_[np.ones(rate), np.zeros(rate // 2), np.ones(len(clean) - rate - rate // 2)]
+    estimates = [clean, clean + 0.003 * noise / noise.std(), clean + 0.1 * noise / noise.std(), clean * gap]
+    losses = [disturbance(torch.tensor(x[None]).float(), torch.tensor(clean[None]), rate).item() for x in estimates]
+    assert losses[0] < 0.02 < losses[1] < min(losses[2:])
+    scores = [speech_scores(clean, np.float32(x), rate, full=False)["pesq"] for x in estimates]
+    assert np.corrcoef(losses, scores)[0, 1] < -0.8
+
+
+@pytest.mark.parametrize("silent", ["estimate", "clean", "both"])
+def test_the_disturbance_has_a_gradient_in_digital_silence(silent):
+    estimate = (torch.randn(2, 800) * (silent == "clean")).requires_grad_()
+    disturbance(estimate, torch.randn(2, 800) * (silent == "estimate"), 16000).backward()
+    assert estimate.grad.isfinite().all()
 
 
 @pytest.mark.parametrize("gain", [1e-4, 32768])
