@@ -19,9 +19,10 @@ from typing import Any
 
 import torch
 
+from common.args import require_positive
 from common.errors import plain_errors, require, warn
 from common.files import require_replaceable, write_text
-from common.flags import Parser, require_positive
+from common.flags import Parser
 
 from . import peers
 from .scripts import Case, Figures, measure, on_gpu

@@ -13,23 +13,11 @@ import simple_parsing
 import yaml
 
 from . import checkpoint
-from .args import (
-    TrainArgs,
-    as_flags,
-    expand_home,
-    format_flag,
-    own_flags,
-    peek_flag,
-    require_positive,
-    warn_if_set,
-    without_flag,
-)
+from .args import TrainArgs, as_flags, expand_home, format_flag, own_flags, peek_flag, warn_if_set
 from .audio import open_sound
 from .errors import UserError, as_user_error, first_line, print_in_main_process, require, warn_in_main_process
 from .run.logs import History
 from .run.state import restore_backup
-
-__all__ = ["Parser", "TrainArgs", "parse", "require_positive", "without_flag"]
 
 Args = TypeVar("Args", bound=TrainArgs)
 # Flags that belong to one command or one machine, and are never taken from a run's record.

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from .errors import print_in_main_process, require
-from .run.state import warm_start_part
+from .errors import UserError, print_in_main_process, require
+from .run.state import stored_part
 
 # For each discriminator, its feature maps in order with the logits last. Each is (batch, ...).
 DiscriminatorOutputs = list[list[Tensor]]
@@ -87,5 +87,16 @@ def clip_each(accelerator: Accelerator, networks: Sequence[nn.Module | None], ma
 
 def warm_start(discriminator: nn.Module, init_from: str | None) -> None:
     """Loads the discriminator that was trained with the --init_from model, if there is one of this shape."""
-    if init_from:
-        print_in_main_process(warm_start_part(init_from, "critic", discriminator))
+    if not init_from:
+        return
+    try:
+        saved = stored_part(init_from, "critic") or {}
+    except UserError:  # every checkpoint is damaged, and --init_from is the way to rescue the model
+        saved = {}
+    saved_shapes = {key: tensor.shape for key, tensor in saved.items()}
+    own_shapes = {key: tensor.shape for key, tensor in discriminator.state_dict().items()}
+    if saved_shapes == own_shapes:
+        discriminator.load_state_dict(saved)
+        print_in_main_process(f"The critic also starts from {init_from}.")
+    else:
+        print_in_main_process(f"{init_from} has no such critic, so a new one is trained.")

@@ -60,10 +60,8 @@ def load_checkpoint(name: str, device: str | None = None, network_file: Path | N
     except TypeError as error:
         raise UserError(f"the settings of {source} do not fit a {class_name}: {error}") from None
     checkpoint.load_weights(model, weights, source)
-    try:
+    with as_user_error(f"--device {device} cannot be used"):
         return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval(), config["task"]
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"--device {device} cannot be used: {first_line(error)}") from None
 
 
 @cache

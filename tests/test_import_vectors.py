@@ -23,7 +23,7 @@ from support import infer, load, rows, save, snr
 
 import train_bwe
 import train_enhance
-from common.run import state
+from common import gan
 from models import convert
 from models.discriminators import BandwidthDiscriminator, WaveAndMdct
 from models.vqvae import VQVAE
@@ -140,14 +140,15 @@ def test_demucs_from_the_hub_through_infer(name, seeded_weights, vectors, hub, t
     assert_agrees(stems + (mixture - stems.sum(0)) / 4, found)
 
 
-def test_mdctgan_and_its_discriminators(files, vectors):
+def test_mdctgan_and_its_discriminators(files, vectors, capsys):
     model, io = opened("mdctgan", files, vectors)
     assert_agrees(io["image"], model(io["narrow"], torch.tensor([8000.0])))
     image = model(io["narrow"], torch.zeros(1))
     assert_agrees(io["image_unshielded"], image)
 
     discriminator = BandwidthDiscriminator(["mdct"], 8)
-    assert "also starts" in state.warm_start_part(resolve_checkpoint(str(files["mdctgan"])), "critic", discriminator)
+    gan.warm_start(discriminator, resolve_checkpoint(str(files["mdctgan"])))
+    assert "also starts" in capsys.readouterr().out
     real, fake = WaveAndMdct(io["wide"], model.mdct(io["wide"])), WaveAndMdct(io["wide"], image)
     with torch.no_grad():
         on_real, on_fake = discriminator(model.mdct(io["narrow"]), real, fake)

@@ -8,7 +8,6 @@ sampler.py  excerpts of items, training examples and batches, from the cache or 
 loading.py  `load`, which finds and caches a run's audio, and holds some out
 """
 
-# ruff: noqa: F401
 from .cache import Arrays, Clip, Entry, Recording, cached, files_of
 from .folders import EXTENSIONS, ROLE, Item, all_files, audio_files, normalise_name, report_other_files
 from .loading import SLACK_SECONDS, Data, cache_items, hold_out, load, speaker_names

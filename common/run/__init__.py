@@ -29,10 +29,8 @@ from ..metrics import Scores
 from . import state
 from .logs import History, Logger, copy_source_files, describe_command, format_scores, same_validation
 from .loop import Loop, Progress
-from .outputs import MAX_SAMPLE_VOICES, SAMPLE_SECONDS, ModelWriter, beats, excerpt, snapshot_path, write_samples
+from .outputs import ModelWriter, beats, excerpt, snapshot_path, write_samples
 from .report import Summary, write_report
-
-__all__ = ["MAX_SAMPLE_VOICES", "SAMPLE_SECONDS", "Run"]
 
 REPORT_SECONDS = 300  # the least time between two reports during a run
 

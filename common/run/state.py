@@ -204,23 +204,6 @@ def stored_part(model: str, name: str) -> Any:
     return state["parts"].get(name) if state else None
 
 
-def warm_start_part(model: str, name: str, part: torch.nn.Module) -> str:
-    """Loads a network that model folders lack, such as a discriminator, if the run has one of this shape.
-
-    Returns a line that says whether it did.
-    """
-    try:
-        saved = stored_part(model, name) or {}
-    except UserError:  # every checkpoint is damaged, and --init_from is the way to rescue the model
-        saved = {}
-    saved_shapes = {key: tensor.shape for key, tensor in saved.items()}
-    own_shapes = {key: tensor.shape for key, tensor in part.state_dict().items()}
-    if saved_shapes != own_shapes:
-        return f"{model} has no such {name}, so a new one is trained."
-    part.load_state_dict(saved)
-    return f"The {name} also starts from {model}."
-
-
 def to_json(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     """Encodes nested containers, and moves their tensors into `tensors`. What JSON lacks becomes {KIND: content}."""
     if isinstance(value, torch.Tensor):

@@ -11,15 +11,3 @@ scoring.py     log-spectral distance, SNR and PESQ, and the test that score.py r
 from tasks.bwe.data import PairArgs, draw_example, make_pairs, reject_narrow_band, validation_pairs
 from tasks.bwe.inference import BandwidthExtender, extend, extend_detected
 from tasks.bwe.scoring import validation_scores
-
-__all__ = [
-    "BandwidthExtender",
-    "PairArgs",
-    "draw_example",
-    "extend",
-    "extend_detected",
-    "make_pairs",
-    "reject_narrow_band",
-    "validation_pairs",
-    "validation_scores",
-]

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torchaudio.functional import resample
 
+from common.args import TrainArgs, require_positive
 from common.audio import Blocks, Sound
 from common.data import Batch, Example, Item, first_seconds
 from common.errors import require
-from common.flags import TrainArgs, require_positive
 from models.layers import without_tf32
 from tasks.bwe.sinc import down_and_up, uses_sinc
 from tasks.degrade import noises, spectra

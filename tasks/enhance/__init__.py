@@ -14,15 +14,3 @@ from tasks.enhance.inference import Enhancer, enhance
 from tasks.enhance.mixing import MixingArgs
 from tasks.enhance.scoring import speech_scores
 from tasks.enhance.training import Plateau, compressed_spectrum
-
-__all__ = [
-    "Enhancer",
-    "MixingArgs",
-    "Plateau",
-    "compressed_spectrum",
-    "disturbance",
-    "enhance",
-    "load_data",
-    "speech_scores",
-    "validation_pairs",
-]

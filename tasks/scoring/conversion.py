@@ -1,8 +1,7 @@
 """What the scoring of speech conversion and of singing conversion share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,7 +13,6 @@ from common.metrics import Scores
 from tasks.scoring.neural import MissingExtraError, SpeakerSimilarity
 from tasks.scoring.streams import spooled
 from tasks.scoring.systems import OutputFolder, ScoreOptions
-from tasks.scoring.voice import SCORING_RATE
 
 Similarity = Callable[[np.ndarray, np.ndarray, str], Scores]  # takes the source, its conversion and the target's name
 
@@ -32,20 +30,12 @@ class ConversionOptions(ScoreOptions):
     recogniser: str | None = None
 
 
-_Options = TypeVar("_Options", bound=ConversionOptions)
-
-
-def match_spellings(items: Sequence[Item], args: _Options, voices: Sequence[str]) -> _Options:
-    """Spells accents in the items' speakers (in place) and in the flags as the networks' `voices` do."""
+def match_spellings(items: Sequence[Item], args: ConversionOptions, voices: Sequence[str]) -> None:
+    """Spells accents in the items' speakers and in the flags as the networks' `voices` do, in place."""
     match_speakers(items, voices)
     names = [*voices, *{item.group for item in items}]
-    speaker = match_name(args.speaker, names) if args.speaker else None
-    return replace(args, speaker=speaker, speakers=[match_name(name, names) for name in args.speakers])
-
-
-def read_for_scoring(sound: Sound) -> np.ndarray:
-    """The mono 16 kHz samples that recognisers and speaker models read."""
-    return sound.to(SCORING_RATE, 1).read()[0]
+    args.speaker = match_name(args.speaker, names) if args.speaker else None
+    args.speakers = [match_name(name, names) for name in args.speakers]
 
 
 def shared_voices(voices_of_networks: Sequence[Sequence[str]]) -> list[str]:

@@ -1,5 +1,6 @@
 """Reading long audio in pieces and frames, so that scoring it takes constant memory."""
 
+import itertools
 import math
 import tempfile
 import weakref
@@ -68,14 +69,8 @@ def stacked(sounds: Sequence[Sound], samples: int) -> Sound:
 def frames(sound: Sound, size: int, hop: int, centred: bool = False) -> Iterator[np.ndarray]:
     """Every whole frame of the sound, in batches (channels, frames, size). `centred` pads both ends with zeros."""
     padding = np.zeros((sound.channels, size // 2 if centred else 0), np.float32)
-
-    def padded_blocks() -> Blocks:
-        yield padding
-        yield from sound.blocks()
-        yield padding
-
     buffer = np.zeros((sound.channels, 0), np.float32)
-    for block in padded_blocks():
+    for block in itertools.chain([padding], sound.blocks(), [padding]):
         buffer = np.concatenate([buffer, block], axis=1)
         if buffer.shape[1] >= size:
             batch = np.lib.stride_tricks.sliding_window_view(buffer, size, axis=1)[:, ::hop]

@@ -8,13 +8,18 @@ import jiwer
 import numpy as np
 import torch
 
-from common.audio import pad_or_trim
+from common.audio import Sound, pad_or_trim
 from common.data import Item
 from common.errors import UserError, as_user_error, listing, require
 from common.metrics import Scores
 
 SCORING_RATE = 16000
 MAX_REFERENCE_FILES = 40  # the most files of one speaker that stand for their voice
+
+
+def read_for_scoring(sound: Sound) -> np.ndarray:
+    """The mono 16 kHz samples that recognisers and speaker models read."""
+    return sound.to(SCORING_RATE, 1).read()[0]
 
 
 def without_loops(transcript: str) -> str:
@@ -107,7 +112,7 @@ def reference_audio(items: list[Item], speakers: list[str], first_halves: bool) 
     for item in items:
         if item.group in clips and len(clips[item.group]) < MAX_REFERENCE_FILES:
             with contextlib.suppress(UserError):  # a bad test file is named when it is scored
-                audio = item.parts["audio"].open().to(SCORING_RATE, 1).read()[0]
+                audio = read_for_scoring(item.parts["audio"].open())
                 clips[item.group].append(audio[: (len(audio) + 1) // 2] if first_halves else audio)
     missing = [name for name in speakers if not clips[name]]
     require(not missing, f"there is no real audio of {listing(missing)}: give some as --judge_dataset")

@@ -1,4 +1,4 @@
-"""Music source separation: splitting a song into stems. `__all__` is what train_separate.py uses.
+"""Music source separation: splitting a song into stems. The names below are what train_separate.py uses.
 
 data.py        finding songs, choosing and summing their stems, and checking their mixtures
 augment.py     augmentation of stems: pitch and tempo, shifts, EQ, stereo width, gains and remixing
@@ -22,21 +22,3 @@ from tasks.separate.solver import (
     warm_start_optimizer,
 )
 from tasks.separate.validation import baseline_scores, report_samples, score_songs
-
-__all__ = [
-    "Quantiser",
-    "SolverArgs",
-    "augment_stems",
-    "baseline_scores",
-    "load_songs",
-    "make_quantiser",
-    "quantised",
-    "report_samples",
-    "score_songs",
-    "score_test_songs",
-    "size_loss",
-    "song_level",
-    "svd_loss",
-    "transfer_sources",
-    "warm_start_optimizer",
-]

@@ -14,7 +14,8 @@ from common.audio import Sound
 from common.data import Item
 from common.errors import print_in_main_process
 from common.metrics import Scores
-from common.run import SAMPLE_SECONDS, Run
+from common.run import Run
+from common.run.outputs import SAMPLE_SECONDS
 from tasks.separate.data import song_level
 from tasks.separate.inference import Separator, separate
 from tasks.separate.scoring import stem_scores

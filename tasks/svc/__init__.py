@@ -29,23 +29,3 @@ from tasks.svc.training import (
     stop_if_stale,
     store_singers,
 )
-
-__all__ = [
-    "AnalysedVocal",
-    "ContentEncoder",
-    "FeatureCache",
-    "VoiceConverter",
-    "base_model_for",
-    "began_from_base",
-    "check_restored_singers",
-    "content_distance",
-    "convert_to_voices",
-    "load_data",
-    "load_initial_weights",
-    "perturbed_mel_distance",
-    "reconstruction_scores",
-    "report_samples",
-    "stop_if_stale",
-    "store_singers",
-    "white_noise",
-]

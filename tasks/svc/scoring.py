@@ -16,24 +16,17 @@ from common.audio import Sound, pad_or_trim
 from common.data import Item, find
 from common.errors import listing, require, warn
 from common.metrics import Scores, mean_scores
-from common.run import MAX_SAMPLE_VOICES
+from common.run.outputs import MAX_SAMPLE_VOICES
 from common.run.report import new_axes
 from models.features import RATE, ContentEncoder
 from models.singer import audibility
 from models.voices import HOP
 from tasks.inference import device_of
-from tasks.scoring.conversion import (
-    ConversionOptions,
-    load_similarity,
-    match_spellings,
-    open_conversion,
-    read_for_scoring,
-    shared_voices,
-)
+from tasks.scoring.conversion import ConversionOptions, load_similarity, match_spellings, open_conversion, shared_voices
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.streams import frames, spooled, stacked
 from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test, networks_among, scoring_device
-from tasks.scoring.voice import CharacterErrorRate, load_recogniser, reference_audio
+from tasks.scoring.voice import CharacterErrorRate, load_recogniser, read_for_scoring, reference_audio
 from tasks.scoring.waveform import worst_if_silent
 from tasks.svc.data import Phrase, read_normalised
 from tasks.svc.features import Tracks, extract_content, extract_tracks, frame_phases, median_f0, normalise
@@ -324,7 +317,7 @@ def make_test(systems: Sequence[VoiceConverter | OutputFolder], args: Options) -
         copy = with_voice(base, encoder_of(base, args.content_model), voice_files(args.voice), args.speaker or "voice")
         systems = [copy if system is base else system for system in systems]
     networks = networks_among(systems)
-    args = match_spellings(items, args, [name for network in networks for name in network.config.singers])
+    match_spellings(items, args, [name for network in networks for name in network.config.singers])
     named = [*args.speakers, args.speaker] if args.speaker else args.speakers
     if networks:
         known = shared_voices([network.config.singers for network in networks])

@@ -9,15 +9,3 @@ abx.py         the ABX error across speakers
 from tasks.vqvae.data import FrameCache, read_wave, store_mean_pitches
 from tasks.vqvae.inference import UnitModel, unit_statistics
 from tasks.vqvae.scoring import bigram_baseline, convert_to_voices, perplexity, report_samples
-
-__all__ = [
-    "FrameCache",
-    "UnitModel",
-    "bigram_baseline",
-    "convert_to_voices",
-    "perplexity",
-    "read_wave",
-    "report_samples",
-    "store_mean_pitches",
-    "unit_statistics",
-]

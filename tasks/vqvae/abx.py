@@ -18,12 +18,12 @@ import torchaudio
 
 from common.audio import pad_or_trim
 from common.data import SLACK_SECONDS, Item, find
-from common.errors import UserError, listing, require
+from common.errors import UserError, as_user_error, listing, require
 from common.metrics import Scores, mean
 from tasks.inference import device_of
-from tasks.scoring.conversion import ConversionOptions, read_for_scoring
+from tasks.scoring.conversion import ConversionOptions
 from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test, without_extension
-from tasks.scoring.voice import SCORING_RATE
+from tasks.scoring.voice import SCORING_RATE, read_for_scoring
 from tasks.vqvae.inference import UnitModel, encode, unit_statistics
 
 _MFCC_HOP = 320  # 50 frames a second, as the units have
@@ -45,10 +45,8 @@ class Triphone:
 
 def read_item_file(path: Path) -> list[Triphone]:
     """Reads ZeroSpeech's format: seven columns between spaces, under a header line that begins with #."""
-    try:
+    with as_user_error(f"--abx {path} cannot be read as an item file"):
         lines = path.read_text("utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"--abx {path} cannot be read as an item file ({error})") from None
     triphones = []
     for number, line in enumerate(lines, start=1):
         if not line.strip() or line.startswith("#"):

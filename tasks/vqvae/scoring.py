@@ -14,19 +14,12 @@ from common.audio import Sound
 from common.data import Item, find, first_seconds, length
 from common.errors import listing, require
 from common.metrics import Scores, mean
-from common.run import MAX_SAMPLE_VOICES, SAMPLE_SECONDS
+from common.run.outputs import MAX_SAMPLE_VOICES, SAMPLE_SECONDS
 from models.vqvae import CLASSES, mu_law
-from tasks.scoring.conversion import (
-    ConversionOptions,
-    load_similarity,
-    match_spellings,
-    open_conversion,
-    read_for_scoring,
-    shared_voices,
-)
+from tasks.scoring.conversion import ConversionOptions, load_similarity, match_spellings, open_conversion, shared_voices
 from tasks.scoring.neural import QualityEstimators
 from tasks.scoring.systems import OutputFolder, Scorer, Sounds, Test, networks_among, scoring_device
-from tasks.scoring.voice import SCORING_RATE, CharacterErrorRate, load_recogniser, reference_audio
+from tasks.scoring.voice import SCORING_RATE, CharacterErrorRate, load_recogniser, read_for_scoring, reference_audio
 from tasks.scoring.waveform import worst_if_silent
 from tasks.vqvae.abx import abx_test
 from tasks.vqvae.data import read_wave
@@ -174,7 +167,7 @@ def make_test(systems: Sequence[UnitModel | OutputFolder], args: Options) -> Tes
     ]
     items = find(args.dataset, "speech", args, "test")
     networks = networks_among(systems)
-    args = match_spellings(items, args, [name for network in networks for name in network.config.speakers])
+    match_spellings(items, args, [name for network in networks for name in network.config.speakers])
     present = {item.group for item in items}
     if args.speaker:
         present.add(args.speaker)
