@@ -3,7 +3,7 @@
     python app.py                       # the starter models: clean a recording, extend a call, sing in a voice
     python app.py runs/svc htdemucs     # a tab for each checkpoint
 
-To publish it as a Hugging Face Space, copy this file, list fivefold's git URL in requirements.txt, and change HOST.
+docs/inference.md tells how to publish a copy of this file as a Hugging Face Space.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import os
 import re
 import signal
 import tempfile
+import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -52,7 +53,7 @@ TITLES = {
 
 
 def read_upload(path: str) -> tuple[np.ndarray, int]:
-    """The samples and their rate. Decoding stops at the limit, which shrinks beyond stereo and 48 kHz."""
+    """The samples and their rate. Decoding stops at the length limit, which is lower above stereo or 48 kHz."""
     with fivefold.open_audio(path) as sound:
         with av.open(path, metadata_errors="ignore") as container:
             if container.format.name in ("hls", "dash", "concat", "imf"):  # the page would serve the files they name
@@ -64,6 +65,20 @@ def read_upload(path: str) -> tuple[np.ndarray, int]:
             if samples > limit_seconds * sound.rate:
                 raise fivefold.UserError(f"it is longer than {limit_seconds:.0f} s: cut it, or use infer.py")
         return sound.read(), sound.rate
+
+
+def error_message(error: Exception) -> str:
+    """The line that infer.py would print, with the file's own name in place of its temporary path."""
+    upload_folder = re.escape(os.environ["GRADIO_TEMP_DIR"]) + r"[/\\]\w+[/\\]"
+    return re.sub(upload_folder, "", f"error: {error}")
+
+
+def check_upload(path: str) -> str:
+    try:
+        read_upload(path)
+    except (fivefold.UserError, OSError) as error:
+        return error_message(error)
+    return f"{Path(path).name} is ready."
 
 
 def draw_spectrogram(path: Path, audio: np.ndarray, rate: int, top_hertz: float) -> None:
@@ -84,7 +99,7 @@ def draw_spectrogram(path: Path, audio: np.ndarray, rate: int, top_hertz: float)
 
 def run_on_upload(model: Any, path: str | None, options: dict[str, Any], progress: gr.Progress) -> list[Path]:
     """Runs a model from `fivefold.load`. Returns a WAV file and a picture for the input, and then for each result."""
-    if not path or not options.get("voice", True):
+    if not path or ("voice" in options and not options["voice"]):
         raise fivefold.UserError("upload or record audio in each box first")
     progress(0, desc="Analysing")
     before, rate = read_upload(path)
@@ -142,11 +157,13 @@ def add_tab(model: Any) -> None:
         try:
             files = run_on_upload(model, values[source], options, progress)
         except (fivefold.UserError, OSError) as error:
-            upload_folder = re.escape(os.environ["GRADIO_TEMP_DIR"]) + r"[/\\]\w+[/\\]"
-            return [re.sub(upload_folder, "", f"error: {error}"), gr.Row(visible=False), *[None] * len(outputs)]
+            return [error_message(error), gr.Row(visible=False), *[None] * len(outputs)]
         return ["Done. The arrow on a player downloads its audio.", gr.Row(visible=True), *files]
 
     inputs = {source, *controls.values()}
+    for box in inputs:
+        if isinstance(box, gr.Audio):  # a bad file is refused at once, even while a model runs
+            box.upload(check_upload, box, status, queue=False)
     button.click(run, inputs, [status, results, *outputs], show_progress_on=status, concurrency_id="one at a time")
 
 
@@ -158,10 +175,17 @@ async def refuse_urls(request: fastapi.Request) -> None:
         raise fastapi.HTTPException(403, "This page takes uploads, not URLs.")
 
 
+def delete_old_files(folder: Path) -> None:
+    """Gradio's own `delete_cache` would miss what an interrupted upload leaves."""
+    for file in folder.rglob("*"):
+        with suppress(OSError):  # it may be in use, or gone
+            if file.is_file() and time.time() - file.stat().st_mtime > 60 * KEEP_MINUTES:
+                file.unlink()
+
+
 def serve(checkpoints: list[str], port: int | None, network_file: str | None) -> None:
-    sweep = (SWEEP_SECONDS, 60 * KEEP_MINUTES)
-    with gr.Blocks(title="fivefold", analytics_enabled=False, delete_cache=sweep) as page:
-        limits = f"Files may have up to {MAX_MEGABYTES} MB and {MAX_MINUTES} minutes."
+    with gr.Blocks(title="fivefold", analytics_enabled=False) as page:
+        limits = f"Files may have up to {MAX_MEGABYTES} MB and {MAX_MINUTES} minutes, or less above stereo or 48 kHz."
         gr.Markdown(f"# fivefold\n{limits} Uploads and results are deleted after {KEEP_MINUTES} minutes.")
         with gr.Tabs(overflow_behavior="wrap"):
             for name in checkpoints or STARTERS:
@@ -182,7 +206,9 @@ def serve(checkpoints: list[str], port: int | None, network_file: str | None) ->
         prevent_thread_lock=True,
     )
     print(f"The page is at {url} (Ctrl-C stops it)", flush=True)
-    page.block_thread()
+    while True:
+        time.sleep(SWEEP_SECONDS)
+        delete_old_files(Path(os.environ["GRADIO_TEMP_DIR"]))
 
 
 def main() -> None:

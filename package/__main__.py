@@ -32,7 +32,7 @@ def run(script: Path, words: list[str]) -> None:
     runpy.run_path(str(script), run_name="__main__")
 
 
-def share_out(words: list[str], launcher_flags: set[str]) -> tuple[list[str], list[str]]:
+def split_arguments(words: list[str], launcher_flags: set[str]) -> tuple[list[str], list[str]]:
     """Splits a command line into the launcher's words and the script's. Values go where their flag went."""
     for_launcher: list[str] = []
     for_script: list[str] = []
@@ -78,9 +78,9 @@ def train(words: list[str]) -> None:
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1800")
 
     parser = launch.launch_command_parser()
-    # Accelerate lists each flag in both spellings, and `share_out` wants the one with underscores.
+    # Accelerate lists each flag in both spellings, and `split_arguments` wants the one with underscores.
     launcher_flags = {name for action in parser._actions for name in action.option_strings}
-    for_launcher, for_script = share_out(words, launcher_flags)
+    for_launcher, for_script = split_arguments(words, launcher_flags)
     # --quiet: the script has already explained its own failure.
     launch.launch_command(parser.parse_args([*for_launcher, "--quiet", str(script), *for_script]))
 

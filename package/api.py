@@ -18,7 +18,7 @@ from tasks.enhance.streaming import CausalEnhancer, Stream, require_causal, stre
 from tasks.inference import Job, VoiceOptions, build_job
 from tasks.loading import load_checkpoint
 from tasks.registry import Flags, default_flags, task_module
-from tasks.unit_files import is_unit_file, write_units
+from tasks.unit_files import TABLE_FORMATS, is_unit_file, is_unit_table, write_unit_table, write_units
 
 Audio = np.ndarray | torch.Tensor
 Place = str | PathLike[str]
@@ -76,6 +76,9 @@ class Layout:
         return like(self.example, samples.T if self.channels_last else samples)
 
 
+FILE_LAYOUT = Layout(np.zeros(0), shape=(1, 2))  # a file's result is a NumPy array, with the channels first
+
+
 def as_sound(audio: Audio, rate: int) -> tuple[Sound, Layout]:
     given = as_array(audio)
     require(given.ndim in (1, 2) and given.size, f"audio needs samples along one or two axes, not {given.shape}")
@@ -96,21 +99,24 @@ def open_audio(path: Place) -> Iterator[Sound]:
 def save(
     path: Place, result: Any, sample_rate: int, *, format: str = "", bitrate: int | None = None, overwrite: bool = False
 ) -> None:
-    """Writes what a model returned, in any of infer.py's formats. Without `overwrite`, only results are replaced.
+    """Writes what a model returned, as infer.py would. Without `overwrite`, only results are replaced.
 
-    The extension sets the format. Stems saved as "song.flac" become song/STEM.flac, and unit ids go in a .txt file.
+    The extension sets the format. Stems saved as "song.flac" become song/STEM.flac. Unit ids go in a .txt file, or in a
+    .parquet or .jsonl table of one row.
     """
     path = Path(path).expanduser()
     extension = path.suffix[1:].lower()
-    if extension == "txt":
+    if extension in ("txt", *TABLE_FORMATS):
         units = as_array(result)
         require(units.ndim == 1 and units.dtype == np.int64, f"{path} takes only the ids that units=True gives")
-        require_replaceable([path], is_unit_file, overwrite)
-        return write_units(path, units)
+        require_replaceable([path], is_unit_file if extension == "txt" else is_unit_table, overwrite)
+        return write_units(path, units) if extension == "txt" else write_unit_table(path, [(path.stem, units)])
 
     kind = format or extension
-    is_known = {kind, extension} <= FORMATS.keys() and kind.startswith(extension)
-    require(is_known, f"{path} needs the extension of its format, which is one of {', '.join(FORMATS)}")
+    require(not format or format in FORMATS, f"format must be one of {', '.join(FORMATS)}, not {format!r}")
+    extensions = ", ".join(dict.fromkeys(own for own, *_ in FORMATS.values()))
+    is_known = kind in FORMATS and FORMATS[kind][0] == extension
+    require(is_known, f"{path} needs the extension of its format, which is one of {extensions}")
     require(bitrate is None or kind == "mp3", "bitrate is for mp3")
     stems = result if isinstance(result, dict) else {}
     paths = [path.with_suffix("") / f"{name}{path.suffix}" for name in stems] or [path]
@@ -202,7 +208,7 @@ class Model:
         `sample_rate`, and gives (channels, samples). The option `progress` is called with the seconds done so far.
         Separation gives a dictionary of stems. `units=True` gives the unit ids, and how many there are a second.
         """
-        progress = options.pop("progress", lambda seconds: None)
+        progress = options.pop("progress", None) or (lambda seconds: None)
         flags = self.options | as_flags(options) | {"quiet": True, "network_file": self.network_file}
         if flags.get("units") and "speaker" not in options:  # the speaker given to `load` is then for `decode`
             flags.pop("speaker", None)
@@ -211,7 +217,7 @@ class Model:
         if isinstance(audio, str | PathLike):
             require(sample_rate is None, "a file has its own sample rate: give only its path")
             with open_audio(audio) as sound:
-                return self._run(job, sound, Layout(np.zeros(0), (0, 0)), progress)  # an array, channels first
+                return self._run(job, sound, FILE_LAYOUT, progress)
         if sample_rate is None:
             raise UserError("an array needs its sample rate, as in model(audio, 16000)")
         sound, layout = as_sound(audio, sample_rate)

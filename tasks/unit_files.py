@@ -40,7 +40,7 @@ def write_unit_table(path: Path, named_units: Iterable[tuple[str, np.ndarray]]) 
     with atomic_write(path) as temporary:
         first_row = list(itertools.islice(rows, 1))
         require(first_row, f"no input could be encoded, so {path} is not written")
-        write = _write_parquet if path.suffix == ".parquet" else _write_jsonl
+        write = _write_parquet if path.suffix.lower() == ".parquet" else _write_jsonl
         write(temporary, itertools.chain(first_row, rows))
 
 
@@ -48,7 +48,7 @@ def is_unit_table(path: Path) -> bool:
     """Whether a file is as `write_unit_table` left it. JSONL has no room for a mark, so its exact form counts."""
     import pyarrow.parquet
 
-    if path.suffix == ".parquet":
+    if path.suffix.lower() == ".parquet":
         schema = pyarrow.parquet.read_schema(path)
         return schema.names == ["id", "units"] and schema.metadata == {b"software": MARK.encode()}
     with path.open("rb") as file:

@@ -101,10 +101,15 @@ def open_tab(page, title):
 
 
 def upload(tab, label, file):
+    """Returns the status that the upload brings, before Run is pressed."""
+    status = tab.get_by_label("Status")
+    before = status.input_value()
     box = tab.locator(".block").filter(has=tab.page.get_by_test_id("block-label").get_by_text(label))
     box.get_by_label("Upload file").click()  # which also clears the box
     box.locator("input[type=file]").first.set_input_files(file)
     box.get_by_label("Clear").wait_for()
+    wait_for(lambda: status.input_value() not in (before, ""))
+    return status.input_value()
 
 
 def run(tab):

@@ -201,10 +201,10 @@ def test_copy_needs_a_task_and_a_python_file(home, words):
 
 
 def test_launcher_options_may_stand_anywhere(fivefold):
-    from fivefold.__main__ import share_out
+    from fivefold.__main__ import split_arguments
 
     words = "--snr -3 5 --num_processes 2 --dataset a b -q --mixed_precision bf16 --gpu-ids=0,1 --seed 1".split()  # noqa: SIM905
-    launcher, script = share_out(words, {"--num_processes", "-q", "--mixed_precision", "--gpu_ids"})
+    launcher, script = split_arguments(words, {"--num_processes", "-q", "--mixed_precision", "--gpu_ids"})
     assert " ".join(launcher) == "--num_processes 2 -q --gpu-ids=0,1"
     assert " ".join(script) == "--snr -3 5 --dataset a b --mixed_precision bf16 --seed 1"
 

@@ -1,8 +1,10 @@
 """app.py with its default tabs, in a real browser. The audio is synthetic, and the singing model is a tiny stand-in."""
 
 import json
+import os
 import shutil
 import sys
+import time
 from urllib.error import HTTPError
 from urllib.request import Request
 
@@ -14,19 +16,12 @@ from support import ROOT, buzz, hiss, infer, load, save
 from test_voice_clips import base  # noqa: F401
 
 pytestmark = [needs_page, pytest.mark.slow]
-# app.py with a smaller size limit, and a clock that is 61 minutes ahead while the file `later` exists.
+# app.py with a smaller size limit, which looks for old files more often.
 LAUNCHER = f"""
-import datetime, os, sys
+import sys
 sys.path.insert(0, {str(ROOT)!r})
 import app
-import gradio.route_utils
 
-class Clock(datetime.datetime):
-    @classmethod
-    def now(cls):
-        return super().now() + datetime.timedelta(minutes=61 * os.path.exists("later"))
-
-gradio.route_utils.datetime = Clock
 app.MAX_MEGABYTES = 2
 app.SWEEP_SECONDS = 0.3
 app.main()
@@ -74,8 +69,7 @@ def test_a_bad_file_gets_the_message_of_infer_and_then_a_good_one_its_samples(pa
         infer("pretrained/enhance", "notes.wav", "noisy.wav", "--output_dir", "out")
 
     tab = open_tab(page, "Clean a recording")
-    upload(tab, "Recording", tmp_path / "notes.wav")
-    assert run(tab) in capsys.readouterr().err.splitlines()
+    assert upload(tab, "Recording", tmp_path / "notes.wav") in capsys.readouterr().err.splitlines()
     upload(tab, "Recording", tmp_path / "noisy.wav")
     assert run(tab).startswith("Done")
     found = results(tab, 2)
@@ -87,8 +81,8 @@ def test_a_bad_file_gets_the_message_of_infer_and_then_a_good_one_its_samples(pa
 def test_a_call_is_extended_and_long_or_large_files_are_refused(page, tmp_path):
     tab = open_tab(page, "Extend a call")
     for channels, seconds, limit in [(1, 601, 600), (40, 31, 30)]:
-        upload(tab, "Recording", save(tmp_path / "long.wav", np.zeros((channels, seconds * 1000)), 1000, "PCM_U8"))
-        assert run(tab).startswith(f"error: long.wav: it is longer than {limit} s")
+        long = save(tmp_path / "long.wav", np.zeros((channels, seconds * 1000)), 1000, "PCM_U8")
+        assert upload(tab, "Recording", long).startswith(f"error: long.wav: it is longer than {limit} s")
     upload(tab, "Recording", save(tmp_path / "call.wav", buzz(110, 1)[::6], 8000))
     assert run(tab).startswith("Done")
     assert durations(results(tab, 2)) == {"call_before.wav": (1, 8000), "call_bwe.wav": (1, 48000)}
@@ -115,8 +109,9 @@ def test_a_playlist_does_not_bring_out_another_file(page, tmp_path):
     private = save(tmp_path / "private.flac", hiss(16000), subtype="PCM_16")
     playlist = tmp_path / "list.m3u8"
     playlist.write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{private}\n#EXT-X-ENDLIST\n")
-    tab = open_tab(page, "Clean a recording")
-    upload(tab, "Recording", playlist)
+    tab = open_tab(page, "Sing in a voice")
+    assert upload(tab, "Solo vocal", playlist).startswith("error: list.m3u8: it is a playlist")
+    assert upload(tab, "Voice: 20 s", private) == "private.flac is ready."
     assert run(tab).startswith("error: list.m3u8: it is a playlist")
 
 
@@ -163,6 +158,12 @@ def test_a_recording_from_the_microphone_is_cleaned_and_all_is_deleted_after_an_
     assert before == after and before[0] > 0.5
 
     assert {path.suffix for path in stored(home)} >= {".wav", ".png"}
-    (home / "later").touch()
-    wait_for(lambda: not stored(home))
-    (home / "later").unlink()
+    interrupted_upload = next(home.glob("tmp/fivefold-page-*")) / "tmpupload"
+    interrupted_upload.write_bytes(b"RIFF")
+    recent = next(file for file in stored(home) if file.suffix == ".png")
+    others = set(stored(home)) - {recent}
+    for file in stored(home):
+        seconds = time.time() - 60 * (59 if file == recent else 61)
+        os.utime(file, (seconds, seconds))
+    wait_for(lambda: not any(file.exists() for file in others))
+    assert recent.exists()

@@ -47,6 +47,14 @@ def test_stems_and_units_are_saved_as_infer_saves_them(tmp_path):
     assert (tmp_path / "ids.txt").read_text() == (tmp_path / "input.txt").read_text()
 
 
+@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+def test_saved_units_are_the_table_of_infer(tmp_path, kind):
+    infer(FIXTURES / "fsq_units", SOURCE, "--units", "--format", kind, "--output_dir", tmp_path)
+    for _ in range(2):  # the second replaces the first
+        fivefold.save(tmp_path / f"input.{kind}", *fivefold.load(FIXTURES / "fsq_units")(SOURCE, units=True))
+    assert (tmp_path / f"input.{kind}").read_bytes() == (tmp_path / f"units.{kind}").read_bytes()
+
+
 def test_progress_counts_the_seconds_of_the_result(tmp_path):
     seen = []
     fivefold.load(FIXTURES / "band_split")(save(tmp_path / "long.wav", hiss(40 * 8000), 8000), progress=seen.append)
@@ -88,7 +96,9 @@ def test_save_replaces_a_file_of_the_users_only_when_told_to(tmp_path, name, pre
 @pytest.mark.parametrize(
     ("name", "result", "options", "message"),
     [
-        ("a.xyz", hiss(99), {}, "one of wav, wav16"),
+        ("a.xyz", hiss(99), {}, "one of wav, flac"),
+        ("a.wav16", hiss(99), {}, "needs the extension"),
+        ("a.wav", hiss(99), {"format": "wav8"}, "one of wav, wav16"),
         ("a", hiss(99), {"format": "wav"}, "needs the extension"),
         ("a.mp3", hiss(99), {"format": "flac"}, "needs the extension"),
         ("a.flac", hiss(99), {"bitrate": 128}, "is for mp3"),
