@@ -11,7 +11,7 @@ Each of the others runs as `python -m benchmarks.NAME`:
 
     check_length.py     memory and time of infer.py on long recordings
     check_streaming.py  training speed from a stream, beside that from the cache
-    check_starters.py   the two starter models in a chain, and the README's picture
+    check_starters.py   the starter enhancer and extender in a chain, and the README's picture
     check_denoisers.py  DeepFilterNet3 and RNNoise: their outputs, and their speed beside an exported enhancer
     restoration_set.py  a test set of damaged speech, from the corpus
     render_stems.py     synthetic training songs, from MIDI files and the corpus' singing
