@@ -176,7 +176,13 @@ PRESETS = {
         save_every=2000,
     ),
 }
-PRESETS["calls"] = replace(PRESETS["small"], network=CallExtender, call_share=0.6, magnitude_weight=40)
+PRESETS["calls"] = replace(
+    PRESETS["small"],
+    network=CallExtender,
+    model=extender.ExtenderConfig(sibilant_db=6),
+    call_share=0.6,
+    magnitude_weight=40,
+)
 
 
 def validate(run: Run, raw_model: bwe.BandwidthExtender, pairs: list[tuple[Sound, Sound]]) -> None:

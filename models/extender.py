@@ -18,6 +18,7 @@ FFT = 2048  # n_fft and window length, in samples
 HOP = 512  # STFT hop length, in samples
 POINTS = 96  # number of frequency points in the input features, and in the predicted envelope
 CHIRP = 200  # difference in group delay between the lowest and the highest bin, in samples
+TELEPHONE_HZ = 4500  # an input that ends below this has a telephone's band
 FLOOR = 1e-8  # smallest STFT power, the same as in the log-spectral distance (LSD) metric
 
 
@@ -30,6 +31,8 @@ class ExtenderConfig:
     width: int = 128  # number of channels in the ConvNeXt blocks
     depth: int = 4  # number of ConvNeXt blocks
     phase_iterations: int = 6  # Griffin-Lim iterations that refine the phase of the new band at inference
+    # at inference, the gain in dB of "s" sounds that are restored from a telephone's band; regression leaves them dull
+    sibilant_db: float = 0.0
 
 
 def triangles(places: Tensor, points: int) -> Tensor:
@@ -66,6 +69,7 @@ class Extender(nn.Module):
     def __init__(self, config: ExtenderConfig) -> None:
         super().__init__()
         check_sizes(config, sample_rate=(16000, 96000), width=(1, 4096), depth=(1, 128), phase_iterations=(0, 1000))
+        check_sizes(config, sibilant_db=(0, 20))
         self.config = config
 
         hertz = torch.fft.rfftfreq(FFT, 1 / config.sample_rate)
@@ -151,9 +155,20 @@ class Extender(nn.Module):
         silence_gate = F.threshold(frame_power, FLOOR, 0).sign()  # 0 for silent frames, and 1 for the others
         return griffin_lim(magnitude * silence_gate, extended, self.window, HOP, samples, iterations, free=is_new)
 
+    def lift_sibilants(self, level: Tensor, keep: float) -> Tensor:
+        """Raises the new treble of the log10 power `level` (B, T, F), in frames where it rivals the input's band."""
+        is_new = self.hertz >= keep
+        frame_power = 10**level
+        treble_db = 10 * (frame_power[..., is_new].sum(-1) / frame_power[..., ~is_new].sum(-1)).log10()  # (B, T)
+        frame_share = (1 + treble_db / 12).clamp(0, 1)  # a vowel's treble lies far more than 12 dB down
+        bin_share = is_new * ((14_000 - self.hertz) / 6000).clamp(0, 1)  # fades out from 8 to 14 kHz
+        return level + self.config.sibilant_db / 10 * frame_share[..., None] * bin_share
+
     def infer(self, wave: Tensor, keep: float) -> Tensor:
         """Fills in the frequencies above `keep` Hz. The input and the output are (B, 1, samples)."""
         narrow = wave[:, 0]
         cutoffs = wave.new_full((len(wave),), keep)
         log_power, _ = self(narrow, cutoffs)
+        if keep < TELEPHONE_HZ:  # a wider input shows enough of each "s"
+            log_power = self.lift_sibilants(log_power, keep)
         return self.render(narrow, cutoffs, log_power, self.config.phase_iterations)[:, None]

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import scipy.signal
 import soundfile
+import torch
 from support import band, hiss, infer, load, power_spectrum, rows, save, snr
 
 from common import demo, metrics
 from common.audio import Sound, open_sound, pad_or_trim, resample
 from common.data import audio_files
+from models.extender import Extender, ExtenderConfig, log_spectrogram
 from tasks.bwe.mixed import lower_bandwidths
 from tasks.degrade.bandwidth import find_bandwidth
 
@@ -111,6 +113,21 @@ def test_restored_bass_lies_on_the_missing_fundamental(tmp_path):
     assert level_db(result, 100, 260) > level_db(tone, 300, 400) - 10
 
 
+@pytest.mark.parametrize(("treble", "keep", "gain_db"), [(0, 3640, 6), (-3, 3640, 0), (0, 7280, 0)])
+def test_only_an_s_from_a_telephones_band_is_lifted_and_by_no_whistle(monkeypatch, treble, keep, gain_db):
+    narrow = torch.tensor(band(hiss(RATE), RATE, 0, keep), dtype=torch.float32)[None, None]
+    results = []
+    for sibilant_db in (0, 6):
+        model = Extender(ExtenderConfig(width=8, depth=1, sibilant_db=sibilant_db))
+        level = log_spectrogram(narrow[0])
+        level[..., model.hertz >= keep] = level[..., model.hertz < keep].mean() + treble
+        monkeypatch.setattr(model, "levels", lambda narrow, keep, level=level: level)
+        results.append(model.infer(narrow, keep)[0, 0].numpy())
+    plain, lifted = results
+    for low, expected in [(2000, 0), *((low, gain_db) for low in range(4000, 8000, 500)), (15_000, 0)]:
+        assert level_db(lifted, low, low + 500) - level_db(plain, low, low + 500) == pytest.approx(expected, abs=0.5)
+
+
 def test_the_calls_preset_has_the_magnitude_loss(preset_run):
     assert min(row["loss_magnitude"] for row in rows(preset_run("bwe", "calls"), "loss")) > 0
 
@@ -160,5 +177,5 @@ def test_the_starter_gives_telephone_speech_its_treble_and_bass(real, tmp_path):
     errors = metrics.mean_scores(list(map(band_errors, originals, results)))
     print(errors)
     assert abs(errors["treble on vowels"]) < 6
-    assert abs(errors["treble on fricatives"]) < 8
+    assert abs(errors["treble on fricatives"]) < 4
     assert abs(errors["bass on vowels"]) < 10
