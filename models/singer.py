@@ -40,8 +40,6 @@ class SingerConfig(VoiceConfig):
     bottleneck: int = 192  # size of the linear bottleneck through which the content features pass
     points: int = 128  # number of frequency points in a spectral envelope
     dropout: float = 0.2  # probability that a dimension of the content features is dropped from an example
-    # probability that an example goes without its singer's embedding, which prepares a base model for --voice
-    embedding_dropout: float = 0.0
     contrast: float = 1.4  # at inference, scales the predicted formants, which regression leaves too flat
     consonants: float = 0.2  # at inference, the weight from 0 to 1 of the source's own envelope in unvoiced frames
     pure_fundamental: bool = False  # at inference, leave out the noise around and below F0, which drowns high notes
@@ -111,7 +109,7 @@ class Singer(nn.Module):
     def __init__(self, config: SingerConfig) -> None:
         super().__init__()
         check_sizes(config, width=(1, 4096), depth=(1, 128), bottleneck=(1, 4096), points=(4, 256), dropout=(0, 0.9))
-        check_sizes(config, contrast=(0.5, 3), consonants=(0, 1), embedding_dropout=(0, 1))
+        check_sizes(config, contrast=(0.5, 3), consonants=(0, 1))
         self.config = config
         self.voices = Voices(config)
         width = config.width
@@ -170,11 +168,8 @@ class Singer(nn.Module):
         """The features (B, T, width) that the last layer reads."""
         level = log_level(frames["loudness"])
         timbre = self.timbres[frames["singer"], None]  # (B, 1, P)
-        embedding = self.embeddings[frames["singer"]]  # (B, 1, IDENTITY_WIDTH)
-        if self.training and self.config.embedding_dropout:
-            embedding = embedding * (torch.rand_like(embedding[..., :1]) >= self.config.embedding_dropout)
         # The constants bring the inputs near unit scale.
-        identity = self.describe_timbre(timbre / 4) + EMBEDDING_GAIN * embedding
+        identity = self.describe_timbre(timbre / 4) + EMBEDDING_GAIN * self.embeddings[frames["singer"]]
         levels = torch.cat([(level + 3) / 1.5, 2 * frames["voicing"][..., None] - 1], -1)
 
         content = self.voices(frames["content"])  # standardised
