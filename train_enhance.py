@@ -172,7 +172,7 @@ PRESETS = {
     ),
     "live": LiveArgs(
         network=live.LiveEnhancer,
-        model=live.LiveEnhancerConfig(drop_db=13, floor=0.02),
+        model=live.LiveEnhancerConfig(drop_db=13),
         objective=compressed_losses,
         complex_weight=0.8,
         lost_speech_weight=0.2,

@@ -41,7 +41,6 @@ class LiveEnhancerConfig:
     local_width: int = 16  # channels of the network that predicts each low bin's complex filter
     # a sudden drop by this many dB restarts the running mean level, so that quieter speech is kept; 0 never does
     drop_db: float = 0.0
-    floor: float = 0.0  # at inference, the share of the input that always stays, so that no speech is wholly lost
 
 
 class LocalFilter(nn.Module):
@@ -99,7 +98,6 @@ class LiveEnhancer(nn.Module):
             lstm_width=(1, 4096),
             local_width=(1, 512),
             drop_db=(0, 100),
-            floor=(0, 1),
         )
         if config.bands not in (3, 6, 12, 24):
             raise ValueError(f"--bands must be 3, 6, 12 or 24, not {config.bands}")
@@ -232,8 +230,6 @@ class LiveEnhancer(nn.Module):
 
         with fp32(wave):
             filtered = self.apply_filters(spectrum, mask, taps)
-            if self.config.floor and not self.training:  # in training, the network would learn to cancel it
-                filtered = filtered + self.config.floor * (spectrum[..., 1:-1, :] - filtered)
             first_halves, second_halves = (self.fourier.inverse(filtered[..., : hop + 1]) * window).chunk(2, -1)
             second_halves = with_past(second_halves, 1, 1, state, "output")[:, :-1]
             return (first_halves + second_halves).reshape(wave.shape)

@@ -160,10 +160,7 @@ def real_pair(real):
     return clean, clean + hiss(len(clean)) * clean.std() * 10**0.5
 
 
-SLOW_TO_RECOVER = pytest.mark.xfail(reason="the starter model is too quiet for the first seconds after the drop")
-
-
-@pytest.mark.parametrize("audio", ["real_pair", pytest.param("pair", marks=SLOW_TO_RECOVER)])
+@pytest.mark.parametrize("audio", ["real_pair", "pair"])
 def test_a_passage_30_db_under_its_neighbours_costs_under_1_db(starter, request, audio):
     clean, noisy = request.getfixturevalue(audio)
     scores = []
@@ -182,14 +179,6 @@ def test_a_clean_singer_keeps_their_level(starter, real, speed):
         audio, rate = load(path)
         singing = resample(audio[0, : 8 * rate], speed * rate, rate)
         assert 20 * np.log10(denoised(starter, singing, rate).std() / singing.std()) > -2, path.name
-
-
-@pytest.mark.parametrize(("training", "share"), [(False, 0.02), (True, 0)])
-def test_a_closed_mask_leaves_the_floor_but_not_in_training(training, share):
-    model = LiveEnhancer(LiveEnhancerConfig(width=8, depth=1, lstm_width=8, floor=0.02)).train(training)
-    torch.nn.init.constant_(model.local.out.bias[:1], -100)  # the logit of the low bins' mask
-    tone = (torch.arange(24000) * 0.1).sin() * torch.hann_window(24000)
-    torch.testing.assert_close(model(tone[None, None])[0, 0, 0], share * tone, atol=2e-3, rtol=0)
 
 
 def test_digital_silence_stays_silent(starter):
