@@ -52,8 +52,8 @@ TITLES = {
 }
 
 
-def read_upload(path: str) -> tuple[np.ndarray, int]:
-    """The samples and their rate. Decoding stops at the length limit, which is lower above stereo or 48 kHz."""
+def require_acceptable(path: str) -> None:
+    """Refuses what is not a whole recording within the length limit, which is lower above stereo or 48 kHz."""
     with fivefold.open_audio(path) as sound:
         with av.open(path, metadata_errors="ignore") as container:
             if container.format.name in ("hls", "dash", "concat", "imf"):  # the page would serve the files they name
@@ -64,7 +64,6 @@ def read_upload(path: str) -> tuple[np.ndarray, int]:
             samples += block.shape[1]
             if samples > limit_seconds * sound.rate:
                 raise fivefold.UserError(f"it is longer than {limit_seconds:.0f} s: cut it, or use infer.py")
-        return sound.read(), sound.rate
 
 
 def error_message(error: Exception) -> str:
@@ -75,7 +74,7 @@ def error_message(error: Exception) -> str:
 
 def check_upload(path: str) -> str:
     try:
-        read_upload(path)
+        require_acceptable(path)
     except (fivefold.UserError, OSError) as error:
         return error_message(error)
     return f"{Path(path).name} is ready."
@@ -102,9 +101,11 @@ def run_on_upload(model: Any, path: str | None, options: dict[str, Any], progres
     if not path or ("voice" in options and not options["voice"]):
         raise fivefold.UserError("upload or record audio in each box first")
     progress(0, desc="Analysing")
-    before, rate = read_upload(path)
+    require_acceptable(path)
     if "voice" in options:
-        read_upload(options["voice"])  # the same checks hold for the clip
+        require_acceptable(options["voice"])
+    with fivefold.open_audio(path) as sound:
+        before, rate = sound.read(), sound.rate
     seconds = before.shape[1] / rate
     result, result_rate = model(path, progress=lambda done: progress(done / seconds, desc="Working"), **options)
 

@@ -18,7 +18,7 @@ FFT = 2048  # n_fft and window length, in samples
 HOP = 512  # STFT hop length, in samples
 POINTS = 96  # number of frequency points in the input features, and in the predicted envelope
 CHIRP = 200  # difference in group delay between the lowest and the highest bin, in samples
-TELEPHONE_HZ = 4500  # an input that ends below this has a telephone's band
+TELEPHONE_HZ = 4500  # a cut-off below this means a telephone's band
 FLOOR = 1e-8  # smallest STFT power, the same as in the log-spectral distance (LSD) metric
 
 
@@ -169,6 +169,6 @@ class Extender(nn.Module):
         narrow = wave[:, 0]
         cutoffs = wave.new_full((len(wave),), keep)
         log_power, _ = self(narrow, cutoffs)
-        if keep < TELEPHONE_HZ:  # a wider input shows enough of each "s"
+        if self.config.sibilant_db and keep < TELEPHONE_HZ:  # a wider input shows enough of each "s"
             log_power = self.lift_sibilants(log_power, keep)
         return self.render(narrow, cutoffs, log_power, self.config.phase_iterations)[:, None]

@@ -6,7 +6,7 @@ network predicts a real mask for them, one frame late. In the low bins, where ha
 that all bins share adds a complex filter over three frames (deep filtering).
 
 Axes: B batch, T frames, F bins, P frequency points, K bands, W width. Spectra are (2, B, T, F), with the real and the
-imaginary part on the first axis.
+imaginary part on the first axis. Within `step`, each channel counts as an example of the batch.
 """
 
 import math
@@ -135,7 +135,7 @@ class LiveEnhancer(nn.Module):
         """Whether each frame's compressed `level` (B, T, 1) lies `drop_db` under even the recent pauses."""
         past = with_past(level, QUIET_FRAMES + DROP_FRAMES, 1, state, "frame_levels")[:, : -DROP_FRAMES - 1]
         quietest = past.unfold(1, QUIET_FRAMES, 1).amin(-1)
-        ratio = 10 ** (-0.3 * self.config.drop_db / 20) if self.config.drop_db else 0
+        ratio = 10 ** (-0.3 * self.config.drop_db / 20) if self.config.drop_db else 0  # levels are magnitude ** 0.3
         return level < ratio * quietest
 
     def features(self, spectrum: Tensor, state: State) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from common import checkpoint, demo
 from common.audio import Sound, resample
 from common.errors import UserError
 from models.dbaiat import DBAIAT, DBAIATConfig, compress
-from tasks.enhance import compressed_spectrum
+from tasks.enhance import compressed_spectrum, disturbance
 from tasks.enhance.data import describe_misalignment
 from tasks.enhance.inference import enhance
 from tasks.enhance.scoring import speech_scores
@@ -73,6 +73,7 @@ def test_the_compressed_loss_against_its_formula(preset, gain):
     }
     if preset == "live":
         expected["loss_treble"] = 0.3 * treble_error
+        expected["loss_disturbance"] = 0.12 * disturbance(gain * clean, clean, 48000).item()
     losses = args.objective(lambda noisy: gain * noisy[:, None], {"noisy": clean, "clean": clean}, args)
     assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(expected, rel=0.01)
 

@@ -1,6 +1,6 @@
 """A differentiable loss after PESQ's model of hearing (ITU-T P.862). Axes: B batch, T samples, N frames, K bands.
 
-It forgives quiet noise in a pause, but not a lost syllable, and a second's worst frames count the most.
+It forgives quiet noise in a pause, but not a lost syllable, and the worst frames of each syllable count the most.
 """
 
 import torch
@@ -11,14 +11,14 @@ from models.layers import power, stft, triangular_weights
 
 BANDS = 48  # evenly spaced on the Bark scale, up to 8 kHz
 INAUDIBLE = 1e-9  # a band's power at the threshold of hearing, where the speech has a power of 1
-SYLLABLE_FRAMES = 20
+SYLLABLE_FRAMES = 20  # 320 ms
 
 
 def bark_power(wave: Tensor, rate: int) -> Tensor:
     """The power (B, N, K) of (B, T) in frames of 32 ms, from 100 Hz to 8 kHz."""
     n_fft = 2 * round(0.016 * rate)
     window = F.normalize(torch.hann_window(n_fft, device=wave.device), dim=0)
-    hertz = torch.arange(3, 256, device=wave.device) * rate / n_fft
+    hertz = torch.arange(3, 256, device=wave.device) * rate / n_fft  # bins are 31.25 Hz apart at any rate
     bark = (hertz / 600).asinh()
     filterbank = triangular_weights((bark - bark[0]) / (bark[-1] - bark[0]) * (BANDS - 1), BANDS)
     return power(stft(wave, window, n_fft // 2)[..., 3:256]) @ filterbank.T * 2 / n_fft
@@ -45,4 +45,4 @@ def disturbance(estimate: Tensor, clean: Tensor, rate: int) -> Tensor:
     frames = torch.stack([_norm(error, 2), added.mean(-1)]).mul(20).clamp(max=45)  # (2, B, N), summed over 20 Bark
     syllables = F.pad(frames, (0, SYLLABLE_FRAMES)).unfold(-1, SYLLABLE_FRAMES, SYLLABLE_FRAMES // 2)
     symmetric, asymmetric = _norm(_norm(syllables, 6), 2).mean(-1)
-    return 0.1 * symmetric + 0.03 * asymmetric
+    return 0.1 * symmetric + 0.03 * asymmetric  # as PESQ weights them

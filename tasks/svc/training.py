@@ -57,7 +57,7 @@ def stop_if_stale(run: Run, validations: int) -> None:
     """Ends a fine-tune once so many validations in a row have not improved on best/. With 0 it never does."""
     if not validations or not run.history.init_settings:  # from random weights, a run still gains as its rate decays
         return
-    (best,) = gather_object([run.models.best] if run.is_main else [])
+    (best,) = gather_object([run.models.best] if run.is_main else [])  # only the main process knows best/
     if not run.done and run.step - best["step"] >= validations * run.args.eval_every:
         remedy = "to carry on, give --stop_after 0 and another --max_steps"
         run.stop(f"{validations} validations brought no better {best['by']} ({remedy})")

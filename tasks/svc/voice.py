@@ -84,7 +84,7 @@ def with_voice(base: Any, encoder: ContentEncoder, files: list[Path], name: str 
     return _fit(base, encoder, versions, name)
 
 
-@lru_cache(maxsize=1)  # programs make a job for each call
+@lru_cache(maxsize=1)  # the Python API would otherwise fit again for each call
 def _fit(base: Any, encoder: ContentEncoder, versions: tuple[tuple[Path, int, int], ...], name: str) -> Any:
     arrays = _analyse([file for file, *_ in versions], encoder, base.config.sample_rate, base.config.points)
     clip = {key: torch.from_numpy(array).to(device_of(base)) for key, array in arrays.items()}
