@@ -102,11 +102,11 @@ def test_a_script_is_short_and_imports_few_of_the_projects_modules(name):
 
 def test_common_and_the_whole_project_do_not_grow():
     """Until they meet the budgets below, these limits hold them at their present size."""
-    assert lines_of(COMMON) <= 6950
-    assert lines_of(ALL_BUT_TESTS) <= 23_800
+    assert lines_of(COMMON) <= 6920
+    assert lines_of(ALL_BUT_TESTS) <= 23_770
 
 
-@pytest.mark.xfail(reason="both are over their budgets", strict=True)
+@pytest.mark.xfail(reason="both are over their budgets, which they can meet only by losing documented features", strict=True)
 def test_common_and_the_whole_project_keep_to_their_budgets():
     assert lines_of(COMMON) <= 5200
     assert lines_of(ALL_BUT_TESTS) <= 20_500
