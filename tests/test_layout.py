@@ -106,7 +106,9 @@ def test_common_and_the_whole_project_do_not_grow():
     assert lines_of(ALL_BUT_TESTS) <= 23_770
 
 
-@pytest.mark.xfail(reason="both are over their budgets, which they can meet only by losing documented features", strict=True)
+@pytest.mark.xfail(
+    reason="both are over their budgets, which they can meet only by losing documented features", strict=True
+)
 def test_common_and_the_whole_project_keep_to_their_budgets():
     assert lines_of(COMMON) <= 5200
     assert lines_of(ALL_BUT_TESTS) <= 20_500
