@@ -73,6 +73,7 @@ def error_message(error: Exception) -> str:
 
 
 def check_upload(path: str) -> str:
+    """The status line for a file that has just been uploaded."""
     try:
         require_acceptable(path)
     except (fivefold.UserError, OSError) as error:
@@ -96,8 +97,11 @@ def draw_spectrogram(path: Path, audio: np.ndarray, rate: int, top_hertz: float)
     figure.savefig(path)
 
 
-def run_on_upload(model: Any, path: str | None, options: dict[str, Any], progress: gr.Progress) -> list[Path]:
-    """Runs a model from `fivefold.load`. Returns a WAV file and a picture for the input, and then for each result."""
+def process_upload(model: Any, path: str | None, options: dict[str, Any], progress: gr.Progress) -> list[Path]:
+    """Runs a model from `fivefold.load` on the upload at `path`, with `options` such as speaker as its keywords.
+
+    Returns a WAV file and a spectrogram for the input, and then for each result.
+    """
     if not path or ("voice" in options and not options["voice"]):
         raise fivefold.UserError("upload or record audio in each box first")
     progress(0, desc="Analysing")
@@ -156,7 +160,7 @@ def add_tab(model: Any) -> None:
     def run(values: dict[Any, Any], progress: gr.Progress = gr.Progress()) -> list[Any]:  # noqa: B008
         options = {name: values[control] for name, control in controls.items()}
         try:
-            files = run_on_upload(model, values[source], options, progress)
+            files = process_upload(model, values[source], options, progress)
         except (fivefold.UserError, OSError) as error:
             return [error_message(error), gr.Row(visible=False), *[None] * len(outputs)]
         return ["Done. The arrow on a player downloads its audio.", gr.Row(visible=True), *files]
@@ -177,7 +181,7 @@ async def refuse_urls(request: fastapi.Request) -> None:
 
 
 def delete_old_files(folder: Path) -> None:
-    """Gradio's own `delete_cache` would miss what an interrupted upload leaves."""
+    """Deletes all files older than `KEEP_MINUTES`. Gradio's `delete_cache` would miss interrupted uploads."""
     for file in folder.rglob("*"):
         with suppress(OSError):  # it may be in use, or gone
             if file.is_file() and time.time() - file.stat().st_mtime > 60 * KEEP_MINUTES:

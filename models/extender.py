@@ -158,8 +158,8 @@ class Extender(nn.Module):
     def lift_sibilants(self, level: Tensor, keep: float) -> Tensor:
         """Raises the new treble of the log10 power `level` (B, T, F), in frames where it rivals the input's band."""
         is_new = self.hertz >= keep
-        frame_power = 10**level
-        treble_db = 10 * (frame_power[..., is_new].sum(-1) / frame_power[..., ~is_new].sum(-1)).log10()  # (B, T)
+        bin_power = 10**level
+        treble_db = 10 * (bin_power[..., is_new].sum(-1) / bin_power[..., ~is_new].sum(-1)).log10()  # (B, T)
         frame_share = (1 + treble_db / 12).clamp(0, 1)  # a vowel's treble lies far more than 12 dB down
         bin_share = is_new * ((14_000 - self.hertz) / 6000).clamp(0, 1)  # fades out from 8 to 14 kHz
         return level + self.config.sibilant_db / 10 * frame_share[..., None] * bin_share

@@ -132,7 +132,7 @@ class LiveEnhancer(nn.Module):
         return rate * HOP_MS // 1000
 
     def has_dropped(self, level: Tensor, state: State) -> Tensor:
-        """Whether each frame's compressed `level` (B, T, 1) lies `drop_db` under even the recent pauses."""
+        """Whether each frame's compressed `level` (B, T, 1) lies `drop_db` under the quietest recent frame's."""
         past = with_past(level, QUIET_FRAMES + DROP_FRAMES, 1, state, "frame_levels")[:, : -DROP_FRAMES - 1]
         quietest = past.unfold(1, QUIET_FRAMES, 1).amin(-1)
         ratio = 10 ** (-0.3 * self.config.drop_db / 20) if self.config.drop_db else 0  # levels are magnitude ** 0.3
@@ -235,7 +235,7 @@ class LiveEnhancer(nn.Module):
             return (first_halves + second_halves).reshape(wave.shape)
 
     def forward(self, wave: Tensor) -> Tensor:
-        """Enhances whole recordings (B, channels, samples) to (B, 1, channels, samples), without any delay."""
+        """Enhances whole recordings (B, channels, samples) to (B, 1, channels, samples), aligned with the input."""
         samples = wave.shape[-1]
         hop = self.hop_samples(self.config.sample_rate)
         delay = self.delay_hops * hop

@@ -24,25 +24,27 @@ def bark_power(wave: Tensor, rate: int) -> Tensor:
     return power(stft(wave, window, n_fft // 2)[..., 3:256]) @ filterbank.T * 2 / n_fft
 
 
-def _norm(x: Tensor, order: int) -> Tensor:
+def _power_mean(x: Tensor, order: int) -> Tensor:
     """The power mean over the last axis."""
     return (x.pow(order).mean(-1) + 1e-12) ** (1 / order)
 
 
 def disturbance(estimate: Tensor, clean: Tensor, rate: int) -> Tensor:
     """About the PESQ points that estimates (B, T) lose against clean speech of unit RMS."""
-    heard, true = bark_power(estimate, rate), bark_power(clean, rate)
+    degraded, reference = bark_power(estimate, rate), bark_power(clean, rate)
     # A listener adapts to a change of gain, but not to a loss of more than 7 dB.
-    gain = (true.sum(-1, keepdim=True) + 5000 * INAUDIBLE) / (heard.sum(-1, keepdim=True) + 5000 * INAUDIBLE)
-    heard = heard * gain.clamp(3e-4, 5)
+    gain = (reference.sum(-1, keepdim=True) + 5000 * INAUDIBLE) / (degraded.sum(-1, keepdim=True) + 5000 * INAUDIBLE)
+    degraded = degraded * gain.clamp(3e-4, 5)
 
-    loudness, true_loudness = (0.19 * (bands / INAUDIBLE + 1) ** 0.23 for bands in (heard, true))  # Zwicker's law
-    error = ((loudness - true_loudness).abs() - 0.25 * torch.minimum(loudness, true_loudness)).relu()
+    # Zwicker's law turns power into loudness.
+    loudness, reference_loudness = (0.19 * (bands / INAUDIBLE + 1) ** 0.23 for bands in (degraded, reference))
+    error = ((loudness - reference_loudness).abs() - 0.25 * torch.minimum(loudness, reference_loudness)).relu()
     # A sound that was added disturbs more than one that was weakened.
-    excess = ((heard + 50 * INAUDIBLE) / (true + 50 * INAUDIBLE)) ** 1.2
-    added = error * F.threshold(excess, 3, 0).clamp(max=12)
+    asymmetry = ((degraded + 50 * INAUDIBLE) / (reference + 50 * INAUDIBLE)) ** 1.2
+    added = error * F.threshold(asymmetry, 3, 0).clamp(max=12)
 
-    frames = torch.stack([_norm(error, 2), added.mean(-1)]).mul(20).clamp(max=45)  # (2, B, N), summed over 20 Bark
+    # Each frame's symmetric and asymmetric disturbance, (2, B, N), summed over 20 Bark.
+    frames = torch.stack([_power_mean(error, 2), added.mean(-1)]).mul(20).clamp(max=45)
     syllables = F.pad(frames, (0, SYLLABLE_FRAMES)).unfold(-1, SYLLABLE_FRAMES, SYLLABLE_FRAMES // 2)
-    symmetric, asymmetric = _norm(_norm(syllables, 6), 2).mean(-1)
+    symmetric, asymmetric = _power_mean(_power_mean(syllables, 6), 2).mean(-1)
     return 0.1 * symmetric + 0.03 * asymmetric  # as PESQ weights them
